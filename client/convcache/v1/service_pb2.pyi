@@ -350,14 +350,16 @@ class EntryFilter(google.protobuf.message.Message):
 
     KIND_FIELD_NUMBER: builtins.int
     DTYPE_FIELD_NUMBER: builtins.int
-    BEST_NAME_FIELD_NUMBER: builtins.int
+    ALGORITHM_FIELD_NUMBER: builtins.int
     FINGERPRINT_PREFIX_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"forward", "backward_data", "backward_filter", "forward_bias_activation" or "opaque"."""
     dtype: builtins.str
     """The input's type, as XLA spells it: "f16", "bf16", "s8"."""
-    best_name: builtins.str
-    """The name of the candidate that is served under no limit."""
+    algorithm: builtins.str
+    """The candidate that is served under no limit: its name or, if it has none, its number and
+    knobs, as in "28{k2=4,k3=0}".
+    """
     fingerprint_prefix: builtins.str
     """Up to 32 hexadecimal digits."""
     def __init__(
@@ -365,10 +367,10 @@ class EntryFilter(google.protobuf.message.Message):
         *,
         kind: builtins.str = ...,
         dtype: builtins.str = ...,
-        best_name: builtins.str = ...,
+        algorithm: builtins.str = ...,
         fingerprint_prefix: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["best_name", b"best_name", "dtype", b"dtype", "fingerprint_prefix", b"fingerprint_prefix", "kind", b"kind"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "fingerprint_prefix", b"fingerprint_prefix", "kind", b"kind"]) -> None: ...
 
 global___EntryFilter = EntryFilter
 

@@ -1,0 +1,96 @@
+"""Which candidate a look-up serves, and in what form."""
+
+from dataclasses import dataclass, field
+
+from convcache._core.summary import NO_ALGO_ID
+from convcache._core.tuning_limits import wants_tuning
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1 import service_pb2 as rpc
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The candidate that a look-up serves."""
+
+    name: str
+    """Empty if it has none."""
+    seconds: float | None
+    """None if it was never timed."""
+    workspace: int | None
+    """Bytes. None if unknown."""
+    native: bytes
+    _config: bytes = field(repr=False)
+
+    @property
+    def config(self) -> dnn.AlgorithmConfigProto:
+        """The algorithm, its workspace and a fallback that needs none. Each read is a new copy."""
+        return dnn.AlgorithmConfigProto.FromString(self._config)
+
+
+def answer_from_proto(answer: pb.Answer) -> Answer:
+    return Answer(
+        name=answer.name,
+        seconds=answer.seconds or None,
+        workspace=scratch_size_of(answer),
+        native=answer.native,
+        # With knobs in a fixed order, equal answers compare equal.
+        _config=answer.config.SerializeToString(deterministic=True),
+    )
+
+
+def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResult:
+    served = served_candidate(entry, max_workspace)
+    result = rpc.LookupResult(
+        wants_tuning=wants_tuning(entry, max_workspace, has_answer=served is not None)
+    )
+    if served is None:
+        result.miss = _why_missed(entry)
+        return result
+
+    answer = result.answer
+    answer.name, answer.seconds, answer.native = served.name, served.seconds, served.native
+    _fill(answer.config.algorithm, served)
+    if served.HasField("workspace"):
+        answer.config.scratch_size = served.workspace
+    if fallback := served_candidate(entry, max_workspace=0):
+        _fill(answer.config.algorithm_no_scratch, fallback)
+    return result
+
+
+def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Candidate | None:
+    for candidate in entry.candidates:
+        if not candidate.withheld and fits(candidate, max_workspace):
+            return candidate
+    return None
+
+
+def fits(candidate: pb.Candidate, max_workspace: int | None) -> bool:
+    if max_workspace is None:
+        return True
+    return candidate.HasField("workspace") and candidate.workspace <= max_workspace
+
+
+def workspace_of(candidate: pb.Candidate) -> int | None:
+    return candidate.workspace if candidate.HasField("workspace") else None
+
+
+def scratch_size_of(answer: pb.Answer) -> int | None:
+    return answer.config.scratch_size if answer.config.HasField("scratch_size") else None
+
+
+def _why_missed(entry: pb.Entry) -> rpc.Miss.ValueType:
+    if entry.candidates and all(candidate.withheld for candidate in entry.candidates):
+        return rpc.MISS_ALL_WITHHELD
+    if entry.candidates or entry.HasField("tuned_under"):
+        return rpc.MISS_NOTHING_FITS
+    return rpc.MISS_NOT_TUNED
+
+
+def _fill(algorithm: dnn.AlgorithmProto, candidate: pb.Candidate) -> None:
+    if candidate.HasField("algorithm"):
+        algorithm.CopyFrom(candidate.algorithm)
+    else:
+        algorithm.algo_id = NO_ALGO_ID
+    if candidate.HasField("workspace"):
+        algorithm.workspace_size.value = candidate.workspace

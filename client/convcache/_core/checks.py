@@ -1,0 +1,95 @@
+"""Checks on single values. Each error starts with the name of the field at fault."""
+
+import math
+import operator
+from typing import Any, TypeVar
+
+from google.protobuf.message import Message
+
+from convcache._core import limits
+
+T = TypeVar("T")
+M = TypeVar("M", bound=Message)
+
+INT64_MAX = 2**63 - 1
+
+
+class InvalidInputError(ValueError):
+    """Bad input, in words that are safe to send to whoever gave it."""
+
+
+class within:  # noqa: N801 - reads as a function, but is a class because it is on a hot path.
+    """Prefixes the field that an error names with its parent: `with within("problem"): ...`."""
+
+    def __init__(self, parent: str) -> None:
+        self._parent = parent
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, InvalidInputError):
+            raise InvalidInputError(f"{self._parent}.{error}") from None
+
+
+def instance(field: str, value: object, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise InvalidInputError(f"{field} must be {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def text(field: str, value: object, most: int = limits.STRING_BYTES) -> str:
+    value = instance(field, value, str)
+    if "\0" in value:
+        raise InvalidInputError(f"{field} holds a NUL character")
+    try:
+        at_most(field, len(value.encode()), most, "bytes")
+    except UnicodeEncodeError:
+        raise InvalidInputError(f"{field} is not valid Unicode") from None
+    return value
+
+
+def required_text(field: str, value: object, most: int = limits.STRING_BYTES) -> str:
+    if checked := text(field, value, most):
+        return checked
+    raise InvalidInputError(f"{field} cannot be empty")
+
+
+def at_most(field: str, count: int, most: int, unit: str = "items") -> None:
+    if count > most:
+        raise InvalidInputError(f"{field} has {count:,} {unit}; the limit is {most:,}")
+
+
+def integer(field: str, value: Any, least: int = 0, most: int = INT64_MAX) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise InvalidInputError(f"{field} must be an integer, not {type(value).__name__}") from None
+    if number < least:
+        raise InvalidInputError(f"{field} must be at least {least}")
+    if number > most:
+        raise InvalidInputError(f"{field} must be at most {most}")
+    return number
+
+
+def finite(field: str, value: Any) -> float:
+    try:
+        if math.isfinite(value):
+            return float(value) + 0.0  # Turns -0.0 into 0.0.
+    except (TypeError, OverflowError):
+        pass
+    raise InvalidInputError(f"{field} must be a finite number")
+
+
+def duration(field: str, value: object) -> float:
+    seconds = finite(field, value)
+    if seconds < 0:
+        raise InvalidInputError(f"{field} cannot be negative")
+    return seconds
+
+
+def copy_of(field: str, value: object, ours: type[M]) -> M:
+    """Copies a dnn message, ours or TensorFlow's, into our class."""
+    if not isinstance(value, Message) or value.DESCRIPTOR.name != ours.DESCRIPTOR.name:
+        raise InvalidInputError(f"{field} must be {ours.__name__}, not {type(value).__name__}")
+    return ours.FromString(value.SerializeToString())

@@ -1,0 +1,152 @@
+"""The writes that change an entry. Each changes it in place, and repeating it changes nothing."""
+
+from collections.abc import Iterable
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache._core.fingerprint import normalize_problem
+from convcache._core.measurement import check_description, check_run, identity
+from convcache._core.ranking import rank
+from convcache._core.tuning_limits import note_tuned_under, tuned_under
+from convcache.v1 import cache_pb2 as pb
+
+_END_OF_YEAR_9999 = 253_402_300_799
+
+
+def record(
+    entry: pb.Entry,
+    measurements: Iterable[pb.Measurement],
+    *,
+    source: str,
+    max_workspace: int | None,
+    now: Timestamp,
+) -> None:
+    """Adds one source's normalized measurements, and ranks them at once."""
+    stored = {identity(candidate): candidate for candidate in entry.candidates}
+    latest = {identity(m): m for m in measurements if m.outcome != pb.OUTCOME_OUT_OF_MEMORY}
+    for key, measurement in latest.items():
+        candidate = stored.get(key)
+        if candidate is None:
+            candidate = entry.candidates.add()
+        elif _is_untimed_success(measurement):
+            continue
+        _add_sample(candidate, measurement, source, now)
+        if candidate.samples[-1].source == source:
+            _copy_description(measurement, candidate)
+    rank(entry, ranked_before=len(stored))
+
+    # A job that only reports a crash has not searched for anything better.
+    if not latest or any(m.outcome == pb.OUTCOME_OK for m in latest.values()):
+        note_tuned_under(entry, max_workspace)
+
+
+def merge(entry: pb.Entry, other: pb.Entry) -> None:
+    """Adds all that `other`, a normalized entry from elsewhere, knows of the same problem."""
+    stored = {identity(candidate): candidate for candidate in entry.candidates}
+    for theirs in other.candidates:
+        if ours := stored.get(identity(theirs)):
+            _merge_samples(ours, theirs)
+        else:
+            entry.candidates.append(theirs)
+    # With no ranking of our own, theirs stands.
+    rank(entry, ranked_before=len(stored) or len(entry.candidates))
+
+    if other.HasField("tuned_under"):
+        for limit in tuned_under(other):
+            note_tuned_under(entry, limit)
+
+
+def check_size(entry: pb.Entry) -> None:
+    checks.at_most("entry", entry.ByteSize(), limits.ENTRY_BYTES, "bytes")
+    checks.at_most("entry", len(entry.candidates), limits.CANDIDATES, "candidates")
+
+
+def normalize_entry(entry: pb.Entry) -> None:
+    """Checks, in place, an entry from outside."""
+    check_size(entry)
+    entry.DiscardUnknownFields()
+    with checks.within("problem"):
+        normalize_problem(entry.problem)
+    checks.integer("tuned_under.widest", entry.tuned_under.widest)
+    checks.integer("tuned_under.narrowest", entry.tuned_under.narrowest)
+    if len(set(map(identity, entry.candidates))) < len(entry.candidates):
+        raise InvalidInputError("candidates holds one candidate twice")
+    for index, candidate in enumerate(entry.candidates):
+        with checks.within(f"candidates[{index}]"):
+            _normalize_candidate(candidate)
+
+
+def _normalize_candidate(candidate: pb.Candidate) -> None:
+    check_description(candidate)
+    if candidate.algorithm.HasField("workspace_size"):
+        raise InvalidInputError("algorithm.workspace_size belongs in the samples")
+    checks.at_most("samples", len(candidate.samples), limits.SAMPLES)
+    if len({sample.source for sample in candidate.samples}) < len(candidate.samples):
+        raise InvalidInputError("samples holds one source twice")
+    for index, sample in enumerate(candidate.samples):
+        with checks.within(f"samples[{index}]"):
+            checks.required_text("source", sample.source)
+            checks.integer("recorded_at.seconds", sample.recorded_at.seconds, 0, _END_OF_YEAR_9999)
+            checks.integer("recorded_at.nanos", sample.recorded_at.nanos, 0, 10**9 - 1)
+            check_run(sample)
+            if sample.outcome == pb.OUTCOME_OUT_OF_MEMORY:
+                raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
+    candidate.samples.sort(key=_recorded_at)
+
+
+def _add_sample(
+    candidate: pb.Candidate, measurement: pb.Measurement, source: str, now: Timestamp
+) -> None:
+    samples = candidate.samples
+    for index, sample in enumerate(samples):
+        if sample.source == source:
+            if _reading(sample) == _reading(measurement):
+                return
+            del samples[index]
+            break
+    seconds, workspace, outcome = _reading(measurement)
+    # Samples stay in order of time even where the servers' clocks disagree.
+    if samples and _recorded_at(samples[-1]) > (now.seconds, now.nanos):
+        now = samples[-1].recorded_at
+    samples.add(
+        source=source, seconds=seconds, workspace=workspace, outcome=outcome, recorded_at=now
+    )
+    if len(samples) > limits.SAMPLES:
+        del samples[0]
+
+
+def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
+    offered = [sample for sample in theirs.samples if not _is_untimed_success(sample)]
+    latest: dict[str, pb.Sample] = {}
+    # The sort is stable, so on a tie ours counts as the later one.
+    for sample in sorted([*offered, *ours.samples], key=_recorded_at):
+        latest.pop(sample.source, None)
+        latest[sample.source] = sample
+    kept = list(latest.values())[-limits.SAMPLES :]
+    if kept and kept[-1] not in ours.samples:
+        _copy_description(theirs, ours)
+    del ours.samples[:]
+    ours.samples.extend(kept)
+
+
+def _copy_description(given: pb.Measurement | pb.Candidate, candidate: pb.Candidate) -> None:
+    """The newest report describes the candidate, as far as it says anything."""
+    candidate.name = given.name
+    if given.HasField("algorithm"):
+        candidate.algorithm.CopyFrom(given.algorithm)
+    if given.native:
+        candidate.native = given.native
+
+
+def _reading(run: pb.Measurement | pb.Sample) -> tuple[float, int | None, pb.Outcome.ValueType]:
+    return run.seconds, run.workspace if run.HasField("workspace") else None, run.outcome
+
+
+def _is_untimed_success(run: pb.Measurement | pb.Sample) -> bool:
+    return run.outcome == pb.OUTCOME_OK and not run.seconds
+
+
+def _recorded_at(sample: pb.Sample) -> tuple[int, int]:
+    return sample.recorded_at.seconds, sample.recorded_at.nanos

@@ -1,0 +1,58 @@
+"""Where a convolution runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache.v1 import cache_pb2 as pb
+
+DEFAULT_NAMESPACE = "default"
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A device and a library. Immutable, hashable and picklable.
+
+    Matching is exact: a result never leaks to another device, version or set of tags. Put in
+    `tags` whatever else changes timings, such as a thread count.
+    """
+
+    device: str
+    library: str
+    version: str = ""
+    tags: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        checks.required_text("device", self.device)
+        checks.required_text("library", self.library)
+        checks.text("version", self.version)
+        if not isinstance(self.tags, Mapping):
+            raise InvalidInputError("tags must be a mapping of strings to strings")
+        checks.at_most("tags", len(self.tags), limits.TAGS)
+        for key, value in self.tags.items():
+            checks.required_text("tags (a key)", key)
+            checks.text(f"tags[{key[:40]!r}]", value)
+        object.__setattr__(self, "tags", MappingProxyType(dict(sorted(self.tags.items()))))
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Environment, (self.device, self.library, self.version, dict(self.tags))
+
+    def __str__(self) -> str:
+        tags = (f"{key}={value}" for key, value in self.tags.items())
+        return " / ".join(filter(None, (self.device, self.library, self.version, *tags)))
+
+
+def environment_from_proto(message: pb.Environment) -> Environment:
+    with checks.within("environment"):
+        return Environment(message.device, message.library, message.version, dict(message.tags))
+
+
+def environment_to_proto(environment: Environment) -> pb.Environment:
+    return pb.Environment(
+        device=environment.device,
+        library=environment.library,
+        version=environment.version,
+        tags=dict(environment.tags),
+    )

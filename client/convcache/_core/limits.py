@@ -1,0 +1,43 @@
+"""Limits, as the protos and docs/api.md state them. A release may raise one, never lower it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+T = TypeVar("T")
+
+MiB = 1 << 20
+
+STRING_BYTES = 1024
+VARIANT_BYTES = 2 * MiB
+NATIVE_BYTES = 1 * MiB
+TAGS = 64
+KNOBS = 256
+CANDIDATES = 1024
+SAMPLES = 16
+ENTRY_BYTES = 3 * MiB
+
+REQUEST_BYTES = 16 * MiB
+BATCH_ITEMS = 10_000
+PAGE_ITEMS = 1000
+# Leaves room for framing under the 4 MiB that a gRPC client accepts by default.
+BATCH_BYTES = 3 * MiB
+
+# A line holds an entry at most, and JSON can spell one byte with six characters.
+LINE_LENGTH = 32 * MiB
+
+
+def batches(
+    items: Iterable[T], size_of: Callable[[T], int], most: int = BATCH_ITEMS
+) -> Iterator[list[T]]:
+    """Splits items, lazily, into runs that each fit one message."""
+    batch: list[T] = []
+    total = 0
+    for item in items:
+        size = size_of(item)
+        if batch and (len(batch) == most or total + size > BATCH_BYTES):
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += size
+    if batch:
+        yield batch

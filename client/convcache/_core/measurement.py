@@ -1,0 +1,139 @@
+"""What a tuner reports: measurements, or a bare config that stands for some."""
+
+from dataclasses import KW_ONLY, dataclass
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache._core.fingerprint import normalize_problem
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1.service_pb2 import RecordItem
+
+Identity = str | bytes | tuple[object, ...]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One run of one candidate, which is known by `name`, else `algorithm`, else `native`."""
+
+    algorithm: dnn.AlgorithmProto | None = None
+    """An `AlgorithmProto`, from `convcache.v1.dnn_pb2` or from TensorFlow."""
+    _: KW_ONLY
+    name: str = ""
+    seconds: float | None = None
+    """None or 0 if it was not timed."""
+    workspace: int | None = None
+    """Bytes. None means `algorithm.workspace_size`, or else unknown, which is not zero."""
+    failed: bool = False
+    """A wrong result or a crash. Running out of memory is no failure: leave such a run out."""
+    native: bytes = b""
+    """The framework's own record of the candidate, handed back as it is."""
+
+    def __post_init__(self) -> None:
+        if self.algorithm is not None:
+            # Tuners reuse one message in a loop, changing it as they go.
+            own = checks.copy_of("algorithm", self.algorithm, dnn.AlgorithmProto)
+            object.__setattr__(self, "algorithm", own)
+        normalize_measurement(measurement_to_proto(self))
+
+
+def measurement_to_proto(measurement: Measurement) -> pb.Measurement:
+    seconds, workspace = measurement.seconds, measurement.workspace
+    return pb.Measurement(
+        algorithm=measurement.algorithm,
+        name=checks.text("name", measurement.name),
+        native=checks.instance("native", measurement.native, bytes),
+        seconds=0 if seconds is None else checks.duration("seconds", seconds),
+        workspace=None if workspace is None else checks.integer("workspace", workspace),
+        outcome=pb.OUTCOME_FAILED if measurement.failed else pb.OUTCOME_OK,
+    )
+
+
+def identity(candidate: pb.Measurement | pb.Candidate) -> Identity:
+    """What makes two reports reports of the same candidate."""
+    if candidate.name:
+        return candidate.name
+    if candidate.HasField("algorithm"):
+        algorithm = candidate.algorithm
+        knobs = sorted(algorithm.tuning_knobs.items())
+        return (algorithm.algo_id, algorithm.math_type, algorithm.is_cudnn_frontend, *knobs)
+    return candidate.native
+
+
+def normalize_item(item: RecordItem) -> None:
+    """Checks an item in place, and turns its config, if any, into measurements."""
+    checks.at_most("item", item.ByteSize(), limits.ENTRY_BYTES, "bytes")
+    item.DiscardUnknownFields()
+    with checks.within("problem"):
+        normalize_problem(item.problem)
+
+    checks.at_most("measurements", len(item.measurements), limits.CANDIDATES)
+    for index, measurement in enumerate(item.measurements):
+        with checks.within(f"measurements[{index}]"):
+            normalize_measurement(measurement)
+
+    if item.HasField("config"):
+        if item.measurements:
+            raise InvalidInputError("config cannot be given together with measurements")
+        with checks.within("config"):
+            item.measurements.extend(_config_as_measurements(item.config))
+        item.ClearField("config")
+
+
+def normalize_measurement(measurement: pb.Measurement) -> None:
+    """Checks a measurement in place, and leaves its size in `workspace` alone."""
+    check_description(measurement)
+    check_run(measurement)
+    algorithm = measurement.algorithm
+    if algorithm.HasField("workspace_size"):
+        size = checks.integer("algorithm.workspace_size", algorithm.workspace_size.value)
+        if measurement.HasField("workspace") and measurement.workspace != size:
+            raise InvalidInputError(
+                f"algorithm.workspace_size is {size},"
+                f" but the size given beside it is {measurement.workspace}"
+            )
+        measurement.workspace = size
+        algorithm.ClearField("workspace_size")
+
+
+def check_description(candidate: pb.Measurement | pb.Candidate) -> None:
+    """Checks the fields that say which candidate this is."""
+    if not (candidate.name or candidate.HasField("algorithm") or candidate.native):
+        raise InvalidInputError("algorithm, name or native is required")
+    checks.text("name", candidate.name)
+    checks.at_most("native", len(candidate.native), limits.NATIVE_BYTES, "bytes")
+    checks.at_most("algorithm.tuning_knobs", len(candidate.algorithm.tuning_knobs), limits.KNOBS)
+
+
+def check_run(run: pb.Measurement | pb.Sample) -> None:
+    """Checks, and fills in, the fields that say how a run went."""
+    run.seconds = checks.duration("seconds", run.seconds)
+    checks.integer("workspace", run.workspace)
+    run.outcome = run.outcome or pb.OUTCOME_OK
+    if run.outcome not in (pb.OUTCOME_OK, pb.OUTCOME_FAILED, pb.OUTCOME_OUT_OF_MEMORY):
+        raise InvalidInputError(f"outcome {run.outcome} is not known")
+
+
+def _config_as_measurements(config: dnn.AlgorithmConfigProto) -> list[pb.Measurement]:
+    size = None
+    if config.HasField("scratch_size"):
+        size = checks.integer("scratch_size", config.scratch_size)
+    if not config.HasField("algorithm") and (size or not config.HasField("algorithm_no_scratch")):
+        raise InvalidInputError("algorithm is required")
+    if config.algorithm_no_scratch.workspace_size.value:
+        raise InvalidInputError("algorithm_no_scratch.workspace_size must be 0")
+
+    measurements = []
+    if config.HasField("algorithm"):
+        measurements.append(pb.Measurement(algorithm=config.algorithm, workspace=size))
+    if config.HasField("algorithm_no_scratch"):
+        measurements.append(pb.Measurement(algorithm=config.algorithm_no_scratch, workspace=0))
+    for measurement in measurements:
+        normalize_measurement(measurement)
+
+    first, *fallbacks = measurements
+    if first.workspace and identity(first) in map(identity, fallbacks):
+        raise InvalidInputError(
+            f"algorithm_no_scratch is the same as algorithm, which needs {first.workspace} bytes"
+        )
+    return measurements

@@ -1,0 +1,53 @@
+"""The order of an entry's candidates. docs/ranking.md gives the reasons."""
+
+from convcache.v1 import cache_pb2 as pb
+
+# A challenger must be faster than this to displace a candidate, so that noise flips no answer.
+TOLERANCE = 1.03
+
+
+def rank(entry: pb.Entry, ranked_before: int) -> None:
+    """Sorts an entry's candidates, of which all but the first `ranked_before` are new."""
+    candidates = entry.candidates[:]
+    for candidate in candidates:
+        _tally(candidate)
+    order = _order([candidate.seconds for candidate in candidates], ranked_before)
+    if order != sorted(order):
+        del entry.candidates[:]
+        entry.candidates.extend(candidates[index] for index in order)
+
+
+def _tally(candidate: pb.Candidate) -> None:
+    """Derives a candidate's time, workspace and standing from its samples."""
+    times, sizes, good, failed = [], [], 0, 0
+    for sample in candidate.samples:
+        if sample.HasField("workspace"):
+            sizes.append(sample.workspace)
+        if sample.outcome == pb.OUTCOME_FAILED:
+            failed += 1
+        else:
+            good += 1
+            if sample.seconds:
+                times.append(sample.seconds)
+
+    # The low median is a time that was really measured, and of two the slower is the noisy one.
+    candidate.seconds = sorted(times)[(len(times) - 1) // 2] if times else 0
+    if sizes:
+        candidate.workspace = max(sizes)
+    else:
+        candidate.ClearField("workspace")
+    candidate.withheld = (
+        pb.WITHHELD_FAILING if failed and failed >= good else pb.WITHHELD_UNSPECIFIED
+    )
+
+
+def _order(times: list[float], ranked_before: int) -> list[int]:
+    """Indexes into `times`, best first. A time of 0 is no time."""
+    old, new = range(ranked_before), range(ranked_before, len(times))
+    waiting = [index for index in (*old, *sorted(new, key=times.__getitem__)) if times[index]]
+    order = []
+    while waiting:
+        bar = min(map(times.__getitem__, waiting)) * TOLERANCE
+        order.append(next(index for index in waiting if times[index] <= bar))
+        waiting.remove(order[-1])
+    return order + [index for index, time in enumerate(times) if not time]
