@@ -1,0 +1,1 @@
+"""Alembic migrations. They are a package so that they ship in the wheel."""

@@ -1,0 +1,75 @@
+"""The first schema."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0001"
+down_revision = None
+
+
+def upgrade() -> None:
+    op.create_table(
+        "namespaces",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column("name", sa.Text, nullable=False),
+        sa.Column("unknown_environment_misses", sa.BigInteger, nullable=False, server_default="0"),
+        sa.UniqueConstraint("name", name="namespaces_name"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "environments",
+        sa.Column("id", sa.Integer, primary_key=True),
+        sa.Column(
+            "namespace_id",
+            sa.Integer,
+            sa.ForeignKey("namespaces.id", name="environments_namespace", ondelete="CASCADE"),
+            nullable=False,
+        ),
+        sa.Column("digest", sa.LargeBinary, nullable=False),
+        sa.Column("device", sa.Text, nullable=False),
+        sa.Column("library", sa.Text, nullable=False),
+        sa.Column("version", sa.Text, nullable=False),
+        sa.Column("tags", sa.Text, nullable=False),
+        sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
+        sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
+        sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
+        sqlite_autoincrement=True,
+    )
+    op.create_table(
+        "entries",
+        sa.Column(
+            "environment_id",
+            sa.Integer,
+            sa.ForeignKey("environments.id", name="entries_environment", ondelete="CASCADE"),
+            primary_key=True,
+        ),
+        sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
+        sa.Column("fingerprint_version", sa.Integer, nullable=False),
+        sa.Column("lookup_result", sa.LargeBinary, nullable=False),
+        sa.Column("kind", sa.Text, nullable=False),
+        sa.Column("variant", sa.Text, nullable=False),
+        sa.Column("dtype", sa.Text),
+        sa.Column("layout", sa.Text),
+        sa.Column("input_shape", sa.Text),
+        sa.Column("filter_shape", sa.Text),
+        sa.Column("padding", sa.Text),
+        sa.Column("stride", sa.Text),
+        sa.Column("dilation", sa.Text),
+        sa.Column("group_count", sa.Integer),
+        sa.Column("algorithm", sa.Text),
+        sa.Column("algo_id", sa.BigInteger),
+        sa.Column("seconds", sa.Double),
+        sa.Column("workspace", sa.BigInteger),
+        sa.Column("entry", sa.LargeBinary, nullable=False),
+    )
+    op.execute(
+        """
+        CREATE VIEW best_algorithms AS
+        SELECT namespaces.name AS namespace, device, library, version, tags, fingerprint,
+               kind, dtype, layout, input_shape, filter_shape, padding, stride, dilation,
+               group_count, variant, algorithm, algo_id, seconds, workspace
+        FROM entries
+        JOIN environments ON environments.id = entries.environment_id
+        JOIN namespaces ON namespaces.id = environments.namespace_id
+        """
+    )

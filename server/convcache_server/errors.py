@@ -1,0 +1,13 @@
+"""What can go wrong in a server, apart from bad input. Each message is safe to show."""
+
+
+class StartupError(Exception):
+    """The server cannot start, for a reason that its operator can mend."""
+
+
+class DatabaseUnavailableError(Exception):
+    """The database failed in a way that may pass. The driver's error is the `__cause__`."""
+
+
+class PreconditionError(Exception):
+    """The request is well formed, but this server cannot grant it."""

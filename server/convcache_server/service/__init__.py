@@ -1,0 +1,7 @@
+"""What each call means. Messages go in and out; there is no gRPC and no SQL here."""
+
+from convcache_server.service.catalog import Catalog
+from convcache_server.service.lookups import Lookups
+from convcache_server.service.writes import Writes
+
+__all__ = ["Catalog", "Lookups", "Writes"]

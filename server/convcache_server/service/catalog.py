@@ -1,0 +1,64 @@
+"""Listings and statistics."""
+
+import re
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import environment_to_proto
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service.requests import namespace_of, scope_of
+from convcache_server.store import Store
+from convcache_server.usage import UsageCounter
+
+_DEFAULT_PAGE = 100
+
+
+class Catalog:
+    def __init__(self, store: Store, usage: UsageCounter) -> None:
+        self._store = store
+        self._usage = usage
+
+    def list_entries(self, request: rpc.ListEntriesRequest) -> rpc.ListEntriesResponse:
+        with checks.within("filter"):
+            _check_filter(request.filter)
+        if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
+            raise InvalidInputError("page_token did not come from a previous page")
+        after = bytes.fromhex(request.page_token)
+        size = min(request.page_size or _DEFAULT_PAGE, limits.PAGE_ITEMS)
+
+        with self._store.reading(scope_of(request)) as entries:
+            # One more than fits tells whether another page follows.
+            rows = entries.page(request.filter, after=after, size=size + 1) if entries else []
+        page = next(limits.batches(rows, lambda row: len(row[1]), most=size), [])
+        return rpc.ListEntriesResponse(
+            entries=(pb.Entry.FromString(entry) for _, entry in page),
+            next_page_token=page[-1][0].hex() if len(page) < len(rows) else "",
+        )
+
+    def list_environments(
+        self, request: rpc.ListEnvironmentsRequest
+    ) -> rpc.ListEnvironmentsResponse:
+        found = self._store.environments(namespace_of(request))
+        return rpc.ListEnvironmentsResponse(environments=map(environment_to_proto, found))
+
+    def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
+        self._usage.save()
+        environments, unknown = self._store.stats(namespace_of(request))
+        response = rpc.GetStatsResponse(unknown_environment_misses=unknown)
+        for environment, entries, hits, misses in environments:
+            response.environments.add(
+                environment=environment_to_proto(environment),
+                entries=entries,
+                hits=hits,
+                misses=misses,
+            )
+        return response
+
+
+def _check_filter(where: rpc.EntryFilter) -> None:
+    checks.text("kind", where.kind)
+    checks.text("dtype", where.dtype)
+    checks.text("algorithm", where.algorithm, limits.VARIANT_BYTES)
+    if not re.fullmatch("[0-9a-fA-F]{0,32}", where.fingerprint_prefix):
+        raise InvalidInputError("fingerprint_prefix must be up to 32 hexadecimal digits")

@@ -1,0 +1,40 @@
+"""Reads the fields that many requests share."""
+
+from typing import Protocol
+
+from convcache._core import checks
+from convcache._core.environment import DEFAULT_NAMESPACE, environment_from_proto
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.store import Scope
+
+# gRPC's status codes.
+INVALID_ARGUMENT = 3
+RESOURCE_EXHAUSTED = 8
+
+
+class _InNamespace(Protocol):
+    namespace: str
+
+
+class _InEnvironment(_InNamespace, Protocol):
+    @property
+    def environment(self) -> pb.Environment: ...
+
+
+def namespace_of(request: _InNamespace) -> str:
+    return checks.text("namespace", request.namespace) or DEFAULT_NAMESPACE
+
+
+def scope_of(request: _InEnvironment) -> Scope:
+    return Scope(namespace_of(request), environment_from_proto(request.environment))
+
+
+def limit_of(request: rpc.LookupRequest | rpc.RecordRequest) -> int | None:
+    if not request.HasField("max_workspace"):
+        return None
+    return checks.integer("max_workspace", request.max_workspace)
+
+
+def refusal(error: checks.InvalidInputError, code: int = INVALID_ARGUMENT) -> rpc.Status:
+    return rpc.Status(code=code, message=str(error))

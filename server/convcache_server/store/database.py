@@ -1,0 +1,158 @@
+"""Connections and transactions, and all that differs between SQLite and PostgreSQL."""
+
+import sqlite3
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.dialects import postgresql, sqlite
+
+from convcache_server.errors import DatabaseUnavailableError, StartupError
+
+_WAIT_SECONDS = 30
+_READERS = 8
+_MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
+
+
+class Database(ABC):
+    _reader: sa.Engine
+    _writer: sa.Engine
+
+    @contextmanager
+    def read(self) -> Iterator[sa.Connection]:
+        """A connection with no transaction: each statement sees the latest commit."""
+        with _outages(), self._reader.connect() as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        """A transaction, which is on disk when the block ends."""
+        with _outages(), self._writer.begin() as connection:
+            yield connection
+
+    def close(self) -> None:
+        # SQLite's last connection checkpoints as it closes, and only the writer may do that.
+        self._reader.dispose()
+        self._writer.dispose()
+
+    def __str__(self) -> str:
+        # The query may hold a password too.
+        return self._writer.url.set(query={}).render_as_string(hide_password=True)
+
+    @abstractmethod
+    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+        """An INSERT that can take ON CONFLICT."""
+
+    @abstractmethod
+    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
+        """Conditions, each for a statement of its own, that together match the values."""
+
+    @abstractmethod
+    def lock_schema(self, connection: sa.Connection) -> None:
+        """Keeps other servers from migrating until this write ends."""
+
+
+class SQLite(Database):
+    def __init__(self, url: sa.URL) -> None:
+        if url.database in (None, "", ":memory:"):
+            raise StartupError("a SQLite database needs a file, as in sqlite:///convcache.db")
+        # One connection does every write and checkpoint. That queues the writers, and avoids a
+        # race between the two that can corrupt the file in SQLite up to 3.51.2.
+        self._writer = self._engine(url, connections=1)
+        self._reader = self._engine(url, connections=_READERS)
+        sa.event.listen(self._writer, "connect", self._set_up_writer)
+        # A transaction that reads before it writes fails at once if another committed meanwhile.
+        sa.event.listen(self._writer, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
+
+    def insert(self, table: sa.Table) -> sqlite.Insert:
+        return sqlite.insert(table)
+
+    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
+        # Before 3.32, a statement takes at most 999 parameters.
+        return [column.in_(values[start : start + 900]) for start in range(0, len(values), 900)]
+
+    def lock_schema(self, connection: sa.Connection) -> None:
+        """BEGIN IMMEDIATE has locked the whole file."""
+
+    @staticmethod
+    def _engine(url: sa.URL, connections: int) -> sa.Engine:
+        # With no isolation level, the driver leaves BEGIN to us, and so DDL rolls back too.
+        driver_options = {"isolation_level": None, "timeout": _WAIT_SECONDS}
+        return _pooled_engine(url, connections, connect_args=driver_options)
+
+    @staticmethod
+    def _set_up_writer(connection: sqlite3.Connection, _record: object) -> None:
+        connection.execute("PRAGMA synchronous = FULL")
+        connection.execute("PRAGMA foreign_keys = ON")
+        # Switching to WAL ignores the busy timeout, and servers may start together.
+        give_up = time.monotonic() + _WAIT_SECONDS
+        while True:
+            try:
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            except sqlite3.OperationalError as error:
+                if "locked" not in str(error) or time.monotonic() > give_up:
+                    raise
+                time.sleep(0.05)
+
+
+class PostgreSQL(Database):
+    def __init__(self, url: sa.URL) -> None:
+        url = url.set(drivername="postgresql+psycopg")
+        url = url.set(query={"connect_timeout": "5", **url.query})
+        try:
+            # Separate pools, so that writers who wait for a lock never hold up a look-up.
+            self._writer = _pooled_engine(url, 4, isolation_level="READ COMMITTED")
+            self._reader = _pooled_engine(url, _READERS, isolation_level="AUTOCOMMIT")
+        except ImportError:
+            raise StartupError(
+                "PostgreSQL needs the extra 'postgres'."
+                " In a checkout of convcache, run: pip install '.[postgres]'"
+            ) from None
+
+    def insert(self, table: sa.Table) -> postgresql.Insert:
+        return postgresql.insert(table)
+
+    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
+        return [column == sa.any_(sa.literal(list(values), postgresql.ARRAY(column.type)))]
+
+    def lock_schema(self, connection: sa.Connection) -> None:
+        connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+
+
+def open_database(url: str) -> Database:
+    """Connects lazily."""
+    try:
+        parsed = sa.make_url(url)
+        if parsed.get_backend_name() == "sqlite":
+            return SQLite(parsed)
+        if parsed.get_backend_name() in ("postgresql", "postgres"):
+            return PostgreSQL(parsed)
+    except (sa.exc.ArgumentError, ValueError):
+        pass  # Its message repeats the URL, which may hold a password.
+    raise StartupError(
+        "the database must be sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME"
+    )
+
+
+def _pooled_engine(url: sa.URL, connections: int, **options: Any) -> sa.Engine:
+    return sa.create_engine(
+        url,
+        pool_size=connections,
+        max_overflow=0,
+        pool_timeout=_WAIT_SECONDS,
+        hide_parameters=True,
+        **options,
+    )
+
+
+@contextmanager
+def _outages() -> Iterator[None]:
+    try:
+        yield
+    except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
+        cause = getattr(error, "orig", error)
+        raise DatabaseUnavailableError("the server cannot use its database") from cause

@@ -1,0 +1,62 @@
+"""The tables as they are today. A test checks that the migrations build exactly these."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+namespaces = sa.Table(
+    "namespaces",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("unknown_environment_misses", sa.BigInteger, nullable=False, server_default="0"),
+    sa.UniqueConstraint("name", name="namespaces_name"),
+)
+
+environments = sa.Table(
+    "environments",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True),
+    sa.Column("namespace_id", sa.ForeignKey(namespaces.c.id, ondelete="CASCADE"), nullable=False),
+    # A hash of the next four, which together can be too long for a PostgreSQL index.
+    sa.Column("digest", sa.LargeBinary, nullable=False),
+    sa.Column("device", sa.Text, nullable=False),
+    sa.Column("library", sa.Text, nullable=False),
+    sa.Column("version", sa.Text, nullable=False),
+    sa.Column("tags", sa.Text, nullable=False),  # A JSON object.
+    sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
+    sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
+)
+
+# An entry is one row, so no reader or crash can find it half written. The `entry` column, an
+# Entry message, is the truth. The others are derived from it at each write.
+entries = sa.Table(
+    "entries",
+    metadata,
+    sa.Column(
+        "environment_id", sa.ForeignKey(environments.c.id, ondelete="CASCADE"), primary_key=True
+    ),
+    sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
+    sa.Column("fingerprint_version", sa.Integer, nullable=False),
+    # The LookupResult under no limit, ready to send.
+    sa.Column("lookup_result", sa.LargeBinary, nullable=False),
+    # The problem's Summary.
+    sa.Column("kind", sa.Text, nullable=False),
+    sa.Column("variant", sa.Text, nullable=False),
+    sa.Column("dtype", sa.Text),
+    sa.Column("layout", sa.Text),
+    sa.Column("input_shape", sa.Text),
+    sa.Column("filter_shape", sa.Text),
+    sa.Column("padding", sa.Text),
+    sa.Column("stride", sa.Text),
+    sa.Column("dilation", sa.Text),
+    sa.Column("group_count", sa.Integer),
+    # What is served under no limit.
+    sa.Column("algorithm", sa.Text),
+    sa.Column("algo_id", sa.BigInteger),
+    sa.Column("seconds", sa.Double),
+    sa.Column("workspace", sa.BigInteger),
+    # Last, so that SQLite reaches the other columns without reading through it.
+    sa.Column("entry", sa.LargeBinary, nullable=False),
+)
