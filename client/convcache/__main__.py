@@ -1,0 +1,3 @@
+from convcache._cli import main
+
+main(prog_name="convcache")

@@ -1,0 +1,45 @@
+"""Checks what a caller hands to the SDK, so that bad input raises even with no server."""
+
+from collections.abc import Iterable
+
+from google.protobuf.message import Message
+
+from convcache._core import checks
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.measurement import Measurement, measurement_to_proto, normalize_item
+from convcache._core.problem import Problem
+from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1 import service_pb2 as rpc
+
+Results = Iterable[Measurement] | Message
+"""Measurements, or one bare `AlgorithmConfigProto`."""
+
+
+def check_scope(environment: Environment, max_workspace: int | None) -> int | None:
+    """Returns the limit as a plain int."""
+    checks.instance("env", environment, Environment)
+    return None if max_workspace is None else checks.integer("max_workspace", max_workspace)
+
+
+def problem_list(problems: Iterable[Problem]) -> list[Problem]:
+    if not isinstance(problems, Iterable):
+        raise InvalidInputError(f"problems must be a list, not {type(problems).__name__}")
+    return [checks.instance("problem", problem, Problem) for problem in problems]
+
+
+def record_item(problem: Problem, results: Results) -> rpc.RecordItem:
+    item = rpc.RecordItem(problem=checks.instance("problem", problem, Problem).to_proto())
+    if isinstance(results, Message):
+        item.config.CopyFrom(checks.copy_of("results", results, dnn.AlgorithmConfigProto))
+    elif isinstance(results, Iterable):
+        for result in results:
+            measurement = checks.instance("each of results", result, Measurement)
+            item.measurements.append(measurement_to_proto(measurement))
+    else:
+        raise InvalidInputError(
+            "results must be a list of Measurement, or an AlgorithmConfigProto,"
+            f" not {type(results).__name__}"
+        )
+    normalize_item(item)
+    return item
