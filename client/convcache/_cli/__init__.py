@@ -1,0 +1,66 @@
+"""The `convcache` command."""
+
+import errno
+from typing import Any
+
+import click
+
+from convcache._cli import browse, exporting, importing, lookup, record, show
+from convcache._cli.output import printable
+from convcache._connection import DEFAULT_ADDRESS, Connection, Error
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import DEFAULT_NAMESPACE
+
+_TIMEOUT_SECONDS = 30
+
+
+class _Group(click.Group):
+    """Turns each error that a user can cause into one message, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (InvalidInputError, Error) as error:
+            raise click.ClickException(printable(str(error), keep="\n")) from None
+        except OSError as error:
+            if error.errno == errno.EPIPE:
+                raise  # As under `| head`. click exits quietly.
+            raise click.ClickException(printable(str(error))) from None
+
+
+@click.group(cls=_Group)
+@click.option(
+    "--server",
+    metavar="HOST:PORT",
+    default=DEFAULT_ADDRESS,
+    envvar="CONVCACHE_SERVER",
+    show_default=True,
+    show_envvar=True,
+)
+@click.option(
+    "--namespace",
+    metavar="NAME",
+    default=DEFAULT_NAMESPACE,
+    envvar="CONVCACHE_NAMESPACE",
+    show_default=True,
+    show_envvar=True,
+)
+@click.version_option(package_name="convcache")
+@click.pass_context
+def main(ctx: click.Context, server: str, namespace: str) -> None:
+    """Looks up, records and moves convolution autotuning results."""
+    ctx.obj = Connection(server, namespace, _TIMEOUT_SECONDS)
+    ctx.call_on_close(ctx.obj.close)
+
+
+for _command in (
+    importing.import_,
+    exporting.export,
+    lookup.lookup,
+    record.record,
+    browse.list_,
+    browse.environments,
+    browse.stats,
+    show.show,
+):
+    main.add_command(_command)

@@ -1,0 +1,142 @@
+"""`convcache list`, `environments` and `stats`."""
+
+import itertools
+from typing import Any
+
+import click
+
+from convcache._cli import output, units
+from convcache._cli.environment_options import Selection, environment_options
+from convcache._cli.problem_options import ID_DIGITS
+from convcache._connection import Connection
+from convcache._core import checks
+from convcache._core.answer import served_candidate, workspace_of
+from convcache._core.environment import environment_from_proto
+from convcache._core.fingerprint import fingerprint
+from convcache._core.spelling import DTYPES, KINDS
+from convcache._core.summary import OPAQUE, describe_candidate, describe_problem, summarize
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import EntryFilter
+
+_TABLE_ROWS = 50
+_COUNTS = ("entries", "hits", "misses")
+
+
+@click.command("list")
+@environment_options
+@click.option("--kind", type=click.Choice([*KINDS.names, OPAQUE]))
+@click.option("--dtype", help="The input's type: f32, f16, bf16, s8, ...")
+@click.option("--algorithm", default="", help="The one that is served, as this command prints it.")
+@click.option(
+    "--limit",
+    type=click.IntRange(0, 2**31),
+    help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
+)
+@output.json_option
+@click.pass_obj
+def list_(
+    connection: Connection,
+    selection: Selection,
+    kind: str | None,
+    dtype: str | None,
+    algorithm: str,
+    limit: int | None,
+    as_json: bool,
+) -> None:
+    """List an environment's entries, with what each serves."""
+    where = EntryFilter(
+        kind=kind or "",
+        dtype=DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else "",
+        algorithm=checks.text("--algorithm", algorithm),
+    )
+    entries = connection.entries(selection.one(connection), where)
+    if limit is None:
+        limit = 0 if as_json else _TABLE_ROWS
+    rows = map(_entry_json, itertools.islice(entries, limit or None))
+    if as_json:
+        output.print_json_rows(rows)
+        return
+
+    output.print_table(
+        ["id!", "problem", "algorithm", "time>", "workspace>"], map(_entry_row, rows)
+    )
+    if next(entries, None):
+        output.warn(f"These are the first {limit:,}. --limit 0 lists all.")
+
+
+@click.command()
+@output.json_option
+@click.pass_obj
+def environments(connection: Connection, as_json: bool) -> None:
+    """List the namespace's environments."""
+    found = [
+        {**output.environment_json(environment_from_proto(row.environment)), "entries": row.entries}
+        for row in connection.stats().environments
+    ]
+    if as_json:
+        output.print_json(found)
+    elif not found:
+        output.say(f"The namespace {connection.namespace!r} is empty; `convcache import` fills it.")
+    else:
+        for row in found:
+            row["tags"] = " ".join(f"{key}={value}" for key, value in row["tags"].items())
+        headers = ["device", "library", "version", "tags", "entries>"]
+        output.print_table(headers, (list(row.values()) for row in found))
+
+
+@click.command()
+@output.json_option
+@click.pass_obj
+def stats(connection: Connection, as_json: bool) -> None:
+    """Count the namespace's entries, hits and misses."""
+    reply = connection.stats()
+    counts = {
+        environment_from_proto(row.environment): {field: getattr(row, field) for field in _COUNTS}
+        for row in reply.environments
+    }
+    total = {field: sum(row[field] for row in counts.values()) for field in _COUNTS}
+    total["misses"] += reply.unknown_environment_misses
+    if as_json:
+        output.print_json(
+            {
+                "namespace": connection.namespace,
+                **total,
+                "unknown_environment_misses": reply.unknown_environment_misses,
+                "environments": [output.environment_json(e) | row for e, row in counts.items()],
+            }
+        )
+        return
+
+    rows = [(str(environment), row) for environment, row in counts.items()]
+    if unknown := reply.unknown_environment_misses:
+        rows.append(("(unknown environments)", dict.fromkeys(_COUNTS, 0) | {"misses": unknown}))
+    output.print_table(
+        ["environment", "entries>", "hits>", "misses>", "hit rate>"],
+        (_stats_row(label, **row) for label, row in [*rows, ("total", total)]),
+    )
+
+
+def _stats_row(label: str, entries: int, hits: int, misses: int) -> list[output.Cell]:
+    return [label, entries, hits, misses, f"{hits / (hits + misses):.1%}" if hits + misses else "-"]
+
+
+def _entry_json(entry: pb.Entry) -> dict[str, Any]:
+    best = served_candidate(entry)
+    return {
+        "fingerprint": fingerprint(entry.problem).hex(),
+        "problem": describe_problem(entry.problem),
+        **summarize(entry.problem)._asdict(),
+        "variant": entry.problem.variant,
+        "algorithm": describe_candidate(best) if best else None,
+        "seconds": (best.seconds or None) if best else None,
+        "workspace": workspace_of(best) if best else None,
+        "candidates": len(entry.candidates),
+    }
+
+
+def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
+    row = [entry["fingerprint"][:ID_DIGITS], entry["problem"]]
+    if entry["algorithm"] is None:
+        return [*row, "(nothing is served)"]
+    time, workspace = units.format_seconds(entry["seconds"]), units.format_size(entry["workspace"])
+    return [*row, entry["algorithm"], time, workspace]

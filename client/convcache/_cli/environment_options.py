@@ -1,0 +1,109 @@
+"""The options that pick environments: whatever is left out matches anything."""
+
+import functools
+import shlex
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from convcache._cli import units
+from convcache._cli.output import printable
+from convcache._connection import Connection
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+
+_MOST_LISTED = 20
+
+
+class NoEnvironmentError(InvalidInputError):
+    pass
+
+
+@dataclass(frozen=True)
+class Selection:
+    device: str | None
+    library: str | None
+    version: str | None
+    tags: dict[str, str]
+
+    def all(self, connection: Connection) -> list[Environment]:
+        """The environments that match: at least one."""
+        known = connection.environments()
+        if found := [environment for environment in known if self._matches(environment)]:
+            return found
+        namespace = f"the namespace {connection.namespace!r}"
+        if not known:
+            raise NoEnvironmentError(f"{namespace} is empty; `convcache import` fills it")
+        raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
+
+    def one(self, connection: Connection) -> Environment:
+        found = self.all(connection)
+        if self.version is not None and (exact := self._spelled_out()) in found:
+            return exact
+        if len(found) > 1:
+            raise InvalidInputError(f"{len(found)} environments match; choose:{_listing(found)}")
+        return found[0]
+
+    def one_or_new(self, connection: Connection) -> Environment:
+        new = self._spelled_out()
+        if new and self.version is not None:
+            return new
+        try:
+            return self.one(connection)
+        except NoEnvironmentError:
+            if new is None:
+                raise InvalidInputError(
+                    "no environment matches; give --device and --library to make one"
+                ) from None
+            return new
+
+    def _spelled_out(self) -> Environment | None:
+        if self.device is None or self.library is None:
+            return None
+        return Environment(self.device, self.library, self.version or "", self.tags)
+
+    def _matches(self, environment: Environment) -> bool:
+        return (
+            self.device in (None, environment.device)
+            and self.library in (None, environment.library)
+            and self.version in (None, environment.version)
+            and self.tags.items() <= environment.tags.items()
+        )
+
+
+def environment_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `selection`."""
+
+    @click.option("--device", help="May be left out, as may the next three, if one matches.")
+    @click.option("--library")
+    @click.option("--version", help="The library's version; '' for a MIOpen system database.")
+    @click.option("--tag", "tags", metavar="KEY=VALUE", type=units.pair, multiple=True)
+    @functools.wraps(command)
+    def wrapper(
+        *args: Any,
+        device: str | None,
+        library: str | None,
+        version: str | None,
+        tags: tuple[tuple[str, str], ...],
+        **kwargs: Any,
+    ) -> None:
+        command(*args, selection=Selection(device, library, version, dict(tags)), **kwargs)
+
+    return wrapper
+
+
+def _listing(environments: list[Environment]) -> str:
+    lines = [_as_options(environment) for environment in environments[:_MOST_LISTED]]
+    if len(environments) > _MOST_LISTED:
+        lines.append("... `convcache environments` lists the rest")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _as_options(environment: Environment) -> str:
+    words = ["--device", environment.device, "--library", environment.library]
+    words += ["--version", environment.version]
+    for key, value in environment.tags.items():
+        words += ["--tag", f"{key}={value}"]
+    return printable(shlex.join(words))

@@ -1,0 +1,104 @@
+"""Tables, progress bars and JSON. Text that came from users is never read as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import click
+from rich import box
+from rich.console import Console, RenderableType
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from convcache._core.environment import Environment
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+Cell = str | int | RenderableType | None
+
+
+def console(*, stderr: bool = False) -> Console:
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    # In a pipe, a row stays on one line, for grep.
+    width = None if is_terminal else 10_000
+    return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spells out control characters, which a terminal would obey."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, style: str = "", *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(Text(printable(text), style=style), soft_wrap=True)
+
+
+def warn(text: str) -> None:
+    say(text, "yellow", stderr=True)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+    """A header that ends in `>` is aligned to the right, and one that ends in `!` never wraps."""
+    columns = (
+        Column(
+            header.rstrip(">!"),
+            justify="right" if header.endswith(">") else "left",
+            no_wrap=header.endswith((">", "!")),
+            overflow="fold",
+        )
+        for header in headers
+    )
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
+    table.padding = (0, 1, 0, 0)
+    for row in rows:
+        table.add_row(*map(_render, row))
+    console().print(table)
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
+
+
+def print_json_rows(rows: Iterable[object]) -> None:
+    """An array that is printed as it comes, one element a line."""
+    separator = "[\n"
+    for row in rows:
+        sys.stdout.write(separator + json.dumps(row))
+        separator = ",\n"
+    click.echo("[]" if separator == "[\n" else "\n]")
+
+
+def progress() -> Progress:
+    return Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        console=console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    )
+
+
+def plural(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def environment_json(environment: Environment) -> dict[str, Any]:
+    return {
+        "device": environment.device,
+        "library": environment.library,
+        "version": environment.version,
+        "tags": dict(environment.tags),
+    }
+
+
+def _render(cell: Cell) -> RenderableType:
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    if cell is None or isinstance(cell, str):
+        return Text(printable(cell or ""))
+    return cell

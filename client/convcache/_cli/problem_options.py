@@ -1,0 +1,114 @@
+"""The arguments that name a problem: a line from MIOpen, an entry's id, or shapes."""
+
+import functools
+import itertools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from convcache._cli import units
+from convcache._connection import Connection
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
+from convcache._formats.miopen.driver import LONG_FLAGS
+from convcache._formats.miopen.logs import is_driver_line, problems_in
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import EntryFilter
+
+ID_DIGITS = 12
+
+PROBLEM_HELP = """\
+PROBLEM is a MIOpen key or a MIOpenDriver line, alone or in its line of a log, or an id from
+`convcache list`. Or give shapes instead, with --input and --filter."""
+
+# Lets a driver line be pasted without quotes.
+PROBLEM_SETTINGS = {"ignore_unknown_options": True}
+
+_SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
+    "input": {"type": units.shape, "metavar": "NxCxHxW", "help": "In this order in any layout."},
+    "filter": {"type": units.shape, "metavar": "KxCxRxS", "help": "C is the channels of a group."},
+    "kind": {"help": "forward (default), backward_data, backward_filter, forward_bias_activation."},
+    "padding": {"type": units.shape, "metavar": "N|HxW"},
+    "stride": {"type": units.shape, "metavar": "N|HxW"},
+    "dilation": {"type": units.shape, "metavar": "N|HxW"},
+    "groups": {"type": int},
+    "dtype": {"help": "f32 (default), f16, bf16, s8, ..."},
+    "output_dtype": {"help": "If it differs."},
+    "layout": {"help": "NCHW (default), NHWC, ..."},
+    "activation": {"help": "For forward_bias_activation: relu, ..."},
+    "variant": {"help": "Whatever else the framework keys on. Alone, it names an opaque problem."},
+}
+
+
+@dataclass(frozen=True)
+class Named:
+    """Problems, or the start of a fingerprint that only the server can turn into one."""
+
+    problems: list[Problem]
+    entry_id: str = ""
+
+    def all(self, connection: Connection, environment: Environment) -> list[Problem]:
+        if not self.entry_id:
+            return self.problems
+        where = EntryFilter(fingerprint_prefix=self.entry_id)
+        found = list(itertools.islice(connection.entries(environment, where), 2))
+        if len(found) != 1:
+            how_many = "more than one entry" if found else "no entry"
+            raise InvalidInputError(f"{environment} has {how_many} with the id {self.entry_id}")
+        return [Problem(found[0].problem)]
+
+    def one(self, connection: Connection, environment: Environment) -> Problem:
+        problem, *others = self.all(connection, environment)
+        if others:
+            raise InvalidInputError("that line runs several directions; add -F 1, -F 2 or -F 4")
+        return problem
+
+
+def find_entry(
+    connection: Connection, environment: Environment, problem: Problem
+) -> pb.Entry | None:
+    where = EntryFilter(fingerprint_prefix=problem.fingerprint.hex())
+    return next(connection.entries(environment, where), None)
+
+
+def problem_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `named`."""
+
+    @functools.wraps(command)
+    def wrapper(*args: Any, words: tuple[str, ...], **kwargs: Any) -> None:
+        options = {name: kwargs.pop(name) for name in _SHAPE_OPTIONS}
+        given = {name: value for name, value in options.items() if value is not None}
+        command(*args, named=_from_words(words, given) if words else _from_shapes(given), **kwargs)
+
+    for name, settings in reversed(_SHAPE_OPTIONS.items()):
+        click.option(f"--{name.replace('_', '-')}", **settings)(wrapper)
+    return click.argument("words", metavar="[PROBLEM]", nargs=-1)(wrapper)
+
+
+def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Named:
+    text = " ".join(words)
+    for word in words:
+        # A mistyped option of ours must not pass for one of the driver's.
+        is_the_drivers = is_driver_line(text) and (len(word) == 2 or word in LONG_FLAGS)
+        if re.match(r"--?[A-Za-z]", word) and not is_the_drivers:
+            raise click.NoSuchOption(word, ctx=click.get_current_context())
+    if shape_options:
+        raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
+    if re.fullmatch("[0-9a-fA-F]{4,32}", text):
+        return Named([], entry_id=text)
+    return Named(problems_in(text))
+
+
+def _from_shapes(options: dict[str, Any]) -> Named:
+    if options.keys() == {"variant"}:
+        return Named([Problem.opaque(options["variant"])])
+    if not options.keys() >= {"input", "filter"}:
+        raise click.UsageError("give a PROBLEM, or both --input and --filter")
+    for name in ("padding", "stride", "dilation"):
+        if len(options.get(name, ())) == 1:
+            options[name] = options[name][0]
+    return Named([Problem.convolution(**options)])

@@ -1,0 +1,1 @@
+"""Files to entries and back. No network."""

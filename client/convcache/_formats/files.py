@@ -1,0 +1,86 @@
+"""Text files, plain or compressed, read a line at a time and written all or nothing."""
+
+import bz2
+import gzip
+import hashlib
+import os
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from convcache._core import limits
+from convcache._core.checks import InvalidInputError
+
+_OPENERS: dict[str, Callable[..., IO[Any]]] = {".bz2": bz2.open, ".gz": gzip.open}
+
+
+class BadLine(NamedTuple):
+    number: int
+    cause: str
+
+
+class Survey(NamedTuple):
+    first_line: str
+    lines: int
+    digest: str
+    """Of the lines alone: compression, line endings and blank lines do not change it."""
+
+
+def plain_name(path: Path) -> str:
+    return path.stem if path.suffix in _OPENERS else path.name
+
+
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Each line that is not blank, stripped, with its number.
+
+    A byte that is not UTF-8 spoils only its own line, where it stands as a lone surrogate.
+    """
+    opener = _OPENERS.get(path.suffix, open)
+    try:
+        with opener(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+            for number, line in enumerate(
+                iter(lambda: file.readline(limits.LINE_LENGTH + 1), ""), 1
+            ):
+                if len(line) > limits.LINE_LENGTH:
+                    raise InvalidInputError(
+                        f"line {number} is longer than the limit, {limits.LINE_LENGTH:,} characters"
+                    )
+                # Files joined with `cat` have a byte-order mark at each joint.
+                if line := line.lstrip("\ufeff").strip():
+                    yield number, line
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or f"damaged or cut short ({error})"
+        raise InvalidInputError(f"cannot be read: {cause}") from None
+
+
+def survey(path: Path) -> Survey:
+    """Reads the whole file, so that one that cannot be read is refused before any of it is used."""
+    if path.exists() and not path.is_file():
+        raise InvalidInputError("is not a regular file")
+    first, count, digest = "", 0, hashlib.sha256()
+    for _, line in read_lines(path):
+        first = first or line
+        count += 1
+        digest.update(line.encode(errors="surrogateescape") + b"\n")
+    return Survey(first, count, digest.hexdigest())
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[str]]:
+    """Writes a file that takes the place of `path` only if the block ends well."""
+    opener = _OPENERS.get(path.suffix, open)
+    if path.exists() and not path.is_file():
+        target = draft = path  # A pipe or a device, which must not be replaced.
+    else:
+        target = path.resolve()
+        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
+    try:
+        with opener(draft, "wt", encoding="utf-8", newline="\n") as file:
+            yield file
+        if draft != target:
+            draft.replace(target)
+    finally:
+        if draft != target:
+            draft.unlink(missing_ok=True)

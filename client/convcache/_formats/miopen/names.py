@@ -1,0 +1,47 @@
+"""MIOpen's file names, which are all that says where a database was measured."""
+
+import re
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+
+LIBRARY = "miopen"
+
+_DEFAULT_BACKEND = "HIP"
+_PART = r"[A-Za-z0-9][\w.+-]*"
+_NAME = re.compile(
+    r"""
+    (?P<device> gfx[0-9a-f]+ (?:_(?:nosramecc|sramecc|xnack))* [0-9a-f]{0,3} (?:_\d*)? )
+    (?:
+        \.db
+      | \.(?P<backend>[A-Za-z]+) (?: \.fdb | \.(?P<version>\d+_\d+_[\w.+-]+) \.(?:ufdb|udb) )
+    )
+    \.txt
+    """,
+    re.VERBOSE | re.ASCII,
+)
+
+
+def environment_of(name: str, device: str | None, version: str | None) -> Environment | None:
+    """Where the file of this name was measured, if known. A given device or version overrides."""
+    match = _NAME.fullmatch(name)
+    said = match.groupdict() if match else {}
+    device = device or said.get("device")
+    if device is None:
+        return None
+    if version is None:
+        version = said.get("version") or ""
+    backend = said.get("backend") or _DEFAULT_BACKEND
+    tags = {} if backend == _DEFAULT_BACKEND else {"backend": backend}
+    return Environment(device, LIBRARY, version, tags)
+
+
+def file_names(environment: Environment) -> tuple[str, str]:
+    """The names under which MIOpen opens this environment's find-db and perf-db."""
+    device, version = environment.device, environment.version
+    backend = environment.tags.get("backend", _DEFAULT_BACKEND)
+    if not all(re.fullmatch(_PART, part) for part in (device, backend, version) if part):
+        raise InvalidInputError(f"{environment} cannot be spelled as a MIOpen file name")
+    if version:
+        return f"{device}.{backend}.{version}.ufdb.txt", f"{device}.{backend}.{version}.udb.txt"
+    return f"{device}.{backend}.fdb.txt", f"{device}.db.txt"

@@ -1,0 +1,165 @@
+"""Lines of a find-db or a perf-db, `KEY=ITEM;ITEM;...`, to record items, and entries to lines.
+
+    find-db item, since ROCm 5.6    solver:milliseconds,workspace,ALGORITHM
+    find-db item, before            ALGORITHM:solver,milliseconds,workspace,cache_name,cache_config
+    perf-db item                    solver:parameters
+
+A candidate's native bytes are its item without the solver, the time and the workspace.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from convcache._core import checks
+from convcache._core.answer import served_candidate
+from convcache._core.checks import InvalidInputError
+from convcache._formats.files import BadLine
+from convcache._formats.miopen.keys import FIND_KEY, PERF_KEY, direction_of, format_key, parse_key
+from convcache._formats.miopen.solvers import SOLVER_IDS, algorithm_family
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1.service_pb2 import RecordItem
+
+_SOLVER = r"[A-Za-z][\w<>.+-]*"
+_ALGORITHM = r"miopen\w+Algo\w+"
+_TEXT = r"[ -:<-~]"  # Printable ASCII, apart from the semicolon that ends an item.
+_NUMBERS = r"(?P<time>[^,]*) , (?P<workspace>[^,]*)"
+_FLAGS = re.VERBOSE | re.ASCII
+_NEW_ITEM = re.compile(rf"(?P<solver>{_SOLVER}) : {_NUMBERS} , (?P<native>{_ALGORITHM})", _FLAGS)
+_OLD_ITEM = re.compile(
+    rf"(?P<algorithm>{_ALGORITHM}) : (?P<solver>{_SOLVER}) , {_NUMBERS} , (?P<cache>{_TEXT}*)",
+    _FLAGS,
+)
+_PERF_ITEM = re.compile(rf"(?P<solver>{_SOLVER}) : (?P<native>{_TEXT}+)", _FLAGS)
+# Narrower than Python's float(), which also reads "nan" and "1_000".
+_TIME = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_WORKSPACE = re.compile(r"\d{1,30}", re.ASCII)
+# What an entry recorded elsewhere must look like to be written into a line.
+_FIND_NATIVE = re.compile(rf"{_ALGORITHM}(,{_TEXT}*)?".encode())
+
+
+class MiopenLine(NamedTuple):
+    number: int
+    item: RecordItem
+
+
+class RepeatedKey(NamedTuple):
+    """A line that MIOpen never reads, since an earlier one has its key."""
+
+    number: int
+
+
+def is_record(line: str) -> bool:
+    key = line.partition("=")[0]
+    return bool(FIND_KEY.fullmatch(key) or PERF_KEY.fullmatch(key))
+
+
+def read(lines: Iterable[tuple[int, str]]) -> Iterator[MiopenLine | RepeatedKey | BadLine]:
+    seen: set[str] = set()
+    for number, line in lines:
+        key, _, items = line.partition("=")
+        if key in seen:
+            yield RepeatedKey(number)
+            continue
+        try:
+            yield MiopenLine(number, _parse_record(key, items))
+            seen.add(key)
+        except InvalidInputError as error:
+            yield BadLine(number, str(error))
+
+
+def is_perf_entry(entry: pb.Entry) -> bool:
+    return entry.problem.kind == dnn.INVALID and bool(PERF_KEY.fullmatch(entry.problem.variant))
+
+
+def format_perf_line(entry: pb.Entry) -> str | None:
+    """None if the entry has nothing that MIOpen can read."""
+    usable = (c for c in entry.candidates if not c.withheld and _is_solver(c))
+    items = (f"{c.name}:{c.native.decode('latin-1')}" for c in usable)
+    line = ";".join(filter(_PERF_ITEM.fullmatch, items))
+    return f"{entry.problem.variant}={line}" if line else None
+
+
+def format_find_line(entry: pb.Entry) -> str | None:
+    """A line from which MIOpen picks what we serve, or None if there can be none."""
+    key, served = format_key(entry.problem), served_candidate(entry)
+    if key is None or served is None or not _is_solver(served):
+        return None
+    # MIOpen takes the lowest time, as written, and knows nothing of our order.
+    bar = float(_milliseconds(served))
+    slower = (
+        candidate
+        for candidate in entry.candidates
+        if not candidate.withheld
+        and _is_solver(candidate)
+        and float(_milliseconds(candidate)) > bar
+    )
+    return f"{key}=" + ";".join(_format_item(key, c) for c in (served, *slower))
+
+
+def _parse_record(key: str, items: str) -> RecordItem:
+    if not (key + items).isascii() or "\0" in key:
+        raise InvalidInputError("not ASCII text. Is the file UTF-16, or compressed and renamed?")
+    if not items:
+        raise InvalidInputError("the line is not KEY=ITEM;ITEM;...")
+    if PERF_KEY.fullmatch(key):
+        problem, parse_item = pb.Problem(variant=key), _parse_perf_item
+    else:
+        problem, parse_item = parse_key(key), _parse_find_item
+
+    by_solver: dict[str, pb.Measurement] = {}
+    for measurement in map(parse_item, items.removesuffix(";").split(";")):
+        if measurement.name in SOLVER_IDS:
+            measurement.algorithm.algo_id = SOLVER_IDS[measurement.name]
+        by_solver.setdefault(measurement.name, measurement)  # As in MIOpen, the first wins.
+    return RecordItem(problem=problem, measurements=by_solver.values())
+
+
+def _parse_find_item(item: str) -> pb.Measurement:
+    if match := _NEW_ITEM.fullmatch(item):
+        native = match["native"]
+    elif match := _OLD_ITEM.fullmatch(item):
+        native = f"{match['algorithm']},{match['cache']}"
+    else:
+        raise InvalidInputError(f"{item[:100]!r} is not SOLVER:TIME,WORKSPACE,ALGORITHM")
+
+    solver, time, workspace = match.group("solver", "time", "workspace")
+    if not _TIME.fullmatch(time):
+        raise InvalidInputError(f"the time of {solver} is {time[:40]!r}, not a number from 0 up")
+    if not _WORKSPACE.fullmatch(workspace):
+        raise InvalidInputError(
+            f"the workspace of {solver} is {workspace[:40]!r}, not a number of bytes"
+        )
+    return pb.Measurement(
+        name=solver,
+        seconds=float(time) / 1000,
+        workspace=checks.integer(f"the workspace of {solver}", int(workspace)),
+        native=native.encode(),
+    )
+
+
+def _parse_perf_item(item: str) -> pb.Measurement:
+    if match := _PERF_ITEM.fullmatch(item):
+        return pb.Measurement(name=match["solver"], native=match["native"].encode())
+    raise InvalidInputError(f"{item[:100]!r} is not SOLVER:PARAMETERS")
+
+
+def _format_item(key: str, candidate: pb.Candidate) -> str:
+    # An unknown workspace goes out as 0, which is safe: MIOpen computes the winner's afresh.
+    numbers = f"{_milliseconds(candidate)},{candidate.workspace}"
+    if _FIND_NATIVE.fullmatch(candidate.native):
+        algorithm, old_format, cache = candidate.native.decode().partition(",")
+        if old_format:
+            return f"{algorithm}:{candidate.name},{numbers},{cache}"
+    else:
+        algorithm = algorithm_family(candidate.name, direction_of(key))
+    return f"{candidate.name}:{numbers},{algorithm}"
+
+
+def _milliseconds(candidate: pb.Candidate) -> str:
+    return f"{candidate.seconds * 1000:.6g}"
+
+
+def _is_solver(candidate: pb.Candidate) -> bool:
+    return bool(re.fullmatch(_SOLVER, candidate.name, re.ASCII))
