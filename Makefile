@@ -7,7 +7,7 @@ PROTOC := $(BIN)/uv tool run --quiet --python '>=3.10,<3.13' --from grpcio-tools
 	--with mypy-protobuf==3.6.0 --with protobuf==4.25.3 python -m grpc_tools.protoc
 GENERATED ?= client
 
-.PHONY: demo serve test test-install lint protos check-protos
+.PHONY: demo serve test test-slow lint protos check-protos
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -18,8 +18,8 @@ serve: $(VENV)/.base
 test: $(VENV)/.test
 	$(BIN)/pytest -n 2 $(ARGS)
 
-test-install: $(VENV)/.test
-	$(BIN)/pytest -n 2 -m install $(ARGS)
+test-slow: $(VENV)/.test
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check

@@ -9,7 +9,7 @@ from convcache._cli import output, units
 from convcache._cli.environment_options import Selection, environment_options
 from convcache._cli.problem_options import ID_DIGITS
 from convcache._connection import Connection
-from convcache._core import checks
+from convcache._core import checks, limits
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import fingerprint
@@ -57,9 +57,14 @@ def list_(
         output.print_json_rows(rows)
         return
 
-    output.print_table(
-        ["id!", "problem", "algorithm", "time>", "workspace>"], map(_entry_row, rows)
-    )
+    headers = ["id!", "problem", "algorithm", "time>", "workspace>"]
+    # A table is laid out whole before it prints, so a long listing is several.
+    printed = False
+    while page := [_entry_row(row) for row in itertools.islice(rows, limits.PAGE_ITEMS)]:
+        output.print_table(headers, page)
+        printed = True
+    if not printed:
+        output.say("No entry matches.")
     if next(entries, None):
         output.warn(f"These are the first {limit:,}. --limit 0 lists all.")
 

@@ -1,0 +1,106 @@
+import os
+import uuid
+
+import grpc
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, settings
+
+import convcache
+from convcache._cli import main
+from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
+from support.postgres import Postgres, find_programs
+from support.processes import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+# A developer's own settings must not point a test at their server.
+for variable in [name for name in os.environ if name.startswith("CONVCACHE_")]:
+    del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    programs = find_programs()
+    if programs is None:
+        pytest.skip("needs PostgreSQL's initdb and pg_ctl")
+    cluster = Postgres(programs)
+    yield cluster
+    cluster.destroy()
+
+
+@pytest.fixture(scope="session", params=["sqlite", "postgresql"])
+def new_database(request, tmp_path_factory):
+    """Makes the URL of an empty database. A test that uses it runs on both kinds."""
+    if request.param == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path_factory.mktemp('db') / 'convcache.db'}"
+
+
+@pytest.fixture
+def database_url(new_database):
+    return new_database()
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path / 'convcache.db'}"
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """A server on SQLite that tests share, each in a namespace of its own."""
+    with Server(f"sqlite:///{tmp_path_factory.mktemp('db') / 'convcache.db'}") as running:
+        yield running
+
+
+@pytest.fixture
+def namespace():
+    return uuid.uuid4().hex
+
+
+@pytest.fixture
+def stub(server):
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        yield ConvCacheServiceStub(channel)
+
+
+@pytest.fixture
+def connect(server, namespace):
+    """Makes strict clients of the test's namespace."""
+    clients = []
+
+    def connect(address=server.address, **options):
+        defaults = {"namespace": namespace, "strict": True, "timeout": 60}
+        clients.append(convcache.connect(address, **defaults | options))
+        return clients[-1]
+
+    yield connect
+    for client in clients:
+        client.close()
+
+
+@pytest.fixture
+def cache(connect):
+    return connect()
+
+
+@pytest.fixture
+def cli(server, namespace, tmp_path, monkeypatch):
+    """Runs `convcache` in the test's namespace and folder, and checks its exit status."""
+    monkeypatch.chdir(tmp_path)
+
+    def cli(*arguments, status=0, namespace=namespace, address=server.address, input=None):
+        command = ["--server", address, "--namespace", namespace, *map(str, arguments)]
+        result = CliRunner().invoke(main, command, input=input, catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        return result
+
+    return cli

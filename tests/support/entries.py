@@ -1,0 +1,47 @@
+"""Drives the pure core as the server does."""
+
+import itertools
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from convcache._arguments import record_item
+from convcache._core.answer import look_up
+from convcache._core.entry import record
+from convcache.v1.cache_pb2 import Entry
+from support.samples import conv
+
+PROBLEM = conv()
+
+_clock = itertools.count(1)
+
+
+def write(entry, results, source="host", limit=None, now=None):
+    measurements = record_item(PROBLEM, results).measurements
+    now = Timestamp(seconds=now or next(_clock))
+    record(entry, measurements, source=source, max_workspace=limit, now=now)
+    return entry
+
+
+def entry_of(results=None, **options):
+    entry = Entry(problem=PROBLEM.to_proto())
+    return entry if results is None else write(entry, results, **options)
+
+
+def replay(history):
+    entry = entry_of()
+    for results, source, limit in history:
+        write(entry, results, source, limit)
+    return entry
+
+
+def copy(entry):
+    return Entry.FromString(entry.SerializeToString())
+
+
+def served(entry, limit=None):
+    result = look_up(entry, limit)
+    return result.answer.config.algorithm.algo_id if result.HasField("answer") else None
+
+
+def order(entry):
+    return [candidate.algorithm.algo_id for candidate in entry.candidates]
