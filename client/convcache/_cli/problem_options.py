@@ -1,5 +1,6 @@
 """The arguments that name a problem: a line from MIOpen, an entry's id, or shapes."""
 
+import difflib
 import functools
 import itertools
 import re
@@ -95,7 +96,9 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Named:
         # A mistyped option of ours must not pass for one of the driver's.
         is_the_drivers = is_driver_line(text) and (len(word) == 2 or word in LONG_FLAGS)
         if re.match(r"--?[A-Za-z]", word) and not is_the_drivers:
-            raise click.NoSuchOption(word, ctx=click.get_current_context())
+            context = click.get_current_context()
+            ours = [option for param in context.command.params for option in param.opts]
+            raise click.NoSuchOption(word, None, difflib.get_close_matches(word, ours), context)
     if shape_options:
         raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
     if re.fullmatch("[0-9a-fA-F]{4,32}", text):

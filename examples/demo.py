@@ -1,0 +1,31 @@
+"""Starts a server on a scratch database, and runs job.py against it: cold, then warm."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+JOB = Path(__file__).with_name("job.py")
+
+
+def step(title: str, *arguments: str | Path) -> None:
+    print(f"\n== {title}", flush=True)
+    subprocess.run([sys.executable, *arguments], check=True)
+
+
+with tempfile.TemporaryDirectory() as folder:
+    serve = ["serve", "--database", f"sqlite:///{folder}/demo.db", "--listen", "127.0.0.1:0"]
+    command = [sys.executable, "-m", "convcache_server", *serve]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout
+            os.environ["CONVCACHE_SERVER"] = server.stdout.readline().split()[-1]
+            step("A first job finds the cache empty", JOB)
+            step("A second job gets the same answers at once", JOB)
+            step("convcache list", "-m", "convcache", "list")
+            shapes = ["--input", "2x4x96x96", "--filter", "4x4x21x21"]
+            step(f"convcache show {' '.join(shapes)}", "-m", "convcache", "show", *shapes)
+            step("convcache stats", "-m", "convcache", "stats")
+        finally:
+            server.terminate()

@@ -1,0 +1,70 @@
+import json
+import re
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from convcache import Environment
+from support.docs import code_blocks, run_quick_start
+from support.processes import Server, run
+from support.samples import ENV, ROOT, conv, timed
+
+
+def test_the_readme_runs_as_written(tmp_path):
+    printed = run_quick_start(Path(sys.executable).parent, tmp_path)
+    blocks = code_blocks("README.md", "Quick start")
+    promised = re.findall(r"print\(.*\)  # (.*)", "".join(code for _, code in blocks))
+    promised += [
+        line for language, code in blocks if language == "text" for line in code.splitlines()
+    ]
+    assert [line.rstrip() for line in printed.splitlines()] == promised
+
+
+def test_grpcurl_records_and_looks_up_through_reflection(sqlite_url, connect):
+    if not shutil.which("grpcurl"):
+        pytest.skip("needs grpcurl")
+    (_, calls), (_, promised) = code_blocks("docs/api.md", "From any language")
+    with Server(sqlite_url) as server:
+        done = run("sh", "-ec", calls.replace("127.0.0.1:7411", server.address), check=True)
+        _, end = json.JSONDecoder().raw_decode(done.stdout)
+        assert json.loads(done.stdout[end:]) == json.loads(promised)
+
+        cache = connect(server.address, namespace="default")
+        answer = cache.lookup(
+            Environment("H100", "cudnn", "9.23.0"), conv(dtype="f16", layout="NHWC")
+        )
+        assert answer.config.algorithm.algo_id == 28
+
+
+def test_the_documented_query_runs(sqlite_url, connect):
+    [query] = [code for language, code in code_blocks("docs/server.md") if language == "sql"]
+    with Server(sqlite_url) as server:
+        connect(server.address, namespace="default").record(
+            ENV, conv(dtype="f16"), [timed(7, 1.5, 9)]
+        )
+        with closing(sqlite3.connect(sqlite_url.removeprefix("sqlite:///"))) as database:
+            [row] = database.execute(query)
+    assert row[-3:] == ("7", 1.5, 9)
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [
+        page.parent / to
+        for page in pages
+        for to in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+    ]
+    assert links
+    assert [link for link in links if not link.exists()] == []
+
+
+def test_the_demo_tunes_once():
+    done = run(sys.executable, ROOT / "examples" / "demo.py", check=True)
+    cold, warm = re.findall(r"tuned (\d+) of 4 layers, .*: (.*)", done.stdout)
+    assert (cold[0], warm[0]) == ("4", "0")
+    assert cold[1] == warm[1]
+    assert "withheld" not in done.stdout

@@ -1,0 +1,117 @@
+"""Server processes that start, fail and stop."""
+
+import signal
+from concurrent import futures
+from contextlib import closing
+
+import grpc
+import pytest
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+
+import convcache
+from convcache._connection import Connection
+from convcache_server.store import open_database
+from support.processes import SERVER, Server, run
+from support.samples import ENV, conv, timed
+
+
+@pytest.mark.parametrize("service", ["", "convcache.v1.ConvCacheService"])
+def test_health(server, service):
+    with grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = HealthStub(channel).Check(HealthCheckRequest(service=service))
+    assert reply.status == HealthCheckResponse.SERVING
+
+
+def test_what_was_acknowledged_survives_a_kill(database_url, connect):
+    with Server(database_url) as server:
+        assert connect(server.address).record(ENV, conv(), [timed(7, 1.0)])
+        server.kill()
+        server.start()
+        assert connect(server.address).lookup(ENV, conv()).config.algorithm.algo_id == 7
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_stop_finishes_calls_under_way_and_saves_statistics(
+    sqlite_url, connect, namespace, number
+):
+    with (
+        Server(sqlite_url) as server,
+        closing(open_database(sqlite_url)) as database,
+        grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
+        futures.ThreadPoolExecutor(1) as pool,
+    ):
+        cache, health = connect(server.address), HealthStub(channel).Watch(HealthCheckRequest())
+        assert next(health).status == HealthCheckResponse.SERVING
+        assert cache.lookup(ENV, conv()) is None
+        with database.write():  # Holds the server's write up.
+            under_way = pool.submit(cache.record, ENV, conv(), [timed(7, 1.0)])
+            with pytest.raises(futures.TimeoutError):
+                under_way.result(1)
+            server.process.send_signal(number)
+            assert next(health).status == HealthCheckResponse.NOT_SERVING
+        health.cancel()
+        assert under_way.result()
+        assert server.process.wait() == 0
+        assert "Traceback" not in server.log
+
+        server.start()
+        with closing(Connection(server.address, namespace, 60)) as connection:
+            stats = connection.stats()
+        assert (stats.environments[0].entries, stats.unknown_environment_misses) == (1, 1)
+
+
+def test_no_exception_text_reaches_a_client(database_url, connect):
+    with Server(database_url) as server, closing(open_database(database_url)) as database:
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        with database.write() as connection:
+            connection.exec_driver_sql("UPDATE entries SET entry = 'not a message'")
+        with pytest.raises(convcache.Error, match=r"\(INTERNAL\): internal error; [\w' ]+$"):
+            cache.lookup(ENV, conv(), max_workspace=0)
+        assert "Traceback" in server.log
+
+
+def test_a_database_outage_is_unavailable_and_then_over(postgres, connect):
+    with Server(postgres.new_database()) as server:
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        postgres.stop()
+        try:
+            with pytest.raises(convcache.Error, match="the server cannot use its database$"):
+                cache.lookup(ENV, conv())
+        finally:
+            postgres.start()
+        assert cache.record(ENV, conv(), [timed(2, 0.5)])
+        assert cache.lookup(ENV, conv()).seconds == 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            ["--database", "mysql://user:hunter2@localhost/x"],
+            "must be sqlite:///FILE or postgresql",
+        ),
+        (["--database", "cache.db"], "must be sqlite:///FILE or postgresql"),
+        (["--database", "sqlite://"], "needs a file"),
+        (["--database", "sqlite:///missing/x.db"], "unable to open"),
+        (["--database", "sqlite:///notes.txt"], "not a database"),
+        (["--database", "postgresql://user:hunter2@/x?host=/missing"], "cannot use the database"),
+        (["--listen", "7411"], "HOST:PORT"),
+        (["--listen", "0.0.0.0:0"], "--auth none"),
+    ],
+)
+def test_a_server_that_cannot_start_says_why(tmp_path, options, message):
+    (tmp_path / "notes.txt").write_text("Not a database. " * 100)
+    done = run(*SERVER, "serve", "--listen", "127.0.0.1:0", *options, cwd=tmp_path, timeout=60)
+    assert done.returncode != 0
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert "hunter2" not in done.stderr
+
+
+def test_a_second_server_on_a_port_fails(server, sqlite_url):
+    done = run(*SERVER, "serve", "--database", sqlite_url, "--listen", server.address, timeout=60)
+    assert done.returncode == 1
+    assert f"cannot listen on {server.address}" in done.stderr

@@ -1,0 +1,185 @@
+"""The contract that the store keeps on SQLite and on PostgreSQL alike."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+import sqlalchemy as sa
+
+from convcache import Environment, Measurement, Problem
+from convcache._arguments import record_item
+from convcache._core.answer import look_up
+from convcache._core.environment import environment_to_proto
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service import Writes
+from convcache_server.store import Scope, Store, Usage, migrate, open_database
+from support.entries import entry_of
+from support.samples import ENV, conv, timed
+
+SCOPE = Scope("default", ENV)
+
+
+@pytest.fixture
+def database(database_url):
+    with closing(open_database(database_url)) as opened:
+        migrate(opened)
+        yield opened
+
+
+@pytest.fixture
+def store(database):
+    return Store(database)
+
+
+def record(store, pairs, scope=SCOPE, source="host"):
+    request = rpc.RecordRequest(
+        namespace=scope.namespace,
+        environment=environment_to_proto(scope.environment),
+        source=source,
+        items=[record_item(*pair) for pair in pairs],
+    )
+    return Writes(store).record(request).results
+
+
+def load(store, problem, scope=SCOPE):
+    with store.reading(scope) as entries:
+        stored = entries.load([problem.fingerprint]).get(problem.fingerprint) if entries else None
+    return stored and pb.Entry.FromString(stored)
+
+
+def test_an_entry_comes_back_whole_with_its_result(store):
+    key, entry = conv().fingerprint, entry_of([timed(1, 1e-300, 2**63 - 1), timed(2, 1e300)])
+    with store.writing(SCOPE) as entries:
+        entries.save({key: entry})
+    assert load(store, conv()) == entry
+    with store.reading(SCOPE) as entries:
+        results = entries.unlimited_results([key, conv(1).fingerprint])
+    assert {k: rpc.LookupResult.FromString(v) for k, v in results.items()} == {key: look_up(entry)}
+
+
+def test_a_failed_transaction_leaves_nothing(store):
+    def write_then_fail():
+        with store.writing(SCOPE) as entries:
+            entries.save({conv().fingerprint: entry_of([timed(1, 1.0)])})
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        write_then_fail()
+    assert store.environments("default") == []
+
+
+def test_nothing_leaks_between_scopes(store):
+    scopes = [
+        SCOPE,
+        Scope("Default", ENV),
+        Scope("default", Environment(ENV.device.lower(), ENV.library, ENV.version)),
+        Scope("default", Environment(ENV.device, ENV.library, ENV.version + " ")),
+        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"a": ""})),
+        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"a": "b"})),
+        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"ab": ""})),
+    ]
+    for algo_id, scope in enumerate(scopes):
+        assert load(store, conv(), scope) is None
+        record(store, [(conv(), [timed(algo_id, 1.0)])], scope)
+    for algo_id, scope in enumerate(scopes):
+        assert [c.algorithm.algo_id for c in load(store, conv(), scope).candidates] == [algo_id]
+
+
+def test_text_stays_text_up_to_its_limits(store):
+    text = "'); DROP TABLE entries; -- %s :name \\ \N{SNOWMAN}"
+    tags = {f"{n} {text}": "v" * 1024 for n in range(64)}
+    scope = Scope(text, Environment(text, "x" * 1024, text, tags))
+    problem = Problem.opaque(text + "k" * 2_000_000)
+    record(store, [(problem, [Measurement(name=text)])], scope)
+    assert store.environments(text) == [scope.environment]
+    assert load(store, problem, scope).problem.variant == problem.variant
+
+
+def test_a_batch_may_be_larger_than_a_statement(store):
+    problems = [Problem.opaque(str(n)) for n in range(2000)]
+    record(store, [(problem, []) for problem in problems])
+    with store.reading(SCOPE) as entries:
+        assert len(entries.load(problem.fingerprint for problem in problems)) == 2000
+
+
+def test_one_batch_may_write_an_entry_twice(store):
+    first, second = (conv(), [timed(1, 2.0)]), (conv(), [timed(2, 1.0)])
+    assert [r.changed for r in record(store, [first, second, first])] == [True, True, False]
+    assert [c.algorithm.algo_id for c in load(store, conv()).candidates] == [2, 1]
+
+
+def test_concurrent_writers_lose_nothing(database, database_url):
+    problems = [conv(batch) for batch in range(1, 4)]
+
+    def write_as(writer):
+        # A database each, as separate servers would have. They cross in opposite orders.
+        with closing(open_database(database_url)) as own:
+            for step in range(10):
+                results = [timed(writer * 10 + step, 1.0), timed(1000, 1.0)]
+                pairs = [(problem, results) for problem in problems[:: writer % 2 or -1]]
+                record(Store(own), pairs, source=str(writer))
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(write_as, range(8)))
+    for problem in problems:
+        samples = {
+            c.algorithm.algo_id: c.samples for c in load(Store(database), problem).candidates
+        }
+        assert samples.keys() == {*range(80), 1000}
+        assert len(samples[1000]) == 8
+
+
+def test_a_reader_neither_waits_for_a_writer_nor_sees_its_work(store):
+    record(store, [(conv(), [timed(1, 1.0)])])
+    before = load(store, conv())
+    with store.writing(SCOPE) as entries:
+        entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
+        assert load(store, conv()) == before
+
+
+def test_pages_follow_the_fingerprint_and_the_filter(store):
+    problems = [conv(n, dtype="f16" if n % 2 else "f32") for n in range(1, 41)]
+    record(store, [(problem, [timed(n % 4, 1.0)]) for n, problem in enumerate(problems, 1)])
+    everything = sorted(problem.fingerprint for problem in problems)
+
+    def keys(after=b"", size=100, **where):
+        with store.reading(SCOPE) as entries:
+            return [
+                key for key, _ in entries.page(rpc.EntryFilter(**where), after=after, size=size)
+            ]
+
+    assert keys() == everything
+    assert keys(after=everything[4], size=3) == everything[5:8]
+    assert keys(dtype="f16", algorithm="1") == sorted(p.fingerprint for p in problems[::4])
+    assert keys(kind="opaque") == []
+    assert keys(fingerprint_prefix=everything[7].hex()) == [everything[7]]
+    digit = everything[20].hex()[0]
+    assert keys(fingerprint_prefix=digit) == [key for key in everything if key.hex()[0] == digit]
+
+
+def test_usage_adds_up(store):
+    record(store, [(conv(), [])])
+    for _ in range(2):
+        store.add_usage(SCOPE, Usage(hits=2**40, misses=2, unknown_environment_misses=3))
+    [stats], unknown = store.stats("default")
+    assert (stats.entries, stats.hits, stats.misses, unknown) == (1, 2**41, 4, 6)
+
+
+def test_plain_sql_reads_the_best_algorithm(store, database):
+    results = [timed(1, 2e-3), timed(28, 41e-6, 109_194_117_120)]
+    record(store, [(conv(dtype="f16"), results), (conv(1), [Measurement(name="fft")])])
+    query = """SELECT device, dtype, input_shape, algorithm, algo_id, seconds, workspace
+               FROM best_algorithms ORDER BY dtype"""
+    with database.read() as connection:
+        assert connection.execute(sa.text(query)).all() == [
+            (ENV.device, "f16", "32x64x56x56", "28", 28, 41e-6, 109_194_117_120),
+            (ENV.device, "f32", "1x64x56x56", "fft", -1, None, None),
+        ]
+
+
+def test_commits_wait_for_the_disk(database, database_url):
+    on_sqlite = database_url.startswith("sqlite")
+    query = "PRAGMA synchronous" if on_sqlite else "SHOW synchronous_commit"
+    with database.write() as connection:
+        assert connection.exec_driver_sql(query).scalar() == (2 if on_sqlite else "on")

@@ -1,0 +1,44 @@
+"""Runs what the docs show."""
+
+import os
+import re
+import signal
+import subprocess
+from contextlib import suppress
+
+from support.samples import ROOT
+
+
+def code_blocks(page, heading=None):
+    """The language and text of each block in a page, or in one section of it."""
+    text = (ROOT / page).read_text()
+    if heading:
+        text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def run_quick_start(programs, folder):
+    """Runs the README's first section, apart from its install, and returns what it printed.
+
+    Only the port differs from what a user gets: the server picks a free one.
+    """
+    blocks = code_blocks("README.md", "Quick start")
+    environment = os.environ | {
+        "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
+        "CONVCACHE_LISTEN": "127.0.0.1:0",
+    }
+    options = {"cwd": folder, "env": environment, "text": True, "stdout": subprocess.PIPE}
+    (_, start), *rest = blocks
+    start = re.sub(r"^pip install .*\n", "", start, flags=re.MULTILINE)
+    with subprocess.Popen(["sh", "-ec", start], start_new_session=True, **options) as shell:
+        try:
+            environment["CONVCACHE_SERVER"] = shell.stdout.readline().split()[-1]
+            runners = {"python": ["python", "-c"], "sh": ["sh", "-ec"]}
+            return "".join(
+                subprocess.run([*runners[language], code], check=True, **options).stdout
+                for language, code in rest
+                if language in runners
+            )
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
