@@ -29,7 +29,7 @@ def direct(x: Array, w: Array, y: Array) -> None:
 
 def im2col(x: Array, w: Array, y: Array) -> None:
     """Copies every window out, for one large matrix product."""
-    windows = sliding_window_view(x, y.shape[2:], axis=(2, 3))  # type: ignore[call-overload]
+    windows = sliding_window_view(x, y.shape[2:], axis=(2, 3))
     columns = windows.reshape(len(x), w[0].size, -1)
     np.matmul(w.reshape(len(w), -1), columns, out=y.reshape(len(x), len(w), -1))
 

@@ -105,7 +105,7 @@ def test_some_problems_have_no_key(problem):
         f" {FORWARD}\r\n",
         f'"{FORWARD}".',
         f"{FORWARD}=GemmFwdRest:1,0,miopenConvolutionFwdAlgoGEMM",
-        f"MIOpen(HIP): Info2 [FindRecord] Looking for key {FORWARD} in file /db/gfx90a68.HIP.fdb.txt",
+        f"MIOpen(HIP): Info2 [FindRecord] Looking for key {FORWARD} in file gfx90a68.HIP.fdb.txt",
         f"MIOpen(HIP): Info [SetValues] {FORWARD}, content inserted: x",
         f"conv {DRIVER} -F 1",
         f"./bin/MIOpenDriver conv {DRIVER} \\\n  -m conv -g 1 -F 1 -t 1 -S -1",
@@ -141,7 +141,8 @@ def test_a_problem_is_found_in_what_users_paste(text):
             ],
         ),
         (
-            "conv -m trans -F 3 -n 256 -c 64 -H 112 -W 100 -k 3 -y 7 -x 5 -p 3 -q 2 -u 2 -v 2 -Y 1 -X 1",
+            "conv -m trans -F 3 -n 256 -c 64 -H 112 -W 100 -k 3 -y 7 -x 5 -p 3 -q 2"
+            " -u 2 -v 2 -Y 1 -X 1",
             [stem(kind="backward_data"), stem()],
         ),
         (

@@ -67,7 +67,7 @@ named = st.builds(
     Measurement,
     name=st.sampled_from("ABCDE"),
     seconds=st.none() | strategies.times | st.just(1.0000001),
-    failed=st.sampled_from([False, False, False, True]),
+    failed=strategies.seldom,
 )
 
 

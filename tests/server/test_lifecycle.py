@@ -78,7 +78,7 @@ def test_a_database_outage_is_unavailable_and_then_over(postgres, connect):
         cache.record(ENV, conv(), [timed(1, 1.0)])
         postgres.stop()
         try:
-            with pytest.raises(convcache.Error, match="the server cannot use its database$"):
+            with pytest.raises(convcache.Error, match=r"the server cannot use its database$"):
                 cache.lookup(ENV, conv())
         finally:
             postgres.start()

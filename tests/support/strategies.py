@@ -10,12 +10,14 @@ texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=
 
 # Close enough together that ties, and gaps on both sides of 3%, are common.
 times = st.sampled_from([1.0, 1.01, 1.02, 1.029, 1.031, 1.05, 1.06, 2.0, 8.0])
+maybe_times = st.none() | times
+seldom = st.sampled_from([False, False, False, True])
 sizes = st.sampled_from([0, 1, 100, 201, 2**40])
 limits = st.none() | sizes
 sources = st.sampled_from("abcd")
 
 
-def measurements(seconds=st.none() | times, failed=st.sampled_from([False, False, False, True])):
+def measurements(seconds=maybe_times, failed=seldom):
     return st.builds(
         Measurement,
         st.integers(0, 5).map(lambda algo_id: AlgorithmProto(algo_id=algo_id)),
