@@ -1,4 +1,4 @@
-"""Starts a server on a scratch database, and runs job.py against it: cold, then warm."""
+"""Starts a server on a scratch database, and runs job.py against it: three at once, then one."""
 
 import os
 import subprocess
@@ -9,10 +9,16 @@ from pathlib import Path
 JOB = Path(__file__).with_name("job.py")
 
 
-def step(title: str, *arguments: str | Path) -> None:
+def step(title: str, *arguments: str | Path, copies: int = 1) -> None:
     print(f"\n== {title}", flush=True)
-    subprocess.run([sys.executable, *arguments], check=True)
+    processes = [subprocess.Popen([sys.executable, *arguments]) for _ in range(copies)]
+    statuses = [process.wait() for process in processes]
+    if any(statuses):
+        sys.exit("the demo failed")
 
+
+# One thread each, or workers that share a few cores would time one another.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 with tempfile.TemporaryDirectory() as folder:
     serve = ["serve", "--database", f"sqlite:///{folder}/demo.db", "--listen", "127.0.0.1:0"]
@@ -21,8 +27,8 @@ with tempfile.TemporaryDirectory() as folder:
         try:
             assert server.stdout
             os.environ["CONVCACHE_SERVER"] = server.stdout.readline().split()[-1]
-            step("A first job finds the cache empty", JOB)
-            step("A second job gets the same answers at once", JOB)
+            step("Three workers find the cache empty, split the tuning, and agree", JOB, copies=3)
+            step("A later job gets the same answers at once", JOB)
             step("convcache list", "-m", "convcache", "list")
             shapes = ["--input", "2x4x96x96", "--filter", "4x4x21x21"]
             step(f"convcache show {' '.join(shapes)}", "-m", "convcache", "show", *shapes)

@@ -1,4 +1,5 @@
 import os
+import socket
 import uuid
 
 import grpc
@@ -59,6 +60,21 @@ def server(tmp_path_factory):
     """A server on SQLite that tests share, each in a namespace of its own."""
     with Server(f"sqlite:///{tmp_path_factory.mktemp('db') / 'convcache.db'}") as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def each_server(new_database):
+    """As `server`, but a test that uses it runs on both kinds of database."""
+    with Server(new_database()) as running:
+        yield running
+
+
+@pytest.fixture
+def nobody():
+    """An address that refuses connections, held so that nothing else can take it."""
+    with socket.socket() as bound:
+        bound.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{bound.getsockname()[1]}"
 
 
 @pytest.fixture

@@ -1,10 +1,23 @@
 """Tune each convolution once for a whole fleet. Start with `connect`."""
 
 from convcache._client import Client, connect
-from convcache._connection import Error
 from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._errors import Error
+from convcache._snapshot import Snapshot, load
+from convcache._stats import Stats
 
-__all__ = ["Answer", "Client", "Environment", "Error", "Measurement", "Problem", "connect"]
+__all__ = [
+    "Answer",
+    "Client",
+    "Environment",
+    "Error",
+    "Measurement",
+    "Problem",
+    "Snapshot",
+    "Stats",
+    "connect",
+    "load",
+]

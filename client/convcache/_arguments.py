@@ -1,6 +1,6 @@
 """Checks what a caller hands to the SDK, so that bad input raises even with no server."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 
 from google.protobuf.message import Message
 
@@ -9,6 +9,8 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement, measurement_to_proto, normalize_item
 from convcache._core.problem import Problem
+from convcache._core.withholding import check_selector
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
 
@@ -26,6 +28,32 @@ def problem_list(problems: Iterable[Problem]) -> list[Problem]:
     if not isinstance(problems, Iterable):
         raise InvalidInputError(f"problems must be a list, not {type(problems).__name__}")
     return [checks.instance("problem", problem, Problem) for problem in problems]
+
+
+def record_items(
+    pairs: Iterable[tuple[Problem, Results]],
+) -> tuple[list[tuple[bytes, rpc.RecordItem]], InvalidInputError | None]:
+    """The fingerprint and item of each good pair, and the error of the first bad one."""
+    if isinstance(pairs, Mapping) or not isinstance(pairs, Iterable):
+        raise InvalidInputError("pairs must be a list of (problem, results)")
+    items, errors = [], []
+    for index, pair in enumerate(pairs):
+        try:
+            if not (isinstance(pair, Sequence) and len(pair) == 2):
+                raise InvalidInputError("each of pairs must be (problem, results)")
+            item = record_item(*pair)
+            items.append((pair[0].fingerprint, item))
+        except InvalidInputError as error:
+            errors.append(InvalidInputError(f"{error} (pair {index})") if index else error)
+    return items, errors[0] if errors else None
+
+
+def selector(algorithm: str | Message) -> pb.Selector:
+    if isinstance(algorithm, str):
+        return pb.Selector(name=checks.required_text("algorithm", algorithm))
+    chosen = pb.Selector(algorithm=checks.copy_of("algorithm", algorithm, dnn.AlgorithmProto))
+    check_selector(chosen)
+    return chosen
 
 
 def record_item(problem: Problem, results: Results) -> rpc.RecordItem:

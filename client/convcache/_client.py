@@ -1,24 +1,28 @@
 """The client that jobs use."""
 
-import logging
 import os
 import socket
-from collections.abc import Iterable
-from typing import TypeVar
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import partial
 
-from convcache._arguments import Results, check_scope, problem_list, record_item
-from convcache._connection import DEFAULT_ADDRESS, Connection, Error, raise_refusal
-from convcache._core import checks
-from convcache._core.answer import Answer, answer_from_proto
+from google.protobuf.message import Message
+
+from convcache._arguments import Results, check_scope, problem_list, record_items, selector
+from convcache._connection import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
+from convcache._core import checks, limits
+from convcache._core.answer import Answer, answer_in
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
-from convcache._memory import Memory
+from convcache._link import Link
+from convcache._memory import Known, Memory
+from convcache._progress import progress_bar
+from convcache._stats import Counters, Stats
+from convcache._tuning import Tune, Tuning
 from convcache.v1 import service_pb2 as rpc
-
-log = logging.getLogger("convcache")
-
-Self = TypeVar("Self", bound="Client")
 
 
 def connect(
@@ -55,14 +59,22 @@ def default_source() -> str:
 
 
 class Client:
-    """A thread-safe client. Make one with `connect`. Bad input always raises `ValueError`."""
+    """A thread-safe client. Make one with `connect`. Bad input always raises `ValueError`.
+
+    Pickling gives a new client with the same settings.
+    """
 
     def __init__(self, connection: Connection, source: str, strict: bool) -> None:
         self._connection = connection
         self._source = source
-        self._strict = strict
+        self._counters = Counters()
+        self._link = Link(connection, self._counters, strict=strict)
         self._memory = Memory()
-        self._warned = False
+        weakref.finalize(self, self._link.abandon)
+
+    @property
+    def stats(self) -> Stats:
+        return self._counters.snapshot()
 
     def lookup(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
@@ -78,21 +90,63 @@ class Client:
     ) -> list[Answer | None]:
         """As `lookup`, for any number of problems at once. The answers are in the same order."""
         limit = check_scope(env, max_workspace)
+        keys = [problem.fingerprint for problem in problem_list(problems)]
+        remembered = self._memory.recall(env, keys, limit)
+        answers = {key: known.answer for key, known in remembered.items() if known.answer}
+        if missing := [key for key in dict.fromkeys(keys) if key not in answers]:
+            answers |= self._fetch(env, missing, limit)
+        self._counters.add(hits=len(answers))
+        return [answers.get(key) for key in keys]
 
-        def fetch(fingerprints: list[bytes]) -> dict[bytes, Answer]:
-            try:
-                results = self._connection.lookup(env, fingerprints, limit)
-            except Error as error:
-                self._failed(error)
-                return {}
-            return {
-                fingerprint: answer_from_proto(result.answer)
-                for fingerprint, result in zip(fingerprints, results, strict=True)
-                if result.HasField("answer")
-            }
+    def get_or_tune(
+        self,
+        env: Environment,
+        problem: Problem,
+        tune: Tune,
+        *,
+        max_workspace: int | None = None,
+        retune: bool = False,
+    ) -> Answer | None:
+        """As `lookup`, but if the problem wants tuning, one worker of the fleet calls `tune`.
 
-        fingerprints = [problem.fingerprint for problem in problem_list(problems)]
-        return self._memory.answers(env, fingerprints, limit, fetch)
+        `tune(problem)` returns measurements. The others wait, and all get what the server then
+        serves. With no server, this process tunes. `retune` tunes here whatever the cache holds.
+        """
+        return self.get_or_tune_many(
+            env, [problem], tune, max_workspace=max_workspace, retune=retune
+        )[0]
+
+    def get_or_tune_many(
+        self,
+        env: Environment,
+        problems: Iterable[Problem],
+        tune: Tune,
+        *,
+        max_workspace: int | None = None,
+        retune: bool = False,
+        progress: bool = False,
+    ) -> list[Answer | None]:
+        """As `get_or_tune`. Workers that start together split the problems between them.
+
+        `progress` draws a bar on standard error.
+        """
+        limit, problems = check_scope(env, max_workspace), problem_list(problems)
+        if not callable(tune):
+            raise InvalidInputError("tune must be a function of one problem")
+        pending = {problem.fingerprint: problem for problem in problems}
+        answers = {}
+        for key, known in self._memory.recall(env, () if retune else pending, limit).items():
+            if known.settled:
+                answers[key] = known.answer
+                del pending[key]
+                self._counters.add(**{"hits" if known.answer else "misses": 1})
+
+        if pending:
+            with progress_bar("tuning", len(pending), shown=progress) as advance:
+                parts = self._link, self._memory, self._counters, self._source
+                tuning = Tuning(*parts, env, limit, tune, pending, on_answer=advance)
+                answers |= tuning.retune() if retune else tuning.share()
+        return [answers[problem.fingerprint] for problem in problems]
 
     def record(
         self,
@@ -104,7 +158,8 @@ class Client:
     ) -> bool:
         """Stores measurements, or one bare `AlgorithmConfigProto`. True once it is committed.
 
-        `max_workspace` is the limit that the problem was tuned under, if any.
+        `max_workspace` is the limit that the problem was tuned under, if any. If the server is
+        away, the results are held, and sent when it is back.
         """
         return self.record_many(env, [(problem, results)], max_workspace=max_workspace)
 
@@ -120,41 +175,142 @@ class Client:
         A bad pair raises `ValueError`, but only after the others were sent.
         """
         limit = check_scope(env, max_workspace)
-        items: list[rpc.RecordItem] = []
-        touched, invalid = [], []
-        for problem, results in pairs:
-            try:
-                items.append(record_item(problem, results))
-                touched.append(problem.fingerprint)
-            except InvalidInputError as error:
-                invalid.append(InvalidInputError(f"{error} (in {problem!r})"))
-        try:
-            raise_refusal(self._connection.record(env, items, self._source, limit))
-        except Error as error:
-            self._failed(error)
-            return False
-        finally:
-            self._memory.drop(env, touched)
-            if invalid:
-                raise invalid[0]
-        return True
+        items, invalid = record_items(pairs)
+        committed, refused = True, []
+        with self._changing(env, [key for key, _ in items]):
+            for batch in limits.batches(
+                (x for _, x in items), rpc.RecordItem.ByteSize, WRITE_BATCH
+            ):
+                request = self._connection.request(
+                    rpc.RecordRequest, env, source=self._source, max_workspace=limit, items=batch
+                )
+                if response := self._link.write(request):
+                    refused += refusals(response.results)
+                else:
+                    committed = False
+        self._counters.add(errors=len(refused))
+        for refusal in refused:
+            self._link.refused(refusal)
+        if invalid:
+            raise invalid
+        return committed and not refused
 
     def refresh(self) -> None:
         """Forgets every remembered answer, so that look-ups ask the server again."""
         self._memory.clear()
 
-    def close(self) -> None:
-        self._connection.close()
+    # The controls. They raise `Error` even if the client is not strict.
 
-    def __enter__(self: Self) -> Self:
+    def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> None:
+        """Serves a candidate first, unless it is withheld or does not fit.
+
+        `algorithm` is a name or an `AlgorithmProto`. One that the entry lacks is added, and needs
+        its `workspace_size`.
+        """
+        [problem] = problem_list([problem])
+        with self._changing(env, [problem.fingerprint]):
+            self._connection.call(
+                rpc.PinRequest, env, problem=problem.to_proto(), selector=selector(algorithm)
+            )
+
+    def unpin(self, env: Environment, problem: Problem) -> bool:
+        """Returns whether there was a pin."""
+        [problem] = problem_list([problem])
+        with self._changing(env, [problem.fingerprint]):
+            response = self._connection.call(rpc.UnpinRequest, env, problem=problem.to_proto())
+        return bool(response.was_pinned)
+
+    def block(self, env: Environment, algorithm: str | Message) -> int:
+        """Withholds an algorithm in the whole environment, now and in later entries.
+
+        `algorithm` is a name, or an `AlgorithmProto`, which matches by `algo_id` and any knobs that
+        it gives. Returns how many entries are left with no alternative.
+        """
+        with self._changing(env):
+            return self._connection.block(env, selector(algorithm)).entries_with_no_alternative
+
+    def unblock(self, env: Environment, algorithm: str | Message) -> bool:
+        """Takes `algorithm` as it was blocked. Returns whether there was such a block."""
+        with self._changing(env):
+            return self._connection.unblock(env, selector(algorithm))
+
+    def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
+        """Deletes those entries, or with None all, and returns how many. Blocks stay."""
+        if problems is None:
+            with self._changing(env):
+                return self._connection.forget(env, None)
+        problems = problem_list(problems)
+        with self._changing(env, [problem.fingerprint for problem in problems]):
+            return self._connection.forget(env, map(Problem.to_proto, problems))
+
+    def prune(
+        self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
+    ) -> int:
+        """Deletes the entries that nobody looked up or changed for so long, and returns how many.
+
+        It covers one environment, or with None all. Pinned entries stay. `dry_run` only counts.
+        """
+        seconds = checks.instance("unused_for", unused_for, timedelta).total_seconds()
+        if seconds <= 0:
+            raise InvalidInputError("unused_for must be above 0")
+        if env is not None:
+            checks.instance("env", env, Environment)
+        environments = [env] if env else self._connection.environments()
+        return sum(self._connection.prune(where, seconds, dry_run) for where in environments)
+
+    def freeze(self, name: str) -> int:
+        """Copies the namespace into a new one that never changes. Returns its count of entries."""
+        return self._connection.freeze(name)
+
+    def delete_namespace(self, name: str) -> int:
+        """Deletes any namespace, even a frozen one. Returns how many entries it had."""
+        count = self._connection.delete_namespace(name)
+        if name == self._connection.namespace:
+            self.refresh()
+        return count
+
+    def close(self) -> None:
+        """Makes a last try at sending any held results. An exit does so too."""
+        self._link.close()
+
+    def __enter__(self) -> "Client":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _failed(self, error: Error) -> None:
-        if self._strict:
-            raise error
-        if not self._warned:
-            self._warned = True
-            log.warning("carrying on without the cache: %s", error)
+    def __reduce__(self) -> tuple[object, ...]:
+        connection = self._connection
+        twin = partial(
+            connect,
+            namespace=connection.namespace,
+            source=self._source,
+            timeout=connection.timeout,
+            strict=self._link.strict,
+        )
+        return twin, (connection.address,)
+
+    def _fetch(self, env: Environment, keys: list[bytes], limit: int | None) -> dict[bytes, Answer]:
+        answers = {}
+        with self._memory.fetching(env, keys, limit) as keep:
+            call = partial(self._connection.lookup, env, keys, limit)
+            results = self._link.ask(call, problems=len(keys)) or []
+            for key, result in zip(keys, results, strict=False):
+                if answer := answer_in(result):
+                    answers[key] = (
+                        keep(key, Known(answer, not result.wants_tuning)).answer or answer
+                    )
+        self._counters.add(misses=len(results) - len(answers))
+        return answers
+
+    @contextmanager
+    def _changing(self, env: Environment, keys: list[bytes] | None = None) -> Iterator[None]:
+        """Drops what a write touches, even if it fails: it may have been committed all the same."""
+        checks.instance("env", env, Environment)
+        try:
+            yield
+        finally:
+            if keys is None:
+                self._memory.clear(env)
+            else:
+                self._memory.drop(env, keys)

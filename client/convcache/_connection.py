@@ -1,65 +1,66 @@
-"""Calls to one namespace of a server. Any failure raises `Error`."""
+"""Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
 
-import json
-import threading
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-import grpc
+from google.protobuf.message import Message
 
+from convcache._channel import Channel
 from convcache._core import checks, limits
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import FINGERPRINT_VERSION
+from convcache._errors import Error
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
+
+M = TypeVar("M", bound=Message)
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
 
 # Other writers wait while a batch is applied, so writes go in smaller batches than they may.
 WRITE_BATCH = 500
 
-# Every call is safe to repeat. One deadline covers all attempts.
-_RETRY_POLICY = {
-    "maxAttempts": 3,
-    "initialBackoff": "0.05s",
-    "maxBackoff": "0.2s",
-    "backoffMultiplier": 2,
-    "retryableStatusCodes": ["UNAVAILABLE"],
-}
-_CHANNEL_OPTIONS = [
-    (
-        "grpc.service_config",
-        json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": _RETRY_POLICY}]}),
-    ),
-    # gRPC would send even loopback traffic to `http_proxy`.
-    ("grpc.enable_http_proxy", 0),
-    # The default grows to two minutes, which a restarted server would spend unused.
-    ("grpc.max_reconnect_backoff_ms", 2000),
-    # Otherwise a new channel inherits the connection, and the back-off, of any other.
-    ("grpc.use_local_subchannel_pool", 1),
-]
-
-
-class Error(Exception):
-    """The server could not be reached in time, or refused a call."""
-
-
-def raise_refusal(results: Iterable[rpc.WriteResult]) -> None:
-    for result in results:
-        if result.HasField("error"):
-            raise Error(f"the convcache server refused a write: {result.error.message}")
+_LONG_CALL_SECONDS = 3600
 
 
 class Connection:
-    """Connects at its first call. Thread-safe."""
+    """Thread-safe."""
 
     def __init__(self, address: str, namespace: str, timeout: float) -> None:
         self.address = checks.required_text("address", address)
         self.namespace = checks.required_text("namespace", namespace)
         self.timeout = timeout
-        self._lock = threading.Lock()
-        self._open: tuple[grpc.Channel, ConvCacheServiceStub] | None = None
+        self._channel = Channel(address)
+
+    def request(self, kind: type[M], environment: Environment, **fields: Any) -> M:
+        scope = {"namespace": self.namespace, "environment": environment_to_proto(environment)}
+        return kind(**scope, **fields)
+
+    def send(self, request: Message) -> Any:
+        return self._channel.send(request, self.timeout)
+
+    def call(self, kind: type[Message], environment: Environment, **fields: Any) -> Any:
+        return self.send(self.request(kind, environment, **fields))
+
+    def send_long(self, request: Message) -> Any:
+        """For work on a whole environment or namespace. A silent server still fails in time."""
+        self.environments()
+        return self._channel.send(request, max(self.timeout, _LONG_CALL_SECONDS))
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def lookup_request(
+        self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
+    ) -> rpc.LookupRequest:
+        return self.request(
+            rpc.LookupRequest,
+            environment,
+            fingerprints=fingerprints,
+            fingerprint_version=FINGERPRINT_VERSION,
+            max_workspace=max_workspace,
+        )
 
     def lookup(
         self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
@@ -67,99 +68,77 @@ class Connection:
         results: list[rpc.LookupResult] = []
         # A reply may answer only the start of a batch, so go on from wherever it ended.
         while batch := fingerprints[len(results) : len(results) + limits.BATCH_ITEMS]:
-            request = rpc.LookupRequest(
-                namespace=self.namespace,
-                environment=environment_to_proto(environment),
-                fingerprints=batch,
-                fingerprint_version=FINGERPRINT_VERSION,
-                max_workspace=max_workspace,
-            )
-            results += self._call("Lookup", request).results
-        return results
-
-    def record(
-        self,
-        environment: Environment,
-        items: Iterable[rpc.RecordItem],
-        source: str,
-        max_workspace: int | None = None,
-    ) -> list[rpc.WriteResult]:
-        results: list[rpc.WriteResult] = []
-        for batch in limits.batches(items, rpc.RecordItem.ByteSize, WRITE_BATCH):
-            request = rpc.RecordRequest(
-                namespace=self.namespace,
-                environment=environment_to_proto(environment),
-                source=source,
-                max_workspace=max_workspace,
-                items=batch,
-            )
-            results += self._call("Record", request).results
-        return results
-
-    def merge_entries(
-        self, environment: Environment, entries: Iterable[pb.Entry]
-    ) -> list[rpc.WriteResult]:
-        results: list[rpc.WriteResult] = []
-        for batch in limits.batches(entries, pb.Entry.ByteSize, WRITE_BATCH):
-            request = rpc.MergeEntriesRequest(
-                namespace=self.namespace,
-                environment=environment_to_proto(environment),
-                entries=batch,
-            )
-            results += self._call("MergeEntries", request).results
+            results += self.send(self.lookup_request(environment, batch, max_workspace)).results
         return results
 
     def entries(
         self, environment: Environment, where: rpc.EntryFilter | None = None
     ) -> Iterator[pb.Entry]:
-        request = rpc.ListEntriesRequest(
-            namespace=self.namespace,
-            environment=environment_to_proto(environment),
-            filter=where,
-            page_size=limits.PAGE_ITEMS,
+        request = self.request(
+            rpc.ListEntriesRequest, environment, filter=where, page_size=limits.PAGE_ITEMS
         )
         while True:
-            page: rpc.ListEntriesResponse = self._call("ListEntries", request)
+            page: rpc.ListEntriesResponse = self.send(request)
             yield from page.entries
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
 
     def environments(self) -> list[Environment]:
-        request = rpc.ListEnvironmentsRequest(namespace=self.namespace)
-        return list(
-            map(environment_from_proto, self._call("ListEnvironments", request).environments)
-        )
+        response = self.send(rpc.ListEnvironmentsRequest(namespace=self.namespace))
+        return list(map(environment_from_proto, response.environments))
+
+    def blocks(self, environment: Environment) -> list[pb.Selector]:
+        return list(self.call(rpc.ListBlocksRequest, environment).blocks.selectors)
 
     def stats(self) -> rpc.GetStatsResponse:
-        request = rpc.GetStatsRequest(namespace=self.namespace)
-        response: rpc.GetStatsResponse = self._call("GetStats", request)
+        response: rpc.GetStatsResponse = self.send(rpc.GetStatsRequest(namespace=self.namespace))
         return response
 
-    def close(self) -> None:
-        """A later call connects again."""
-        with self._lock:
-            if self._open:
-                self._open[0].close()
-                self._open = None
+    def namespaces(self) -> list[rpc.NamespaceInfo]:
+        return list(self.send(rpc.ListNamespacesRequest()).namespaces)
 
-    def _call(self, method: str, request: object) -> Any:
-        with self._lock:
-            if self._open is None:
-                channel = grpc.insecure_channel(self.address, options=_CHANNEL_OPTIONS)
-                self._open = channel, ConvCacheServiceStub(channel)
-            stub = self._open[1]
-        try:
-            return getattr(stub, method)(request, timeout=self.timeout)
-        except grpc.RpcError as error:
-            raise Error(self._explain(error)) from error
+    def block(self, environment: Environment, selector: pb.Selector) -> rpc.BlockResponse:
+        request = self.request(rpc.BlockRequest, environment, selector=selector)
+        response: rpc.BlockResponse = self.send_long(request)
+        return response
 
-    def _explain(self, error: grpc.RpcError) -> str:
-        server = f"the convcache server at {self.address}"
-        match error.code():
-            case grpc.StatusCode.UNAVAILABLE:
-                return f"{server} is unavailable: {error.details()}"
-            case grpc.StatusCode.DEADLINE_EXCEEDED:
-                return f"{server} did not answer within {self.timeout:g} s"
-            case code:
-                return f"{server} refused the call ({code.name}): {error.details()}"
+    def unblock(self, environment: Environment, selector: pb.Selector) -> bool:
+        request = self.request(rpc.UnblockRequest, environment, selector=selector)
+        return bool(self.send_long(request).was_blocked)
+
+    def forget(self, environment: Environment, problems: Iterable[pb.Problem] | None) -> int:
+        """None means every entry."""
+        if problems is None:
+            request = self.request(rpc.ForgetRequest, environment, everything=True)
+            return int(self.send_long(request).entries)
+        return sum(
+            self.call(rpc.ForgetRequest, environment, problems=batch).entries
+            for batch in limits.batches(problems, pb.Problem.ByteSize, WRITE_BATCH)
+        )
+
+    def prune(self, environment: Environment, unused_seconds: float, dry_run: bool) -> int:
+        request = self.request(
+            rpc.PruneRequest, environment, unused_seconds=unused_seconds, dry_run=dry_run
+        )
+        return int(self.send_long(request).entries)
+
+    def freeze(self, name: str) -> int:
+        request = rpc.FreezeRequest(
+            namespace=self.namespace,
+            name=checks.required_text("name", name),
+            request_id=uuid.uuid4().hex,
+        )
+        return int(self.send_long(request).entries)
+
+    def delete_namespace(self, name: str) -> int:
+        request = rpc.DeleteNamespaceRequest(namespace=checks.required_text("name", name))
+        return int(self.send_long(request).entries)
+
+
+def refusals(results: Iterable[rpc.WriteResult]) -> list[Error]:
+    return [
+        Error(f"the convcache server refused a write: {result.error.message}")
+        for result in results
+        if result.HasField("error")
+    ]

@@ -2,15 +2,26 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from convcache import _forks
 from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 
 CAPACITY = 100_000
 
 Key = tuple[Environment, bytes]
-Fetch = Callable[[list[bytes]], Mapping[bytes, Answer]]
+
+
+class Known(NamedTuple):
+    answer: Answer | None
+    settled: bool
+    """It does not want tuning."""
+
+
+Keep = Callable[[bytes, Known], Known]
 
 
 class Memory:
@@ -19,64 +30,74 @@ class Memory:
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._capacity = capacity
         self._size = 0
+        self._known: OrderedDict[Key, dict[int | None, Known]] = OrderedDict()
+        self.after_fork()
+        _forks.watch(self)
+
+    def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._answers: OrderedDict[Key, dict[int | None, Answer]] = OrderedDict()
-        # What each fetch under way may still remember. A write that ends meanwhile strikes its
-        # problems out, since the fetched answer may predate it.
+        # What each fetch under way may still remember.
         self._awaited: dict[int, set[Key]] = {}
 
-    def answers(
-        self,
-        environment: Environment,
-        fingerprints: Sequence[bytes],
-        limit: int | None,
-        fetch: Fetch,
-    ) -> list[Answer | None]:
-        """The remembered answer for each fingerprint or, failing that, what `fetch` finds."""
+    def recall(
+        self, environment: Environment, fingerprints: Iterable[bytes], limit: int | None
+    ) -> dict[bytes, Known]:
+        found = {}
         with self._lock:
-            found = {key: self._get((environment, key), limit) for key in fingerprints}
-            missing = [key for key, answer in found.items() if answer is None]
-            if not missing:
-                return [found[key] for key in fingerprints]
-            awaited = {(environment, key) for key in missing}
+            for fingerprint in fingerprints:
+                by_limit = self._known.get((environment, fingerprint))
+                if by_limit and limit in by_limit:
+                    self._known.move_to_end((environment, fingerprint))
+                    found[fingerprint] = by_limit[limit]
+        return found
+
+    @contextmanager
+    def fetching(
+        self, environment: Environment, fingerprints: Iterable[bytes], limit: int | None
+    ) -> Iterator[Keep]:
+        """Goes round a call to the server, and gives the function that remembers its results.
+
+        That returns the result to give: if another thread got one first, that one. It does not
+        remember one that was dropped meanwhile, since it may predate the write that dropped it.
+        """
+        awaited = {(environment, fingerprint) for fingerprint in fingerprints}
+
+        def keep(fingerprint: bytes, known: Known) -> Known:
+            key = environment, fingerprint
+            with self._lock:
+                return self._keep(key, limit, known) if key in awaited else known
+
+        with self._lock:
             self._awaited[id(awaited)] = awaited
         try:
-            fetched = fetch(missing)
-            with self._lock:
-                for key, answer in fetched.items():
-                    fresh = (environment, key) in awaited
-                    found[key] = self._keep((environment, key), limit, answer) if fresh else answer
+            yield keep
         finally:
             with self._lock:
-                del self._awaited[id(awaited)]
-        return [found[key] for key in fingerprints]
+                self._awaited.pop(id(awaited), None)
 
     def drop(self, environment: Environment, fingerprints: Iterable[bytes]) -> None:
-        keys = {(environment, key) for key in fingerprints}
+        keys = {(environment, fingerprint) for fingerprint in fingerprints}
         with self._lock:
-            for awaited in self._awaited.values():
-                awaited -= keys
-            for key in keys:
-                self._size -= len(self._answers.pop(key, ()))
+            self._drop(keys)
 
-    def clear(self) -> None:
+    def clear(self, environment: Environment | None = None) -> None:
         with self._lock:
-            for awaited in self._awaited.values():
-                awaited.clear()
-            self._answers.clear()
-            self._size = 0
+            keys = set(self._known).union(*self._awaited.values())
+            self._drop({key for key in keys if environment in (None, key[0])})
 
-    def _get(self, key: Key, limit: int | None) -> Answer | None:
-        if key not in self._answers:
-            return None
-        self._answers.move_to_end(key)
-        return self._answers[key].get(limit)
+    def _drop(self, keys: set[Key]) -> None:
+        for awaited in self._awaited.values():
+            awaited -= keys
+        for key in keys:
+            self._size -= len(self._known.pop(key, ()))
 
-    def _keep(self, key: Key, limit: int | None, answer: Answer) -> Answer:
-        """Returns the answer to give: if another thread got one first, that one."""
-        by_limit = self._answers.setdefault(key, {})
-        self._size += limit not in by_limit
-        answer = by_limit.setdefault(limit, answer)
+    def _keep(self, key: Key, limit: int | None, new: Known) -> Known:
+        by_limit = self._known.setdefault(key, {})
+        old = by_limit.get(limit)
+        if old and old.answer and old.settled >= new.settled:
+            return old
+        self._size += old is None
+        by_limit[limit] = new
         while self._size > self._capacity:
-            self._size -= len(self._answers.popitem(last=False)[1])
-        return answer
+            self._size -= len(self._known.popitem(last=False)[1])
+        return new

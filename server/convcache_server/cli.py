@@ -11,7 +11,7 @@ import click
 
 from convcache_server.errors import StartupError
 from convcache_server.server import serving
-from convcache_server.store import Database, migrate, open_database
+from convcache_server.store import Database, LeaseTerms, migrate, open_database
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,27 @@ def cli() -> None:
     show_envvar=True,
     help="Required beyond loopback. With none, whoever reaches the port can write.",
 )
-def serve(url: str, listen: str, auth: str | None) -> None:
+@click.option(
+    "--lease-seconds",
+    type=click.FloatRange(0.1, 86400),
+    default=LeaseTerms().seconds,
+    envvar="CONVCACHE_LEASE_SECONDS",
+    show_default=True,
+    show_envvar=True,
+    help="How long others wait for a worker that dies while it tunes.",
+)
+@click.option(
+    "--max-lease-seconds",
+    type=click.FloatRange(0.1, 86400),
+    default=LeaseTerms().max_seconds,
+    envvar="CONVCACHE_MAX_LEASE_SECONDS",
+    show_default=True,
+    show_envvar=True,
+    help="How long they wait for one that hangs. Set it above your slowest tuning.",
+)
+def serve(
+    url: str, listen: str, auth: str | None, lease_seconds: float, max_lease_seconds: float
+) -> None:
     """Migrate the database, then serve until SIGTERM or Ctrl-C."""
     host, port = _split_address(listen)
     if auth is None and not _is_loopback(host):
@@ -67,7 +87,7 @@ def serve(url: str, listen: str, auth: str | None) -> None:
         signal.signal(number, signal.default_int_handler)
     with _database(url) as database:
         revision = migrate(database)
-        with serving(database, host, port) as port:
+        with serving(database, host, port, LeaseTerms(lease_seconds, max_lease_seconds)) as port:
             try:
                 log.info("using %s, schema %s", database, revision)
                 click.echo(f"listening on {host}:{port}")

@@ -11,3 +11,12 @@ class DatabaseUnavailableError(Exception):
 
 class PreconditionError(Exception):
     """The request is well formed, but this server cannot grant it."""
+
+
+class FrozenError(PreconditionError):
+    def __init__(self, namespace: str) -> None:
+        super().__init__(f"the namespace {namespace!r} is frozen, so it cannot be changed")
+
+
+class EntryFullError(Exception):
+    """A write would take an entry past its limits."""

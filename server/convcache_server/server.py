@@ -11,14 +11,14 @@ from grpc_reflection.v1alpha import reflection
 
 from convcache._core import limits
 from convcache.v1 import service_pb2, service_pb2_grpc
-from convcache_server.edge import Edge
+from convcache_server.edge import servicer
 from convcache_server.errors import StartupError
-from convcache_server.store import Database, Store
+from convcache_server.store import Database, LeaseTerms, Store
 from convcache_server.usage import UsageCounter
 
 SERVICE_NAME = service_pb2.DESCRIPTOR.services_by_name["ConvCacheService"].full_name
 
-_THREADS = 64
+_THREADS = 16  # For health and reflection. The edge has its own.
 _GRACE_SECONDS = 10
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
@@ -28,7 +28,7 @@ _OPTIONS = [
 
 
 @contextmanager
-def serving(database: Database, host: str, port: int) -> Iterator[int]:
+def serving(database: Database, host: str, port: int, terms: LeaseTerms) -> Iterator[int]:
     """Serves a migrated database, and gives the port. Calls under way may finish at the end."""
     store = Store(database)
     usage = UsageCounter(store)
@@ -36,7 +36,7 @@ def serving(database: Database, host: str, port: int) -> Iterator[int]:
     checker.set(SERVICE_NAME, health_pb2.HealthCheckResponse.SERVING)
 
     server = grpc.server(ThreadPoolExecutor(_THREADS), options=_OPTIONS)
-    service_pb2_grpc.add_ConvCacheServiceServicer_to_server(Edge(store, usage), server)
+    service_pb2_grpc.add_ConvCacheServiceServicer_to_server(servicer(store, usage, terms), server)
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection(
         [SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server

@@ -20,6 +20,8 @@ class UsageCounter:
         self._saving = threading.Lock()
 
     def add(self, scope: Scope, usage: Usage) -> None:
+        if usage == Usage():
+            return
         with self._counting:
             self._unsaved[scope].add(usage)
 

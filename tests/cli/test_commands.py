@@ -3,9 +3,10 @@ import shlex
 
 import click
 import pytest
+from rich.console import Console
 
 from convcache import Environment, Measurement, Problem
-from convcache._cli import units
+from convcache._cli import output, units
 from support.miopen import KEY, WINNER, write_database
 from support.samples import ENV, conv, timed
 
@@ -72,9 +73,11 @@ class TestLookup:
             ([], 2, "give a PROBLEM"),
             ([KEY, "--dtype", "f16"], 2, "not both"),
             ([KEY, "--max-workspce", "0"], 2, "--max-workspace"),
-            ([*DRIVER.split(), "--namespace", "x"], 2, "No such option"),
+            ([*DRIVER.split(), "--namespace", "x"], 2, "before the command"),
             ([KEY, "--max-workspace", "512M"], 2, "512MiB"),
             (["--input", "1x2", "--filter", "1x2"], 1, "input needs 3 to 5"),
+            ([*SHAPES, "--dtype", "16"], 1, "dtype must be one of"),
+            (["conv --batch_size 1"], 1, "no MIOpenDriver flag"),
             (["ffffffff"], 1, "no entry with the id"),
         ],
     )
@@ -109,6 +112,7 @@ class TestEnvironments:
             "version": "1",
             "tags": {"t": "2"},
             "entries": 1,
+            "blocks": [],
         }
         assert cli("environments").stdout.splitlines()[-1].split() == ["cpu", "x", "1", "t=2", "1"]
 
@@ -151,6 +155,15 @@ class TestBrowsing:
             ["25", "MiB", "1", "over", "the", "limit"],
             ["0", "B", "1", "served"],
             ["3.445", "MiB", "1", "49.38x", "the", "time"],
+        ]
+
+    def test_in_a_narrow_terminal_a_name_stands_above_its_bar(self, cli, monkeypatch):
+        monkeypatch.setattr(output, "console", lambda **_: Console(width=80))
+        lines = [line.split() for line in cli("show", KEY).stdout.splitlines()]
+        assert lines[5:8] == [
+            [WINNER, "125", "us", "25", "MiB", "1"],
+            ["\N{BLACK SQUARE}" * 4],
+            ["served"],
         ]
 
     def test_show_as_json(self, cli):

@@ -56,7 +56,7 @@ def test_the_same_file_saved_another_way_changes_nothing(cli, tmp_path, suffix, 
 
 
 def test_bad_lines_are_reported_and_good_ones_imported(cli, tmp_path):
-    bad = [b"", b"garbage", KEY.encode() + b"=A:1e999,0,miopenAAlgoB", b"\xff\xfe"]
+    bad = [b"", b"garbage", KEY.encode() + b"=A:1e999,0,miopenConvolutionFwdAlgoFFT", b"\xff\xfe"]
     (tmp_path / FIND_DB).write_bytes(b"\n".join([*bad, *map(str.encode, FIND_LINES[1:])]))
     result = cli("import", FIND_DB, status=1)
     assert sorted(result.stderr.splitlines()) == [

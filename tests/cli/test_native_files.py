@@ -68,6 +68,10 @@ def test_an_export_saved_on_windows_or_joined_to_another_reads_alike(
         (lambda lines: lines[:-1], 4, "x:5: the export was cut short"),
         (lambda lines: lines[:-1] + lines, 8, "x:6: the export before this line was cut short"),
         (lambda lines: [*lines[:2], lines[2][:50], *lines[3:]], 3, "x:3: not JSON"),
+        (lambda lines: [x.replace("conv_scale", "\udcff") for x in lines], 3, "not UTF-8"),
+        (lambda lines: [x.replace("kElu", "\\ud800") for x in lines], 3, "not UTF-8"),
+        (lambda lines: lines[1:], 0, "must start with the line"),
+        (lambda lines: [x.replace('"version":1', '"version":"1"') for x in lines], 0, "must start"),
         (lambda lines: [lines[0], "[]", *lines[1:]], 4, "x:2: not a JSON object"),
         (lambda lines: [lines[0], "[" * 100_000, *lines[1:]], 4, "x:2: not JSON"),
         (lambda lines: [x.replace('"seconds":1.0', '"seconds":-1.0') for x in lines], 3, "seconds"),
@@ -79,7 +83,7 @@ def test_damage_is_reported_and_the_rest_imported(
     filled, cli, elsewhere, tmp_path, spoil, imported, message
 ):
     lines = cli("export", "--output", "-").stdout.splitlines()
-    (tmp_path / "x").write_text("\n".join(spoil(lines)))
+    (tmp_path / "x").write_text("\n".join(spoil(lines)), errors="surrogateescape")
     result = cli("import", "x", "--json", namespace=elsewhere, status=1)
     assert message in result.stderr
     assert json.loads(result.stdout)[0]["entries"] == imported

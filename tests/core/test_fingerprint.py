@@ -79,7 +79,7 @@ def test_an_unset_layout_differs_from_layout_zero(tensor):
 
 def test_newer_enum_values_are_kept_and_count():
     assert conv(dtype=99).input.data_type == 99
-    assert conv(kind=42).kind == "42"
+    assert conv(kind=42).kind == "#42"
     assert len({conv(dtype=99), conv(dtype=98), conv(kind=42), conv(kind=43), conv()}) == 5
 
 

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given
 
 from convcache._core.entry import merge, normalize_entry
+from convcache._core.withholding import withhold
 from support import strategies
 from support.entries import copy, entry_of, order, replay, write
 from support.samples import timed
@@ -11,6 +12,7 @@ def merged(ours, theirs):
     ours, theirs = copy(ours), copy(theirs)
     normalize_entry(theirs)
     merge(ours, theirs)
+    withhold(ours, [])
     return ours
 
 

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import json
 import math
 import pickle
 
@@ -154,6 +155,7 @@ def test_an_environment_is_a_value():
     tags["a"] = "changed"
     twin = Environment("cpu", "numpy", "2", {"a": "1", "b": "2"})
     assert {env, twin, pickle.loads(pickle.dumps(env)), copy.deepcopy(env)} == {twin}
+    assert json.loads(json.dumps(dataclasses.asdict(env)))["tags"] == {"a": "1", "b": "2"}
     assert env != Environment("cpu", "numpy", "2")
     with pytest.raises(TypeError):
         env.tags["a"] = "changed"

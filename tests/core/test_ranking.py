@@ -62,6 +62,16 @@ class TestSamples:
         assert after.candidates[: len(before.candidates)] == before.candidates[:]
         assert set(order(after)) == {*order(before), untimed.algorithm.algo_id}
 
+    def test_a_file_that_has_grown_does_not_vote_again(self):
+        entry = entry_of([timed(1, 1.0), timed(2, 2.0)], source="sha256:old")
+        write(entry, [failed(1)])
+        assert served(write(entry, [timed(1, 1.0), timed(2, 2.0)], source="sha256:grown")) == 2
+        assert served(write(entry, [timed(1, 1.1)], source="sha256:measured-again")) == 1
+
+    def test_in_one_write_the_last_run_counts_unless_it_is_untimed(self):
+        entry = entry_of([timed(1, 3.0), timed(1, 2.0), timed(1, None)])
+        assert entry.candidates[0].seconds == 2.0
+
     def test_a_time_of_zero_is_no_time(self):
         assert order(entry_of([timed(1, 0.0), timed(2, 5.0)])) == [2, 1]
 
@@ -148,6 +158,12 @@ class TestFailures:
         for host, failure in enumerate(reports):
             write(entry, [failed(1) if failure else timed(1, 1.0)], source=str(host))
         assert served(entry) == (2 if reports.count(True) >= reports.count(False) else 1)
+
+    def test_a_failure_finds_a_named_candidate_by_the_config_that_was_served(self):
+        entry = entry_of([Measurement(AlgorithmProto(algo_id=1), name="a", seconds=1), timed(2, 2)])
+        ran = look_up(entry).answer.config.algorithm
+        write(entry, [Measurement(ran, failed=True)], source="job")
+        assert (served(entry), [c.name for c in entry.candidates]) == (2, ["a", ""])
 
     def test_a_source_can_take_its_failure_back(self):
         entry = entry_of([failed(1)])

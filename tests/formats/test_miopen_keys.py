@@ -107,7 +107,8 @@ def test_some_problems_have_no_key(problem):
         f"{FORWARD}=GemmFwdRest:1,0,miopenConvolutionFwdAlgoGEMM",
         f"MIOpen(HIP): Info2 [FindRecord] Looking for key {FORWARD} in file gfx90a68.HIP.fdb.txt",
         f"MIOpen(HIP): Info [SetValues] {FORWARD}, content inserted: x",
-        f"conv {DRIVER} -F 1",
+        f"conv1: {FORWARD}",
+        f"conv {DRIVER} -F 1 --in_cast_type -1",
         f"./bin/MIOpenDriver conv {DRIVER} \\\n  -m conv -g 1 -F 1 -t 1 -S -1",
         f"[rank3]: MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver conv {DRIVER} -F 1",
         f"MIOpenDriver.exe conv {DRIVER} --forw 1 --spatial_dim 2 --conv_stride_d 0 --in_d 1",
@@ -207,3 +208,8 @@ def test_a_file_name_and_its_environment(name, device, version, tags):
 )
 def test_a_renamed_file_says_nothing(name):
     assert names.environment_of(name, None, None) is None
+
+
+def test_a_given_device_keeps_what_a_renamed_file_still_says():
+    found = names.environment_of("copy of gfx906.OpenCL.2_1_0.ufdb (1).txt", "gfx906_60", None)
+    assert found == Environment("gfx906_60", "miopen", "2_1_0", {"backend": "OpenCL"})

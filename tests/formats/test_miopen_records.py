@@ -45,7 +45,7 @@ def test_the_first_of_a_repeated_key_or_solver_wins():
         (f"{KEY}=", "not KEY=ITEM"),
         (f"{KEY[:20]}=A:1,0,{GEMM}", "not a MIOpen key"),
         (f"{KEY}=A:1,0", "not SOLVER:TIME"),
-        (f"{KEY}=A:1,0,miopenConvol", "not SOLVER:TIME"),
+        (f"{KEY}=A:1,0,miopenConvolutionFwdAlgoImpli", "not SOLVER:TIME"),
         (f"{KEY}=A:1,5,0,{GEMM}", "not SOLVER:TIME"),
         (f"{KEY}=A\0:1,0,{GEMM}", "not SOLVER:TIME"),
         (f"{KEY}=A:nan,0,{GEMM}", "the time of A"),

@@ -64,7 +64,10 @@ def test_links_lead_somewhere():
 
 def test_the_demo_tunes_once():
     done = run(sys.executable, ROOT / "examples" / "demo.py", check=True)
-    cold, warm = re.findall(r"tuned (\d+) of 4 layers, .*: (.*)", done.stdout)
-    assert (cold[0], warm[0]) == ("4", "0")
-    assert cold[1] == warm[1]
+    counts, answers = zip(
+        *re.findall(r"tuned (\d+) of 6 layers, .*: (.*)", done.stdout), strict=True
+    )
+    *cold, warm = map(int, counts)
+    assert (len(cold), sum(cold), warm) == (3, 6, 0)
+    assert len(set(answers)) == 1
     assert "withheld" not in done.stdout

@@ -1,5 +1,3 @@
-import logging
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,19 +5,7 @@ import pytest
 import convcache
 from convcache import Environment, Measurement, Problem
 from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
-from support.samples import ENV, conv, timed
-
-
-@pytest.fixture
-def nobody():
-    """An address that refuses connections, held so that nothing else can take it."""
-    with socket.socket() as bound:
-        bound.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{bound.getsockname()[1]}"
-
-
-def algo_id(answer):
-    return answer and answer.config.algorithm.algo_id
+from support.samples import ENV, algo_id, conv, timed
 
 
 def test_the_best_algorithm_that_fits_is_served(cache):
@@ -119,7 +105,7 @@ def test_a_bad_pair_raises_after_the_others_are_stored(cache):
         (conv(2), AlgorithmConfigProto()),
         (conv(3), [timed(3, 1.0)]),
     ]
-    with pytest.raises(ValueError, match=r"^config\.algorithm is required .*2x64x56x56"):
+    with pytest.raises(ValueError, match=r"^config\.algorithm is required \(pair 1\)"):
         cache.record_many(ENV, pairs)
     assert list(map(algo_id, cache.lookup_many(ENV, [conv(1), conv(2), conv(3)]))) == [1, None, 3]
 
@@ -129,6 +115,14 @@ def test_a_bad_pair_raises_after_the_others_are_stored(cache):
     [
         (lambda cache: cache.lookup("H100", conv()), "env"),
         (lambda cache: cache.lookup(ENV, "conv1"), "problem"),
+        (lambda cache: cache.record_many(ENV, {conv(): []}), "pairs"),
+        (lambda cache: cache.record_many(ENV, [conv()]), "each of pairs"),
+        (lambda cache: cache.get_or_tune(ENV, conv(), []), "tune"),
+        (lambda cache: cache.pin(ENV, conv(), 28), "algorithm"),
+        (lambda cache: cache.block(ENV, ""), "algorithm"),
+        (lambda cache: cache.forget(ENV, conv()), "problems"),
+        (lambda cache: cache.prune(90), "unused_for"),
+        (lambda cache: cache.freeze(""), "name"),
         (lambda cache: cache.lookup_many(ENV, conv()), "problems"),
         (lambda cache: cache.lookup(ENV, conv(), max_workspace=-1), "max_workspace"),
         (lambda cache: cache.lookup(ENV, conv(), max_workspace=2**64), "max_workspace"),
@@ -140,17 +134,3 @@ def test_a_bad_pair_raises_after_the_others_are_stored(cache):
 def test_bad_input_raises_even_with_no_server(connect, nobody, call, field):
     with pytest.raises(ValueError, match=f"^{field} "):
         call(connect(nobody, strict=False))
-
-
-def test_with_no_server_a_job_carries_on_after_one_warning(connect, nobody, caplog):
-    cache = connect(nobody, strict=False)
-    assert cache.lookup_many(ENV, [conv(1), conv(2)]) == [None, None]
-    assert cache.record(ENV, conv(), [timed(1, 1.0)]) is False
-    [warning] = caplog.records
-    assert (warning.name, warning.levelno) == ("convcache", logging.WARNING)
-    assert nobody in warning.message
-
-
-def test_a_strict_client_raises_instead(connect, nobody):
-    with pytest.raises(convcache.Error, match=nobody):
-        connect(nobody).lookup(ENV, conv())

@@ -61,6 +61,21 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
         assert (stats.environments[0].entries, stats.unknown_environment_misses) == (1, 1)
 
 
+def test_writers_who_wait_their_turn_hold_up_no_look_up(sqlite_url, connect):
+    with (
+        Server(sqlite_url) as server,
+        closing(open_database(sqlite_url)) as database,
+        futures.ThreadPoolExecutor(100) as pool,
+    ):
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        with database.write():
+            writes = [pool.submit(cache.record, ENV, conv(n), []) for n in range(100, 200)]
+            assert not futures.wait(writes, timeout=1).done
+            assert connect(server.address, timeout=10).lookup(ENV, conv())
+        assert all(write.result() for write in writes)
+
+
 def test_no_exception_text_reaches_a_client(database_url, connect):
     with Server(database_url) as server, closing(open_database(database_url)) as database:
         cache = connect(server.address)

@@ -59,7 +59,7 @@ def test_each_miss_says_why(call):
     assert misses() == [
         (rpc.MISS_NOT_TUNED, True),
         (rpc.MISS_NOTHING_FITS, False),
-        (rpc.MISS_ALL_WITHHELD, True),
+        (rpc.MISS_ALL_WITHHELD, False),
     ]
 
 
@@ -139,7 +139,7 @@ def test_another_fingerprint_version_is_refused(call):
 def test_a_full_entry_refuses_more_and_stays_as_it_was(call):
     full = {"problem": conv().to_proto(), "measurements": [{"name": str(n)} for n in range(1024)]}
     _, refused = call("Record", items=[full, item(conv(), seconds=1)]).results
-    assert refused.error.code == grpc.StatusCode.RESOURCE_EXHAUSTED.value[0]
+    assert refused.error.code == grpc.StatusCode.OUT_OF_RANGE.value[0]
     assert call("Lookup", problems=[conv().to_proto()]).results[0].answer.name == "0"
 
 

@@ -10,7 +10,6 @@ from convcache import Environment, Measurement, Problem
 from convcache._arguments import record_item
 from convcache._core.answer import look_up
 from convcache._core.environment import environment_to_proto
-from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import Writes
 from convcache_server.store import Scope, Store, Usage, migrate, open_database
@@ -43,25 +42,24 @@ def record(store, pairs, scope=SCOPE, source="host"):
 
 
 def load(store, problem, scope=SCOPE):
-    with store.reading(scope) as entries:
-        stored = entries.load([problem.fingerprint]).get(problem.fingerprint) if entries else None
-    return stored and pb.Entry.FromString(stored)
+    with store.reading(scope) as contents:
+        return contents and contents.entries.load([problem.fingerprint]).get(problem.fingerprint)
 
 
 def test_an_entry_comes_back_whole_with_its_result(store):
     key, entry = conv().fingerprint, entry_of([timed(1, 1e-300, 2**63 - 1), timed(2, 1e300)])
-    with store.writing(SCOPE) as entries:
-        entries.save({key: entry})
+    with store.writing(SCOPE) as contents:
+        contents.entries.save({key: entry})
     assert load(store, conv()) == entry
-    with store.reading(SCOPE) as entries:
-        results = entries.unlimited_results([key, conv(1).fingerprint])
+    with store.reading(SCOPE) as contents:
+        results = contents.entries.unlimited_results([key, conv(1).fingerprint])
     assert {k: rpc.LookupResult.FromString(v) for k, v in results.items()} == {key: look_up(entry)}
 
 
 def test_a_failed_transaction_leaves_nothing(store):
     def write_then_fail():
-        with store.writing(SCOPE) as entries:
-            entries.save({conv().fingerprint: entry_of([timed(1, 1.0)])})
+        with store.writing(SCOPE) as contents:
+            contents.entries.save({conv().fingerprint: entry_of([timed(1, 1.0)])})
             raise KeyError
 
     with pytest.raises(KeyError):
@@ -99,8 +97,8 @@ def test_text_stays_text_up_to_its_limits(store):
 def test_a_batch_may_be_larger_than_a_statement(store):
     problems = [Problem.opaque(str(n)) for n in range(2000)]
     record(store, [(problem, []) for problem in problems])
-    with store.reading(SCOPE) as entries:
-        assert len(entries.load(problem.fingerprint for problem in problems)) == 2000
+    with store.reading(SCOPE) as contents:
+        assert len(contents.entries.load(problem.fingerprint for problem in problems)) == 2000
 
 
 def test_one_batch_may_write_an_entry_twice(store):
@@ -133,8 +131,8 @@ def test_concurrent_writers_lose_nothing(database, database_url):
 def test_a_reader_neither_waits_for_a_writer_nor_sees_its_work(store):
     record(store, [(conv(), [timed(1, 1.0)])])
     before = load(store, conv())
-    with store.writing(SCOPE) as entries:
-        entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
+    with store.writing(SCOPE) as contents:
+        contents.entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
         assert load(store, conv()) == before
 
 
@@ -144,10 +142,8 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
     everything = sorted(problem.fingerprint for problem in problems)
 
     def keys(after=b"", size=100, **where):
-        with store.reading(SCOPE) as entries:
-            return [
-                key for key, _ in entries.page(rpc.EntryFilter(**where), after=after, size=size)
-            ]
+        with store.reading(SCOPE) as contents:
+            return list(contents.entries.page(rpc.EntryFilter(**where), after, size).entries)
 
     assert keys() == everything
     assert keys(after=everything[4], size=3) == everything[5:8]
@@ -161,9 +157,11 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
 def test_usage_adds_up(store):
     record(store, [(conv(), [])])
     for _ in range(2):
-        store.add_usage(SCOPE, Usage(hits=2**40, misses=2, unknown_environment_misses=3))
-    [stats], unknown = store.stats("default")
-    assert (stats.entries, stats.hits, stats.misses, unknown) == (1, 2**41, 4, 6)
+        store.add_usage(SCOPE, Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25))
+    reply = store.stats("default")
+    [stats] = reply.environments
+    assert (stats.entries, stats.hits, stats.misses, stats.seconds_saved) == (1, 2**41, 4, 0.5)
+    assert reply.unknown_environment_misses == 6
 
 
 def test_plain_sql_reads_the_best_algorithm(store, database):

@@ -7,6 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._arguments import record_item
 from convcache._core.answer import look_up
 from convcache._core.entry import record
+from convcache._core.withholding import withhold
 from convcache.v1.cache_pb2 import Entry
 from support.samples import conv
 
@@ -15,10 +16,11 @@ PROBLEM = conv()
 _clock = itertools.count(1)
 
 
-def write(entry, results, source="host", limit=None, now=None):
+def write(entry, results, source="host", limit=None, now=None, blocks=()):
     measurements = record_item(PROBLEM, results).measurements
     now = Timestamp(seconds=now or next(_clock))
     record(entry, measurements, source=source, max_workspace=limit, now=now)
+    withhold(entry, blocks)
     return entry
 
 

@@ -19,10 +19,12 @@ class Postgres:
     def __init__(self, programs):
         self._programs = programs
         # PostgreSQL refuses to run as root, and pytest's folders are closed to other users.
-        self._user = "nobody" if os.geteuid() == 0 else None
         self._home = Path(tempfile.mkdtemp(prefix="convcache-pg-"))
-        if self._user:
-            shutil.chown(self._home, self._user)
+        self._as_user = []
+        if os.geteuid() == 0:
+            shutil.chown(self._home, "nobody")
+            # Not subprocess's own `user`, which would fork this process, and its gRPC threads.
+            self._as_user = [shutil.which("setpriv"), "--reuid=nobody"]
         self._run("initdb", "-D", "data", "-U", "tests", "-A", "trust", "-E", "UTF8", "--no-sync")
         self.start()
 
@@ -44,9 +46,8 @@ class Postgres:
 
     def _run(self, program, *arguments):
         done = subprocess.run(
-            [self._programs / program, *arguments],
+            [*self._as_user, self._programs / program, *arguments],
             cwd=self._home,
-            user=self._user,
             env={"LC_ALL": "C"},
             capture_output=True,
             text=True,

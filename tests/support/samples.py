@@ -1,5 +1,6 @@
 """Small things to test with, and the way to the real ones."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -20,9 +21,34 @@ def timed(algo_id, seconds, workspace=0):
     return Measurement(AlgorithmProto(algo_id=algo_id), seconds=seconds, workspace=workspace)
 
 
+def algo_id(answer):
+    return answer and answer.config.algorithm.algo_id
+
+
 def shared(name):
     """A real file from beside the checkout. Skips the test where it is absent."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
         pytest.skip(f"needs ../shared/{name}")
     return path
+
+
+class Tuner:
+    """A `tune` that notes its calls."""
+
+    def __init__(self, *results):
+        self.results = results or [timed(1, 1.0), timed(2, 2.0)]
+        self.calls = []
+
+    def __call__(self, problem):
+        self.calls.append(problem)
+        return self.results
+
+
+def eventually(condition):
+    """Waits until the condition gives something true, and returns that."""
+    give_up = time.monotonic() + 60
+    while not (result := condition()):
+        assert time.monotonic() < give_up
+        time.sleep(0.05)
+    return result

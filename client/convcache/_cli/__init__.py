@@ -5,11 +5,12 @@ from typing import Any
 
 import click
 
-from convcache._cli import browse, exporting, importing, lookup, record, show
+from convcache._cli import browse, deleting, exporting, importing, lookup, overrides, record, show
 from convcache._cli.output import printable
-from convcache._connection import DEFAULT_ADDRESS, Connection, Error
+from convcache._connection import DEFAULT_ADDRESS, Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
+from convcache._errors import Error
 
 _TIMEOUT_SECONDS = 30
 
@@ -61,6 +62,15 @@ for _command in (
     browse.list_,
     browse.environments,
     browse.stats,
+    browse.namespaces,
     show.show,
+    overrides.pin,
+    overrides.unpin,
+    overrides.block,
+    overrides.unblock,
+    overrides.freeze,
+    deleting.forget,
+    deleting.prune,
+    deleting.delete_namespace,
 ):
     main.add_command(_command)

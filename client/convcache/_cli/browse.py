@@ -1,4 +1,4 @@
-"""`convcache list`, `environments` and `stats`."""
+"""`convcache list`, `environments`, `namespaces` and `stats`."""
 
 import itertools
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import click
 
 from convcache._cli import output, units
-from convcache._cli.environment_options import Selection, environment_options
+from convcache._cli.environment_options import EnvironmentFilter, environment_options
+from convcache._cli.output import fixed_column, number_column
 from convcache._cli.problem_options import ID_DIGITS
 from convcache._connection import Connection
 from convcache._core import checks, limits
@@ -14,12 +15,18 @@ from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.spelling import DTYPES, KINDS
-from convcache._core.summary import OPAQUE, describe_candidate, describe_problem, summarize
+from convcache._core.summary import (
+    OPAQUE,
+    describe_candidate,
+    describe_problem,
+    describe_selector,
+    summarize,
+)
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 
 _TABLE_ROWS = 50
-_COUNTS = ("entries", "hits", "misses")
+_COUNTS = ("entries", "hits", "misses", "seconds_saved")
 
 
 @click.command("list")
@@ -36,7 +43,7 @@ _COUNTS = ("entries", "hits", "misses")
 @click.pass_obj
 def list_(
     connection: Connection,
-    selection: Selection,
+    where: EnvironmentFilter,
     kind: str | None,
     dtype: str | None,
     algorithm: str,
@@ -44,12 +51,12 @@ def list_(
     as_json: bool,
 ) -> None:
     """List an environment's entries, with what each serves."""
-    where = EntryFilter(
+    wanted = EntryFilter(
         kind=kind or "",
         dtype=DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else "",
         algorithm=checks.text("--algorithm", algorithm),
     )
-    entries = connection.entries(selection.one(connection), where)
+    entries = connection.entries(where.one(connection), wanted)
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
     rows = map(_entry_json, itertools.islice(entries, limit or None))
@@ -57,7 +64,12 @@ def list_(
         output.print_json_rows(rows)
         return
 
-    headers = ["id!", "problem", "algorithm", "time>", "workspace>"]
+    headers: list[output.Header] = [
+        fixed_column("id"),
+        "problem",
+        "algorithm",
+        *map(number_column, ("time", "workspace")),
+    ]
     # A table is laid out whole before it prints, so a long listing is several.
     printed = False
     while page := [_entry_row(row) for row in itertools.islice(rows, limits.PAGE_ITEMS)]:
@@ -73,27 +85,53 @@ def list_(
 @output.json_option
 @click.pass_obj
 def environments(connection: Connection, as_json: bool) -> None:
-    """List the namespace's environments."""
-    found = [
-        {**output.environment_json(environment_from_proto(row.environment)), "entries": row.entries}
-        for row in connection.stats().environments
-    ]
+    """List the namespace's environments, with their blocks."""
+    found: list[dict[str, Any]] = []
+    for row in connection.stats().environments:
+        environment = environment_from_proto(row.environment)
+        blocks = list(map(describe_selector, connection.blocks(environment)))
+        found.append(
+            output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
+        )
     if as_json:
         output.print_json(found)
     elif not found:
         output.say(f"The namespace {connection.namespace!r} is empty; `convcache import` fills it.")
     else:
-        for row in found:
-            row["tags"] = " ".join(f"{key}={value}" for key, value in row["tags"].items())
-        headers = ["device", "library", "version", "tags", "entries>"]
-        output.print_table(headers, (list(row.values()) for row in found))
+        for facts in found:
+            facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
+            facts["blocks"] = " ".join(facts["blocks"])
+        headers: list[output.Header] = [
+            "device",
+            "library",
+            "version",
+            "tags",
+            number_column("entries"),
+            "blocks",
+        ]
+        output.print_table(headers, (list(facts.values()) for facts in found))
+
+
+@click.command()
+@output.json_option
+@click.pass_obj
+def namespaces(connection: Connection, as_json: bool) -> None:
+    """List the server's namespaces."""
+    found = connection.namespaces()
+    if as_json:
+        output.print_json(
+            [{"name": n.name, "entries": n.entries, "frozen": n.frozen} for n in found]
+        )
+    else:
+        rows = ([n.name, n.entries, "frozen" if n.frozen else ""] for n in found)
+        output.print_table(["namespace", number_column("entries"), ""], rows)
 
 
 @click.command()
 @output.json_option
 @click.pass_obj
 def stats(connection: Connection, as_json: bool) -> None:
-    """Count the namespace's entries, hits and misses."""
+    """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
     reply = connection.stats()
     counts = {
         environment_from_proto(row.environment): {field: getattr(row, field) for field in _COUNTS}
@@ -116,13 +154,19 @@ def stats(connection: Connection, as_json: bool) -> None:
     if unknown := reply.unknown_environment_misses:
         rows.append(("(unknown environments)", dict.fromkeys(_COUNTS, 0) | {"misses": unknown}))
     output.print_table(
-        ["environment", "entries>", "hits>", "misses>", "hit rate>"],
+        [
+            "environment",
+            *map(number_column, ("entries", "hits", "misses", "hit rate", "time saved")),
+        ],
         (_stats_row(label, **row) for label, row in [*rows, ("total", total)]),
     )
 
 
-def _stats_row(label: str, entries: int, hits: int, misses: int) -> list[output.Cell]:
-    return [label, entries, hits, misses, f"{hits / (hits + misses):.1%}" if hits + misses else "-"]
+def _stats_row(
+    label: str, entries: int, hits: int, misses: int, seconds_saved: float
+) -> list[output.Cell]:
+    rate = f"{hits / (hits + misses):.1%}" if hits + misses else "-"
+    return [label, entries, hits, misses, rate, units.format_age(seconds_saved)]
 
 
 def _entry_json(entry: pb.Entry) -> dict[str, Any]:
@@ -135,6 +179,7 @@ def _entry_json(entry: pb.Entry) -> dict[str, Any]:
         "algorithm": describe_candidate(best) if best else None,
         "seconds": (best.seconds or None) if best else None,
         "workspace": workspace_of(best) if best else None,
+        "pinned": bool(best and best.pinned),
         "candidates": len(entry.candidates),
     }
 
@@ -144,4 +189,4 @@ def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
     if entry["algorithm"] is None:
         return [*row, "(nothing is served)"]
     time, workspace = units.format_seconds(entry["seconds"]), units.format_size(entry["workspace"])
-    return [*row, entry["algorithm"], time, workspace]
+    return [*row, entry["algorithm"] + " (pinned)" * entry["pinned"], time, workspace]

@@ -22,7 +22,7 @@ class NoEnvironmentError(InvalidInputError):
 
 
 @dataclass(frozen=True)
-class Selection:
+class EnvironmentFilter:
     device: str | None
     library: str | None
     version: str | None
@@ -74,7 +74,7 @@ class Selection:
 
 
 def environment_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `selection`."""
+    """Gives the command a `where`."""
 
     @click.option("--device", help="May be left out, as may the next three, if one matches.")
     @click.option("--library")
@@ -89,7 +89,7 @@ def environment_options(command: Callable[..., None]) -> Callable[..., None]:
         tags: tuple[tuple[str, str], ...],
         **kwargs: Any,
     ) -> None:
-        command(*args, selection=Selection(device, library, version, dict(tags)), **kwargs)
+        command(*args, where=EnvironmentFilter(device, library, version, dict(tags)), **kwargs)
 
     return wrapper
 

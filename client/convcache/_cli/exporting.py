@@ -11,7 +11,7 @@ from typing import IO
 import click
 
 from convcache._cli import output
-from convcache._cli.environment_options import Selection, environment_options
+from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
@@ -47,7 +47,7 @@ _STDOUT = Path("-")
 @click.pass_obj
 def export(
     connection: Connection,
-    selection: Selection,
+    where: EnvironmentFilter,
     format_: str,
     path: Path,
     force: bool,
@@ -59,9 +59,9 @@ def export(
     """
     if path == _STDOUT and (as_json or format_ == "miopen"):
         raise click.UsageError("--output - goes with neither --json nor --format miopen")
-    if format_ == "miopen" and selection.library is None:
-        selection = replace(selection, library=names.LIBRARY)
-    environments = selection.all(connection)
+    if format_ == "miopen" and where.library is None:
+        where = replace(where, library=names.LIBRARY)
+    environments = where.all(connection)
     total = sum(
         row.entries
         for row in connection.stats().environments
@@ -78,7 +78,7 @@ def export(
 
         try:
             if format_ == "native":
-                written, skipped = _export_native(environments, entries_of, path), 0
+                written, skipped = _export_native(connection, environments, entries_of, path), 0
             else:
                 written, skipped = _export_miopen(environments, entries_of, path, force)
         except BrokenPipeError:
@@ -91,20 +91,25 @@ def export(
         output.print_json({"files": listing, "skipped": skipped})
     elif path != _STDOUT:
         for file, count in written.items():
-            output.say(f"{file}: {output.plural(count, 'entry', 'entries')}")
+            output.say(f"{file}: {output.entries(count)}")
     if skipped:
         output.warn(
-            f"Left out {output.plural(skipped, 'entry', 'entries')}: MIOpen has no key for the"
+            f"Left out {output.entries(skipped)}: MIOpen has no key for the"
             " problem, or no solver with a name is served."
         )
 
 
 def _export_native(
-    environments: list[Environment], entries_of: EntriesOf, path: Path
+    connection: Connection, environments: list[Environment], entries_of: EntriesOf, path: Path
 ) -> Counter[Path]:
+    # Blocks go first: then an import never serves what they withhold, and has no entries to redo.
+    def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:
+        for environment in environments:
+            yield from ((environment, block) for block in connection.blocks(environment))
+            yield from ((environment, entry) for entry in entries_of(environment))
+
     with nullcontext(sys.stdout) if path == _STDOUT else files.replacing(path) as file:
-        entries = ((where, entry) for where in environments for entry in entries_of(where))
-        return Counter({path: native.write(file, entries)})
+        return Counter({path: native.write(file, contents())})
 
 
 def _export_miopen(
@@ -135,7 +140,9 @@ def _export_miopen(
                 if path not in opened:
                     # The folder may be MIOpen's own, with results that were never imported.
                     if path.exists() and not force:
-                        raise InvalidInputError(f"{path} exists; import it first, then add --force")
+                        raise InvalidInputError(
+                            f"{path} exists; --force replaces it, and all that it holds"
+                        )
                     opened[path] = drafts.enter_context(files.replacing(path))
                 opened[path].write(line + "\n")
                 written[path] += 1

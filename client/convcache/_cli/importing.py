@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from google.protobuf.message import Message
 from rich.progress import Progress
 
 from convcache._cli import output
 from convcache._connection import WRITE_BATCH, Connection
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
+from convcache._core.entry import FILE_SOURCE
 from convcache._core.environment import Environment
 from convcache._formats import files, native
 from convcache._formats.files import BadLine
@@ -21,7 +23,7 @@ from convcache._formats.miopen import names, records
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
 
-Line = TypeVar("Line", records.MiopenLine, native.NativeLine)
+Line = TypeVar("Line", records.MiopenLine, native.EntryLine)
 Lines = Iterable[tuple[int, str]]
 
 _MOST_REPORTED = 100
@@ -96,7 +98,7 @@ def _import_file(
     survey = files.survey(path)
     lines = progress.track(files.read_lines(path), total=survey.lines, task_id=task)
 
-    if native.is_header(survey.first_line):
+    if native.is_native(survey.first_line):
         if device is not None or version is not None:
             raise InvalidInputError("names its own environments; leave out --device and --version")
         _import_native(connection, report, lines)
@@ -104,7 +106,7 @@ def _import_file(
 
     environment = names.environment_of(files.plain_name(path), device, version)
     if environment:
-        _import_miopen(connection, report, lines, environment, f"sha256:{survey.digest[:16]}")
+        _import_miopen(connection, report, lines, environment, FILE_SOURCE + survey.digest[:16])
     elif records.is_record(survey.first_line):
         raise InvalidInputError(
             "its name does not say where it was measured, as gfx942130.HIP.fdb.txt would."
@@ -132,42 +134,52 @@ def _import_miopen(
 
     report.environments[environment] = None
     _send(
+        connection,
         limits.batches(good_lines(), lambda line: line.item.ByteSize(), WRITE_BATCH),
-        lambda batch: connection.record(environment, (line.item for line in batch), source),
+        lambda batch: connection.request(
+            rpc.RecordRequest, environment, source=source, items=(line.item for line in batch)
+        ),
         report,
     )
 
 
 def _import_native(connection: Connection, report: _Report, lines: Lines) -> None:
-    def good_lines() -> Iterator[native.NativeLine]:
+    def good_lines() -> Iterator[native.EntryLine]:
         for line in native.read(lines):
             if isinstance(line, BadLine):
                 report.bad_line(*line)
+                continue
+            report.environments[line.environment] = None
+            if isinstance(line, native.BlockLine):
+                connection.block(line.environment, line.block)
             else:
-                report.environments[line.environment] = None
                 report.opaque += line.entry.problem.kind == dnn.INVALID
                 yield line
 
     _send(
+        connection,
         (
             batch
             for _, run in itertools.groupby(good_lines(), key=lambda line: line.environment)
             for batch in limits.batches(run, lambda line: line.entry.ByteSize(), WRITE_BATCH)
         ),
-        lambda batch: connection.merge_entries(batch[0].environment, (x.entry for x in batch)),
+        lambda batch: connection.request(
+            rpc.MergeEntriesRequest, batch[0].environment, entries=(line.entry for line in batch)
+        ),
         report,
     )
 
 
 def _send(
+    connection: Connection,
     batches: Iterable[list[Line]],
-    write: Callable[[list[Line]], list[rpc.WriteResult]],
+    request_for: Callable[[list[Line]], Message],
     report: _Report,
 ) -> None:
     """Writes batches in order, and reads the next one while the server works."""
 
-    def tally(batch: list[Line], reply: Future[list[rpc.WriteResult]]) -> None:
-        for line, result in zip(batch, reply.result(), strict=True):
+    def tally(batch: list[Line], reply: Future[Any]) -> None:
+        for line, result in zip(batch, reply.result().results, strict=True):
             if result.HasField("error"):
                 report.bad_line(line.number, result.error.message)
             else:
@@ -179,7 +191,7 @@ def _send(
         for batch in batches:
             if under_way:
                 tally(*under_way)
-            under_way = batch, sender.submit(write, batch)
+            under_way = batch, sender.submit(connection.send, request_for(batch))
         if under_way:
             tally(*under_way)
 
@@ -196,8 +208,7 @@ def _summary(report: _Report) -> str:
         notes.append(output.plural(report.bad_lines, "bad line"))
     if report.bad_lines > _MOST_REPORTED:
         notes.append(f"the first {_MOST_REPORTED} shown")
-    entries = output.plural(report.entries, "entry", "entries")
-    return f"{report.path}: {entries} into {where} ({', '.join(notes)})"
+    return f"{report.path}: {output.entries(report.entries)} into {where} ({', '.join(notes)})"
 
 
 def _as_json(report: _Report) -> dict[str, Any]:

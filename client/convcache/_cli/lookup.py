@@ -5,11 +5,15 @@ from typing import Any
 import click
 
 from convcache._cli import output, units
-from convcache._cli.environment_options import NoEnvironmentError, Selection, environment_options
+from convcache._cli.environment_options import (
+    EnvironmentFilter,
+    NoEnvironmentError,
+    environment_options,
+)
 from convcache._cli.problem_options import (
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
-    Named,
+    ProblemArgument,
     find_entry,
     problem_options,
 )
@@ -36,14 +40,14 @@ max_workspace_option = click.option(
 @click.pass_obj
 def lookup(
     connection: Connection,
-    named: Named,
-    selection: Selection,
+    named: ProblemArgument,
+    where: EnvironmentFilter,
     max_workspace: int | None,
     as_json: bool,
 ) -> None:
     """Print the algorithm to run, or why there is none. A miss exits with 1."""
     try:
-        environment = selection.one(connection)
+        environment = where.one(connection)
     except NoEnvironmentError as error:
         if not as_json or not named.problems:
             raise InvalidInputError(f"unknown environment: {error}") from None
@@ -98,6 +102,8 @@ def _print(problem: Problem, result: rpc.LookupResult, entry: pb.Entry, reason: 
     if answer.name:
         numbered = config.algorithm.algo_id != NO_ALGO_ID
         algorithm = f"{answer.name} (algo_id {algorithm})" if numbered else answer.name
+    if answer.pinned:
+        algorithm += ", pinned"
     fallback = served_candidate(entry, max_workspace=0)
     output.say(f"  algorithm   {algorithm}", "green")
     output.say(f"  time        {units.format_seconds(answer.seconds)}")
@@ -120,6 +126,7 @@ def _as_json(
         "algo_id": answer.config.algorithm.algo_id if hit else None,
         "seconds": answer.seconds or None,
         "workspace": scratch_size_of(answer),
+        "pinned": answer.pinned,
         "config": to_json(answer.config) if hit else None,
         "miss": None if hit else rpc.Miss.Name(result.miss).removeprefix("MISS_").lower(),
         "reason": reason,

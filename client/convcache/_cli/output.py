@@ -16,6 +16,7 @@ from convcache._core.environment import Environment
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
+Header = str | Column
 Cell = str | int | RenderableType | None
 
 
@@ -39,19 +40,19 @@ def warn(text: str) -> None:
     say(text, "yellow", stderr=True)
 
 
-def print_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """A header that ends in `>` is aligned to the right, and one that ends in `!` never wraps."""
-    columns = (
-        Column(
-            header.rstrip(">!"),
-            justify="right" if header.endswith(">") else "left",
-            no_wrap=header.endswith((">", "!")),
-            overflow="fold",
-        )
-        for header in headers
+def number_column(header: str) -> Column:
+    return Column(header, justify="right", no_wrap=True)
+
+
+def fixed_column(header: str) -> Column:
+    return Column(header, no_wrap=True)
+
+
+def print_table(headers: Sequence[Header], rows: Iterable[Sequence[Cell]]) -> None:
+    columns = (Column(h, overflow="fold") if isinstance(h, str) else h.copy() for h in headers)
+    table = Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
-    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=0)
-    table.padding = (0, 1, 0, 0)
     for row in rows:
         table.add_row(*map(_render, row))
     console().print(table)
@@ -59,6 +60,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
 
 def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
+
+
+def report(text: str, facts: object, as_json: bool) -> None:
+    if as_json:
+        print_json(facts)
+    else:
+        say(text)
 
 
 def print_json_rows(rows: Iterable[object]) -> None:
@@ -85,6 +93,10 @@ def progress() -> Progress:
 
 def plural(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+def entries(count: int) -> str:
+    return plural(count, "entry", "entries")
 
 
 def environment_json(environment: Environment) -> dict[str, Any]:

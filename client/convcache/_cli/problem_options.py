@@ -15,7 +15,7 @@ from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._formats.miopen.driver import LONG_FLAGS
+from convcache._formats.miopen.driver import SPELLINGS
 from convcache._formats.miopen.logs import is_driver_line, problems_in
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
@@ -46,7 +46,7 @@ _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
 
 
 @dataclass(frozen=True)
-class Named:
+class ProblemArgument:
     """Problems, or the start of a fingerprint that only the server can turn into one."""
 
     problems: list[Problem]
@@ -76,25 +76,37 @@ def find_entry(
     return next(connection.entries(environment, where), None)
 
 
-def problem_options(command: Callable[..., None]) -> Callable[..., None]:
+def optional_problem_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives the command a `named`, which is None if the user named no problem."""
+    return problem_options(command, required=False)
+
+
+def problem_options(command: Callable[..., None], required: bool = True) -> Callable[..., None]:
     """Gives the command a `named`."""
 
     @functools.wraps(command)
     def wrapper(*args: Any, words: tuple[str, ...], **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _SHAPE_OPTIONS}
         given = {name: value for name, value in options.items() if value is not None}
-        command(*args, named=_from_words(words, given) if words else _from_shapes(given), **kwargs)
+        named = None
+        if words:
+            named = _from_words(words, given)
+        elif given or required:
+            named = _from_shapes(given)
+        command(*args, named=named, **kwargs)
 
     for name, settings in reversed(_SHAPE_OPTIONS.items()):
         click.option(f"--{name.replace('_', '-')}", **settings)(wrapper)
     return click.argument("words", metavar="[PROBLEM]", nargs=-1)(wrapper)
 
 
-def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Named:
+def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> ProblemArgument:
     text = " ".join(words)
     for word in words:
+        if word.partition("=")[0] in ("--server", "--namespace"):
+            raise click.UsageError("--server and --namespace go before the command")
         # A mistyped option of ours must not pass for one of the driver's.
-        is_the_drivers = is_driver_line(text) and (len(word) == 2 or word in LONG_FLAGS)
+        is_the_drivers = is_driver_line(text) and word in SPELLINGS
         if re.match(r"--?[A-Za-z]", word) and not is_the_drivers:
             context = click.get_current_context()
             ours = [option for param in context.command.params for option in param.opts]
@@ -102,16 +114,16 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Named:
     if shape_options:
         raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
     if re.fullmatch("[0-9a-fA-F]{4,32}", text):
-        return Named([], entry_id=text)
-    return Named(problems_in(text))
+        return ProblemArgument([], entry_id=text)
+    return ProblemArgument(problems_in(text))
 
 
-def _from_shapes(options: dict[str, Any]) -> Named:
+def _from_shapes(options: dict[str, Any]) -> ProblemArgument:
     if options.keys() == {"variant"}:
-        return Named([Problem.opaque(options["variant"])])
+        return ProblemArgument([Problem.opaque(options["variant"])])
     if not options.keys() >= {"input", "filter"}:
         raise click.UsageError("give a PROBLEM, or both --input and --filter")
     for name in ("padding", "stride", "dilation"):
         if len(options.get(name, ())) == 1:
             options[name] = options[name][0]
-    return Named([Problem.convolution(**options)])
+    return ProblemArgument([Problem.convolution(**options)])

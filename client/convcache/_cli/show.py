@@ -7,12 +7,13 @@ import click
 from rich.text import Text
 
 from convcache._cli import output, units
-from convcache._cli.environment_options import Selection, environment_options
+from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.lookup import max_workspace_option
 from convcache._cli.problem_options import (
+    ID_DIGITS,
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
-    Named,
+    ProblemArgument,
     find_entry,
     problem_options,
 )
@@ -22,10 +23,12 @@ from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
 from convcache._core.tuning_limits import tuned_under
+from convcache._core.withholding import failures
 from convcache._formats.native import to_json
 from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20
+_OTHER_COLUMNS_WIDTH = 70
 # Past this many times the fastest, a bar is cut, so that one slow candidate flattens no others.
 _LONGEST_BAR = 5
 
@@ -38,13 +41,13 @@ _LONGEST_BAR = 5
 @click.pass_obj
 def show(
     connection: Connection,
-    named: Named,
-    selection: Selection,
+    named: ProblemArgument,
+    where: EnvironmentFilter,
     max_workspace: int | None,
     as_json: bool,
 ) -> None:
     """Draw an entry's candidates, and say why each is served or not."""
-    environment = selection.one(connection)
+    environment = where.one(connection)
     problems = named.all(connection, environment)
     entries = {problem: find_entry(connection, environment, problem) for problem in problems}
     found = {problem: entry for problem, entry in entries.items() if entry is not None}
@@ -62,24 +65,33 @@ def show(
 
 def _print(environment: Environment, problem: Problem, entry: pb.Entry, limit: int | None) -> None:
     output.say(str(problem), "bold")
-    output.say(f"{environment}, id {problem.fingerprint.hex()}, {_tuned_under(entry)}", "dim")
+    output.say(f"{environment}, id {problem.fingerprint.hex()[:ID_DIGITS]}", "dim")
+    output.say(_tuned_under(entry), "dim")
     served = served_candidate(entry, limit)
     times = [candidate.seconds for candidate in entry.candidates if candidate.seconds]
     longest = min(max(times), min(times) * _LONGEST_BAR) if times else 0
-    output.print_table(
-        ["algorithm", "time>", "!", "workspace>", "sources>", "status"],
-        (
-            [
-                describe_candidate(candidate),
-                units.format_seconds(candidate.seconds),
-                _bar(candidate.seconds, longest, "green" if candidate == served else "blue"),
-                units.format_size(workspace_of(candidate)),
-                len(candidate.samples),
-                _status(candidate, served, limit),
-            ]
-            for candidate in entry.candidates
-        ),
-    )
+    names = [describe_candidate(candidate) for candidate in entry.candidates]
+    # MIOpen's names are long. In a narrow terminal, each stands above its bar.
+    stacked = max(map(len, names), default=0) + _OTHER_COLUMNS_WIDTH > output.console().width
+
+    rows: list[list[output.Cell]] = []
+    for name, candidate in zip(names, entry.candidates, strict=True):
+        bar = _bar(candidate.seconds, longest, "green" if candidate == served else "blue")
+        time, status = units.format_seconds(candidate.seconds), _status(candidate, served, limit)
+        workspace, sources = units.format_size(workspace_of(candidate)), len(candidate.samples)
+        if stacked:
+            label = Text("\n").join([Text(output.printable(name)), bar, Text(status, "dim")])
+            rows.append([label, time, workspace, sources])
+        else:
+            rows.append([name, time, bar, workspace, sources, status])
+
+    time_column, *sizes = map(output.number_column, ("time", "workspace", "sources"))
+    if stacked:
+        output.print_table(["algorithm", time_column, *sizes], rows)
+    else:
+        output.print_table(
+            ["algorithm", time_column, output.fixed_column(""), *sizes, "status"], rows
+        )
 
 
 def _bar(seconds: float, longest: float, style: str) -> Text:
@@ -92,12 +104,20 @@ def _bar(seconds: float, longest: float, style: str) -> Text:
 
 def _status(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
     if candidate == served:
-        return "served"
-    if candidate.withheld == pb.WITHHELD_FAILING:
-        failed = sum(sample.outcome == pb.OUTCOME_FAILED for sample in candidate.samples)
-        return f"withheld: failed for {failed} of {output.plural(len(candidate.samples), 'source')}"
+        return "served: pinned" if candidate.pinned else "served"
+    return ("pinned, but " if candidate.pinned else "") + _why_not(candidate, served, limit)
+
+
+def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
+    if candidate.withheld == pb.WITHHELD_BLOCKED:
+        return "withheld: blocked"
+    if candidate.withheld:
+        sources = output.plural(len(candidate.samples), "source")
+        return f"withheld: failed for {failures(candidate)} of {sources}"
     if served is None or not fits(candidate, limit):
         return "over the limit" if candidate.HasField("workspace") else "may not fit the limit"
+    if served.pinned:
+        return "behind the pin"
     if not candidate.seconds:
         return "untimed" if served.seconds else "recorded later"
     if candidate.seconds <= served.seconds:
@@ -109,7 +129,8 @@ def _tuned_under(entry: pb.Entry) -> str:
     if not entry.HasField("tuned_under"):
         return "never tuned"
     limits = ["no limit" if x is None else units.format_size(x) for x in tuned_under(entry)]
-    return "tuned under " + " and ".join(dict.fromkeys(limits))
+    took = f", in {units.format_seconds(entry.tuning_seconds)}" if entry.tuning_seconds else ""
+    return f"tuned under {' and '.join(dict.fromkeys(limits))}{took}"
 
 
 def _as_json(
@@ -126,6 +147,7 @@ def _as_json(
                 "seconds": candidate.seconds or None,
                 "workspace": workspace_of(candidate),
                 "served": candidate == served,
+                "pinned": candidate.pinned,
                 "status": _status(candidate, served, limit),
             }
             for candidate in entry.candidates

@@ -16,6 +16,7 @@ _TIMES = {
     "ms": Fraction(1, 10**3),
     "s": Fraction(1),
 }
+_AGES = {"s": 1, "min": 60, "h": 3600, "d": 86400, "w": 7 * 86400}
 _QUANTITY = re.compile(r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[-+]?\d{1,2})?) *(\w*)")
 
 
@@ -29,6 +30,10 @@ def size(text: str) -> int:
 def seconds(text: str) -> float:
     micro = text.replace("\N{MICRO SIGN}", "u").replace("\N{GREEK SMALL LETTER MU}", "u")
     return float(_quantity(micro, _TIMES, "a time with its unit, such as 41us, 1.5ms or 2s"))
+
+
+def age(text: str) -> float:
+    return float(_quantity(text, _AGES, "an age with its unit: s, min, h, d or w, as in 90d"))
 
 
 def shape(text: str) -> tuple[int, ...]:
@@ -53,6 +58,10 @@ def format_seconds(amount: float | None) -> str:
     return _format(amount, _TIMES) if amount else "untimed"
 
 
+def format_age(amount: float) -> str:
+    return _format(round(amount, 2), {unit: _AGES[unit] for unit in ("s", "min", "h")})
+
+
 def _quantity(text: str, units: Mapping[str, Fraction | int], wanted: str) -> Fraction:
     factors = {unit.lower(): factor for unit, factor in units.items()}
     match = _QUANTITY.fullmatch(text.strip().lower())
@@ -64,4 +73,5 @@ def _quantity(text: str, units: Mapping[str, Fraction | int], wanted: str) -> Fr
 def _format(amount: float, units: Mapping[str, Fraction | int]) -> str:
     reached = [unit for unit, factor in units.items() if amount >= float(factor)]
     unit = reached[-1] if reached else next(iter(units))
-    return f"{amount / float(units[unit]):.4g} {unit}"
+    number = amount / float(units[unit])
+    return f"{number:.4g} {unit}" if number < 9999 else f"{number:,.0f} {unit}"

@@ -20,6 +20,7 @@ class Answer:
     workspace: int | None
     """Bytes. None if unknown."""
     native: bytes
+    pinned: bool
     _config: bytes = field(repr=False)
 
     @property
@@ -28,12 +29,16 @@ class Answer:
         return dnn.AlgorithmConfigProto.FromString(self._config)
 
 
-def answer_from_proto(answer: pb.Answer) -> Answer:
+def answer_in(result: rpc.LookupResult) -> Answer | None:
+    if not result.HasField("answer"):
+        return None
+    answer = result.answer
     return Answer(
         name=answer.name,
         seconds=answer.seconds or None,
         workspace=scratch_size_of(answer),
         native=answer.native,
+        pinned=answer.pinned,
         # With knobs in a fixed order, equal answers compare equal.
         _config=answer.config.SerializeToString(deterministic=True),
     )
@@ -41,15 +46,17 @@ def answer_from_proto(answer: pb.Answer) -> Answer:
 
 def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResult:
     served = served_candidate(entry, max_workspace)
-    result = rpc.LookupResult(
-        wants_tuning=wants_tuning(entry, max_workspace, has_answer=served is not None)
-    )
+    result = rpc.LookupResult(tuning_seconds=entry.tuning_seconds)
     if served is None:
         result.miss = _why_missed(entry)
+        result.wants_tuning = wants_tuning(entry, max_workspace, has_answer=False)
         return result
 
+    # No tuning could displace a pin.
+    result.wants_tuning = not served.pinned and wants_tuning(entry, max_workspace, has_answer=True)
     answer = result.answer
-    answer.name, answer.seconds, answer.native = served.name, served.seconds, served.native
+    answer.name, answer.native = served.name, served.native
+    answer.seconds, answer.pinned = served.seconds, served.pinned
     _fill(answer.config.algorithm, served)
     if served.HasField("workspace"):
         answer.config.scratch_size = served.workspace
@@ -59,10 +66,12 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
 
 
 def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Candidate | None:
+    first = None
     for candidate in entry.candidates:
-        if not candidate.withheld and fits(candidate, max_workspace):
-            return candidate
-    return None
+        could_win = first is None or candidate.pinned
+        if could_win and not candidate.withheld and fits(candidate, max_workspace):
+            first = candidate
+    return first
 
 
 def fits(candidate: pb.Candidate, max_workspace: int | None) -> bool:

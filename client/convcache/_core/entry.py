@@ -1,16 +1,29 @@
-"""The writes that change an entry. Each changes it in place, and repeating it changes nothing."""
+"""The writes that change an entry. Each changes it in place, and repeating it changes nothing.
 
-from collections.abc import Iterable
+What is withheld depends on the environment's blocks too, so `withhold` must follow any of them.
+"""
+
+from collections.abc import Iterable, Mapping
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.fingerprint import normalize_problem
-from convcache._core.measurement import check_description, check_run, identity
+from convcache._core.measurement import (
+    Identity,
+    algorithm_identity,
+    check_description,
+    check_run,
+    identity,
+)
+from convcache._core.normal_form import normalize_problem
+from convcache._core.pins import is_pinned
 from convcache._core.ranking import rank
 from convcache._core.tuning_limits import note_tuned_under, tuned_under
 from convcache.v1 import cache_pb2 as pb
+
+# How the source of an imported file starts. A hash of the file follows.
+FILE_SOURCE = "sha256:"
 
 _END_OF_YEAR_9999 = 253_402_300_799
 
@@ -22,15 +35,19 @@ def record(
     source: str,
     max_workspace: int | None,
     now: Timestamp,
+    tuning_seconds: float | None = None,
 ) -> None:
-    """Adds one source's normalized measurements, and ranks them at once."""
+    """Adds one source's normalized measurements, and ranks them at once.
+
+    `tuning_seconds` says that they are the outcome of a whole tuning, and how long that took.
+    """
     stored = {identity(candidate): candidate for candidate in entry.candidates}
-    latest = {identity(m): m for m in measurements if m.outcome != pb.OUTCOME_OUT_OF_MEMORY}
+    latest = _latest_by_candidate(measurements, stored)
     for key, measurement in latest.items():
         candidate = stored.get(key)
         if candidate is None:
             candidate = entry.candidates.add()
-        elif _is_untimed_success(measurement):
+        elif _is_untimed_success(measurement) or _is_copy(measurement, source, candidate):
             continue
         _add_sample(candidate, measurement, source, now)
         if candidate.samples[-1].source == source:
@@ -38,24 +55,38 @@ def record(
     rank(entry, ranked_before=len(stored))
 
     # A job that only reports a crash has not searched for anything better.
-    if not latest or any(m.outcome == pb.OUTCOME_OK for m in latest.values()):
+    only_failures = latest and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
+    if tuning_seconds is not None or max_workspace is not None or not only_failures:
         note_tuned_under(entry, max_workspace)
+    entry.tuning_seconds = tuning_seconds or entry.tuning_seconds
 
 
 def merge(entry: pb.Entry, other: pb.Entry) -> None:
     """Adds all that `other`, a normalized entry from elsewhere, knows of the same problem."""
     stored = {identity(candidate): candidate for candidate in entry.candidates}
+    has_own_pin = is_pinned(entry)
     for theirs in other.candidates:
-        if ours := stored.get(identity(theirs)):
-            _merge_samples(ours, theirs)
+        ours = stored.get(identity(theirs))
+        if ours is None:
+            ours = entry.candidates.add()
+            ours.CopyFrom(theirs)
+            ours.pinned = False
         else:
-            entry.candidates.append(theirs)
+            _merge_samples(ours, theirs)
+        ours.pinned |= theirs.pinned and not has_own_pin
     # With no ranking of our own, theirs stands.
     rank(entry, ranked_before=len(stored) or len(entry.candidates))
 
     if other.HasField("tuned_under"):
         for limit in tuned_under(other):
             note_tuned_under(entry, limit)
+    entry.tuning_seconds = entry.tuning_seconds or other.tuning_seconds
+
+
+def check_tuning_seconds(seconds: float) -> float:
+    if checks.duration("tuning_seconds", seconds) > limits.TUNING_SECONDS:
+        raise InvalidInputError(f"tuning_seconds must be at most {limits.TUNING_SECONDS:,}")
+    return seconds
 
 
 def check_size(entry: pb.Entry) -> None:
@@ -71,6 +102,9 @@ def normalize_entry(entry: pb.Entry) -> None:
         normalize_problem(entry.problem)
     checks.integer("tuned_under.widest", entry.tuned_under.widest)
     checks.integer("tuned_under.narrowest", entry.tuned_under.narrowest)
+    check_tuning_seconds(entry.tuning_seconds)
+    if sum(candidate.pinned for candidate in entry.candidates) > 1:
+        raise InvalidInputError("candidates holds more than one pin")
     if len(set(map(identity, entry.candidates))) < len(entry.candidates):
         raise InvalidInputError("candidates holds one candidate twice")
     for index, candidate in enumerate(entry.candidates):
@@ -94,6 +128,32 @@ def _normalize_candidate(candidate: pb.Candidate) -> None:
             if sample.outcome == pb.OUTCOME_OUT_OF_MEMORY:
                 raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
     candidate.samples.sort(key=_recorded_at)
+
+
+def _latest_by_candidate(
+    measurements: Iterable[pb.Measurement], stored: Mapping[Identity, pb.Candidate]
+) -> dict[Identity, pb.Measurement]:
+    latest: dict[Identity, pb.Measurement] = {}
+    for measurement in measurements:
+        key = identity(measurement)
+        if measurement.outcome == pb.OUTCOME_FAILED and key not in stored:
+            # A job knows what failed by the config that it ran, and a config holds no name.
+            named = [c.name for c in stored.values() if algorithm_identity(c) == key]
+            key = named[0] if len(named) == 1 else key
+        if measurement.outcome == pb.OUTCOME_OUT_OF_MEMORY:
+            continue
+        earlier = latest.get(key, measurement)
+        if _is_untimed_success(earlier) or not _is_untimed_success(measurement):
+            latest[key] = measurement
+    return latest
+
+
+def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) -> bool:
+    """A file that has grown is a new source, but its old lines must not vote again."""
+    return source.startswith(FILE_SOURCE) and any(
+        sample.source.startswith(FILE_SOURCE) and _reading(sample) == _reading(measurement)
+        for sample in candidate.samples
+    )
 
 
 def _add_sample(
@@ -133,7 +193,7 @@ def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
 
 def _copy_description(given: pb.Measurement | pb.Candidate, candidate: pb.Candidate) -> None:
     """The newest report describes the candidate, as far as it says anything."""
-    candidate.name = given.name
+    candidate.name = given.name or candidate.name
     if given.HasField("algorithm"):
         candidate.algorithm.CopyFrom(given.algorithm)
     if given.native:

@@ -2,13 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
+from typing import Any, NoReturn
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1 import cache_pb2 as pb
 
 DEFAULT_NAMESPACE = "default"
+
+
+class _Tags(dict[str, str]):
+    """A dict, so that it prints and serializes as one, that cannot be changed."""
+
+    def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise TypeError("an Environment's tags cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _Tags, (dict(self),)
 
 
 @dataclass(frozen=True)
@@ -34,10 +46,7 @@ class Environment:
         for key, value in self.tags.items():
             checks.required_text("tags (a key)", key)
             checks.text(f"tags[{key[:40]!r}]", value)
-        object.__setattr__(self, "tags", MappingProxyType(dict(sorted(self.tags.items()))))
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Environment, (self.device, self.library, self.version, dict(self.tags))
+        object.__setattr__(self, "tags", _Tags(sorted(self.tags.items())))
 
     def __str__(self) -> str:
         tags = (f"{key}={value}" for key, value in self.tags.items())

@@ -38,7 +38,7 @@ def output_shape(
     if filter[1] * groups != input[1]:
         raise InvalidInputError(
             f"filter takes {filter[1]} channels in each of {groups} groups,"
-            f" but input has {input[1]}"
+            f" but input has {input[1]}; sizes go (N, C, spatial...) in every layout"
         )
     if filter[0] % groups:
         raise InvalidInputError(

@@ -1,10 +1,10 @@
 """What a tuner reports: measurements, or a bare config that stands for some."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.fingerprint import normalize_problem
+from convcache._core.normal_form import normalize_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem
@@ -16,7 +16,7 @@ Identity = str | bytes | tuple[object, ...]
 class Measurement:
     """One run of one candidate, which is known by `name`, else `algorithm`, else `native`."""
 
-    algorithm: dnn.AlgorithmProto | None = None
+    algorithm: dnn.AlgorithmProto | None = field(default=None, hash=False)
     """An `AlgorithmProto`, from `convcache.v1.dnn_pb2` or from TensorFlow."""
     _: KW_ONLY
     name: str = ""
@@ -51,13 +51,15 @@ def measurement_to_proto(measurement: Measurement) -> pb.Measurement:
 
 def identity(candidate: pb.Measurement | pb.Candidate) -> Identity:
     """What makes two reports reports of the same candidate."""
-    if candidate.name:
-        return candidate.name
-    if candidate.HasField("algorithm"):
-        algorithm = candidate.algorithm
-        knobs = sorted(algorithm.tuning_knobs.items())
-        return (algorithm.algo_id, algorithm.math_type, algorithm.is_cudnn_frontend, *knobs)
-    return candidate.native
+    return candidate.name or algorithm_identity(candidate) or candidate.native
+
+
+def algorithm_identity(owner: pb.Measurement | pb.Candidate | pb.Selector) -> Identity | None:
+    if not owner.HasField("algorithm"):
+        return None
+    algorithm = owner.algorithm
+    knobs = sorted(algorithm.tuning_knobs.items())
+    return (algorithm.algo_id, algorithm.math_type, algorithm.is_cudnn_frontend, *knobs)
 
 
 def normalize_item(item: RecordItem) -> None:

@@ -7,7 +7,8 @@ from google.protobuf.message import Message
 
 from convcache._core import checks, geometry, limits, spelling
 from convcache._core.checks import InvalidInputError
-from convcache._core.fingerprint import fingerprint, normalize_problem
+from convcache._core.fingerprint import fingerprint
+from convcache._core.normal_form import normalize_problem
 from convcache._core.summary import describe_problem, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn

@@ -7,7 +7,10 @@ TOLERANCE = 1.03
 
 
 def rank(entry: pb.Entry, ranked_before: int) -> None:
-    """Sorts an entry's candidates, of which all but the first `ranked_before` are new."""
+    """Sorts an entry's candidates, of which all but the first `ranked_before` are new.
+
+    Pins and withholding play no part in the order, so lifting one restores the old answer.
+    """
     candidates = entry.candidates[:]
     for candidate in candidates:
         _tally(candidate)
@@ -18,17 +21,13 @@ def rank(entry: pb.Entry, ranked_before: int) -> None:
 
 
 def _tally(candidate: pb.Candidate) -> None:
-    """Derives a candidate's time, workspace and standing from its samples."""
-    times, sizes, good, failed = [], [], 0, 0
+    """Derives a candidate's time and workspace from its samples."""
+    times, sizes = [], []
     for sample in candidate.samples:
         if sample.HasField("workspace"):
             sizes.append(sample.workspace)
-        if sample.outcome == pb.OUTCOME_FAILED:
-            failed += 1
-        else:
-            good += 1
-            if sample.seconds:
-                times.append(sample.seconds)
+        if sample.seconds and sample.outcome == pb.OUTCOME_OK:
+            times.append(sample.seconds)
 
     # The low median is a time that was really measured, and of two the slower is the noisy one.
     candidate.seconds = sorted(times)[(len(times) - 1) // 2] if times else 0
@@ -36,9 +35,6 @@ def _tally(candidate: pb.Candidate) -> None:
         candidate.workspace = max(sizes)
     else:
         candidate.ClearField("workspace")
-    candidate.withheld = (
-        pb.WITHHELD_FAILING if failed and failed >= good else pb.WITHHELD_UNSPECIFIED
-    )
 
 
 def _order(times: list[float], ranked_before: int) -> list[int]:

@@ -1,5 +1,6 @@
 """How people spell the enums of dnn.proto."""
 
+import re
 from typing import Generic, TypeVar, cast
 
 from convcache._core import checks
@@ -12,7 +13,7 @@ INT32_MAX = 2**31 - 1
 
 
 class Spelling(Generic[E]):
-    """Names for one enum. A value that is newer than ours goes by its number."""
+    """Names for one enum. A value that is newer than ours goes by its number, as in "#42"."""
 
     def __init__(self, **values: E) -> None:
         self.names = list(values)
@@ -23,14 +24,14 @@ class Spelling(Generic[E]):
         if isinstance(given, str):
             if given.lower() in self._by_name:
                 return self._by_name[given.lower()]
-            if not given.isdecimal():
+            if not re.fullmatch("#[0-9]{1,10}", given):
                 choices = ", ".join(self.names)
                 raise InvalidInputError(f"{field} must be one of {choices}; got {given[:40]!r}")
-            given = int(given)
+            given = int(given[1:])
         return cast(E, checks.integer(field, given, most=INT32_MAX))
 
     def name(self, value: E) -> str:
-        return self._by_value.get(value) or str(value)
+        return self._by_value.get(value) or f"#{value}"
 
 
 KINDS = Spelling(

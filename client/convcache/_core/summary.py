@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from convcache._core.fingerprint import conv_scale
 from convcache._core.geometry import format_shape
+from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import (
     ACTIVATIONS,
     DTYPES,
@@ -98,6 +98,10 @@ def describe_candidate(candidate: pb.Candidate) -> str:
     if candidate.name or not candidate.HasField("algorithm"):
         return candidate.name or _UNNAMED
     return describe_algorithm(candidate.algorithm)
+
+
+def describe_selector(selector: pb.Selector) -> str:
+    return selector.name or describe_algorithm(selector.algorithm)
 
 
 def describe_algorithm(algorithm: dnn.AlgorithmProto) -> str:

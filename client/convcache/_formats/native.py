@@ -1,6 +1,7 @@
 """The native export: JSON Lines that hold every entry whole. docs/native-format.md specifies it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
@@ -10,6 +11,7 @@ from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import normalize_entry
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
+from convcache._core.withholding import as_block
 from convcache._formats.files import BadLine
 from convcache.v1 import cache_pb2 as pb
 
@@ -19,51 +21,59 @@ _HEADER = {"format": "convcache", "version": VERSION}
 _FOOTER = {"end": True}
 
 
-class NativeLine(NamedTuple):
+class EntryLine(NamedTuple):
     number: int
     environment: Environment
     entry: pb.Entry
 
 
-def write(file: IO[str], entries: Iterable[tuple[Environment, pb.Entry]]) -> int:
-    """Returns how many entries it wrote."""
+class BlockLine(NamedTuple):
+    number: int
+    environment: Environment
+    block: pb.Selector
+
+
+def write(file: IO[str], contents: Iterable[tuple[Environment, pb.Entry | pb.Selector]]) -> int:
+    """Writes entries and blocks, and returns how many entries."""
     count = 0
     _write_line(file, _HEADER)
-    for environment, entry in entries:
+    for environment, message in contents:
+        key = "entry" if isinstance(message, pb.Entry) else "block"
         # Each line names its environment, so that no damage can move an entry to another.
-        line = {"environment": environment_to_proto(environment), "entry": entry}
-        _write_line(file, {key: to_json(message) for key, message in line.items()})
-        count += 1
+        where = to_json(environment_to_proto(environment))
+        _write_line(file, {"environment": where, key: to_json(message)})
+        count += key == "entry"
     _write_line(file, _FOOTER)
     return count
 
 
-def is_header(line: str) -> bool:
+def is_native(line: str) -> bool:
+    """Whether a file that starts with this line is an export, or a part of one."""
     try:
-        return _parse_object(line).get("format") == _HEADER["format"]
+        fields = _parse_object(line)
     except InvalidInputError:
         return False
+    return fields.get("format") == _HEADER["format"] or "environment" in fields
 
 
-def read(lines: Iterable[tuple[int, str]]) -> Iterator[NativeLine | BadLine]:
-    """Raises at a header of a later version. Exports that were joined end to end read as one."""
-    number, ended = 0, True
+def read(lines: Iterable[tuple[int, str]]) -> Iterator[EntryLine | BlockLine | BadLine]:
+    """Raises unless it starts with a header that we know. Exports joined end to end read as one."""
+    lines = iter(lines)
+    number, first = next(lines, (0, ""))
+    _check_header(_parse_object(first) if is_native(first) else {})
+    ended = False
     for number, line in lines:
         try:
             fields = _parse_object(line)
             if "format" not in fields:
                 ended = fields == _FOOTER
                 if not ended:
-                    yield NativeLine(number, *_parse_entry(fields))
+                    yield _parse_content(number, fields)
                 continue
         except InvalidInputError as error:
             yield BadLine(number, str(error))
             continue
-        if fields.get("version") != VERSION:
-            raise InvalidInputError(
-                f"is an export of format version {str(fields.get('version'))[:20]}, and this"
-                f" release reads {VERSION}. Upgrade convcache"
-            )
+        _check_header(fields)
         if not ended:
             yield BadLine(number, "the export before this line was cut short")
         ended = False
@@ -80,9 +90,25 @@ def _write_line(file: IO[str], fields: object) -> None:
     file.write(json.dumps(fields, separators=(",", ":"), sort_keys=True) + "\n")
 
 
+def _check_header(fields: dict[str, Any]) -> None:
+    version = fields.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise InvalidInputError(
+            f"is an export of format version {version}, and this release reads {VERSION}."
+            " Upgrade convcache"
+        )
+    if (fields.get("format"), version) != (_HEADER["format"], VERSION):
+        raise InvalidInputError(f"a native export must start with the line {json.dumps(_HEADER)}")
+
+
 def _parse_object(line: str) -> dict[str, Any]:
     try:
         fields = json.loads(line)
+        # protobuf crashes on a lone surrogate, be it a bad byte or an escape.
+        if "\\ud" in line.lower() or not line.isascii():
+            json.dumps(fields, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise InvalidInputError("not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
         raise InvalidInputError(f"not JSON: {getattr(error, 'msg', error)}") from None
     if not isinstance(fields, dict):
@@ -90,15 +116,25 @@ def _parse_object(line: str) -> dict[str, Any]:
     return fields
 
 
-def _parse_entry(fields: dict[str, Any]) -> tuple[Environment, pb.Entry]:
-    if fields.keys() != {"environment", "entry"}:
-        raise InvalidInputError('a line must have the keys "environment" and "entry", and no other')
-    environment, entry = pb.Environment(), pb.Entry()
-    for key, message in (("environment", environment), ("entry", entry)):
-        try:
-            json_format.ParseDict(checks.instance(key, fields[key], dict), message)
-        except (json_format.ParseError, OverflowError) as error:
-            raise InvalidInputError(str(error).splitlines()[0][:300]) from None
+def _parse_content(number: int, fields: dict[str, Any]) -> EntryLine | BlockLine:
+    if fields.keys() not in ({"environment", "entry"}, {"environment", "block"}):
+        raise InvalidInputError('a line must have "environment", and either "entry" or "block"')
+    environment = environment_from_proto(_parse_message(fields, "environment", pb.Environment()))
+    if "block" in fields:
+        block = _parse_message(fields, "block", pb.Selector())
+        with checks.within("block"):
+            return BlockLine(number, environment, as_block(block))
+    entry = _parse_message(fields, "entry", pb.Entry())
     with checks.within("entry"):
         normalize_entry(entry)
-    return environment_from_proto(environment), entry
+    return EntryLine(number, environment, entry)
+
+
+def _parse_message(fields: dict[str, Any], key: str, message: checks.M) -> checks.M:
+    try:
+        return json_format.ParseDict(checks.instance(key, fields[key], dict), message)
+    except (json_format.ParseError, OverflowError) as error:
+        # Protobuf starts with a clause for each enclosing field, which buries the cause.
+        *parents, cause = re.split(r"Failed to parse (\w+) field: ", str(error).splitlines()[0])
+        path = ".".join([key, *filter(None, parents)])
+        raise InvalidInputError(f"{path}: {cause}"[:300]) from None

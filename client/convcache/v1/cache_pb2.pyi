@@ -60,6 +60,8 @@ class _WithheldEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     """It may be served."""
     WITHHELD_FAILING: _Withheld.ValueType  # 1
     """It has at least as many failure reports as good ones."""
+    WITHHELD_BLOCKED: _Withheld.ValueType  # 2
+    """A block of its environment matches it."""
 
 class Withheld(_Withheld, metaclass=_WithheldEnumTypeWrapper):
     """Why a candidate is not served."""
@@ -68,6 +70,8 @@ WITHHELD_UNSPECIFIED: Withheld.ValueType  # 0
 """It may be served."""
 WITHHELD_FAILING: Withheld.ValueType  # 1
 """It has at least as many failure reports as good ones."""
+WITHHELD_BLOCKED: Withheld.ValueType  # 2
+"""A block of its environment matches it."""
 global___Withheld = Withheld
 
 @typing.final
@@ -181,7 +185,8 @@ class Measurement(google.protobuf.message.Message):
     """One run of one candidate.
 
     It needs at least one of `name`, `algorithm` and `native`. The first of these that it has
-    identifies the candidate; an algorithm does so without its `workspace_size`.
+    identifies the candidate; an algorithm does so without its `workspace_size`. A failure with no
+    name also finds the one named candidate that has its algorithm.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -262,11 +267,14 @@ class Candidate(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     NATIVE_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     WORKSPACE_FIELD_NUMBER: builtins.int
     WITHHELD_FIELD_NUMBER: builtins.int
     name: builtins.str
     native: builtins.bytes
+    pinned: builtins.bool
+    """It is served before the others, unless it is withheld or does not fit. At most one in an entry."""
     seconds: builtins.float
     """The server derives the rest.
 
@@ -290,12 +298,13 @@ class Candidate(google.protobuf.message.Message):
         name: builtins.str = ...,
         native: builtins.bytes = ...,
         samples: collections.abc.Iterable[global___Sample] | None = ...,
+        pinned: builtins.bool = ...,
         seconds: builtins.float = ...,
         workspace: builtins.int | None = ...,
         withheld: global___Withheld.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "workspace", b"workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "name", b"name", "native", b"native", "samples", b"samples", "seconds", b"seconds", "withheld", b"withheld", "workspace", b"workspace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "name", b"name", "native", b"native", "pinned", b"pinned", "samples", b"samples", "seconds", b"seconds", "withheld", b"withheld", "workspace", b"workspace"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_workspace", b"_workspace"]) -> typing.Literal["workspace"] | None: ...
 
 global___Candidate = Candidate
@@ -334,6 +343,9 @@ class Entry(google.protobuf.message.Message):
     PROBLEM_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
     TUNED_UNDER_FIELD_NUMBER: builtins.int
+    TUNING_SECONDS_FIELD_NUMBER: builtins.int
+    tuning_seconds: builtins.float
+    """How long its latest tuning took. 0 means unknown."""
     @property
     def problem(self) -> global___Problem: ...
     @property
@@ -350,9 +362,10 @@ class Entry(google.protobuf.message.Message):
         problem: global___Problem | None = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         tuned_under: global___TuningLimits | None = ...,
+        tuning_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["problem", b"problem", "tuned_under", b"tuned_under"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "problem", b"problem", "tuned_under", b"tuned_under"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "problem", b"problem", "tuned_under", b"tuned_under", "tuning_seconds", b"tuning_seconds"]) -> None: ...
 
 global___Entry = Entry
 
@@ -366,10 +379,12 @@ class Answer(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     NATIVE_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
     name: builtins.str
     seconds: builtins.float
     """0 means untimed."""
     native: builtins.bytes
+    pinned: builtins.bool
     @property
     def config(self) -> convcache.v1.dnn_pb2.AlgorithmConfigProto:
         """`algorithm` is always set, with `algo_id` -1 if the candidate has no algorithm. Its
@@ -384,8 +399,52 @@ class Answer(google.protobuf.message.Message):
         name: builtins.str = ...,
         seconds: builtins.float = ...,
         native: builtins.bytes = ...,
+        pinned: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["config", b"config"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "name", b"name", "native", b"native", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "name", b"name", "native", b"native", "pinned", b"pinned", "seconds", b"seconds"]) -> None: ...
 
 global___Answer = Answer
+
+@typing.final
+class Selector(google.protobuf.message.Message):
+    """Says which algorithm to pin or block."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ALGORITHM_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def algorithm(self) -> convcache.v1.dnn_pb2.AlgorithmProto: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        algorithm: convcache.v1.dnn_pb2.AlgorithmProto | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "name", b"name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "name", b"name"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["by", b"by"]) -> typing.Literal["name", "algorithm"] | None: ...
+
+global___Selector = Selector
+
+@typing.final
+class Blocks(google.protobuf.message.Message):
+    """The algorithms that an environment withholds. At most 1,024."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SELECTORS_FIELD_NUMBER: builtins.int
+    @property
+    def selectors(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Selector]:
+        """Each matches by name, or by `algo_id` together with any knobs that it gives."""
+
+    def __init__(
+        self,
+        *,
+        selectors: collections.abc.Iterable[global___Selector] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["selectors", b"selectors"]) -> None: ...
+
+global___Blocks = Blocks

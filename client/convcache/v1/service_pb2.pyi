@@ -47,6 +47,31 @@ MISS_NOTHING_FITS: Miss.ValueType  # 3
 MISS_ALL_WITHHELD: Miss.ValueType  # 4
 global___Miss = Miss
 
+class _Lease:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _LeaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Lease.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    LEASE_UNSPECIFIED: _Lease.ValueType  # 0
+    """The problem does not want tuning, so its result is final."""
+    LEASE_GRANTED: _Lease.ValueType  # 1
+    LEASE_TAKEN: _Lease.ValueType  # 2
+    """Another holder is tuning it."""
+    LEASE_AVAILABLE: _Lease.ValueType  # 3
+    """It was free, but `max_leases` were granted before it."""
+
+class Lease(_Lease, metaclass=_LeaseEnumTypeWrapper): ...
+
+LEASE_UNSPECIFIED: Lease.ValueType  # 0
+"""The problem does not want tuning, so its result is final."""
+LEASE_GRANTED: Lease.ValueType  # 1
+LEASE_TAKEN: Lease.ValueType  # 2
+"""Another holder is tuning it."""
+LEASE_AVAILABLE: Lease.ValueType  # 3
+"""It was free, but `max_leases` were granted before it."""
+global___Lease = Lease
+
 @typing.final
 class Status(google.protobuf.message.Message):
     """Why an item was refused."""
@@ -56,7 +81,7 @@ class Status(google.protobuf.message.Message):
     CODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     code: builtins.int
-    """A gRPC status code: 3 is INVALID_ARGUMENT, 8 is RESOURCE_EXHAUSTED."""
+    """A gRPC status code: 3 is INVALID_ARGUMENT, 11 is OUT_OF_RANGE."""
     message: builtins.str
     """Names the field at fault."""
     def __init__(
@@ -138,11 +163,14 @@ class LookupResult(google.protobuf.message.Message):
     MISS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     WANTS_TUNING_FIELD_NUMBER: builtins.int
+    TUNING_SECONDS_FIELD_NUMBER: builtins.int
     miss: global___Miss.ValueType
     wants_tuning: builtins.bool
     """Whether tuning under this limit is worth it. It can be true beside an answer that was found
     under a much narrower limit, and false beside a miss that tuning has failed to mend.
     """
+    tuning_seconds: builtins.float
+    """How long the entry's latest tuning took, which is what a hit saves. 0 means unknown."""
     @property
     def answer(self) -> convcache.v1.cache_pb2.Answer: ...
     @property
@@ -154,9 +182,10 @@ class LookupResult(google.protobuf.message.Message):
         miss: global___Miss.ValueType = ...,
         error: global___Status | None = ...,
         wants_tuning: builtins.bool = ...,
+        tuning_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["answer", b"answer", "error", b"error", "miss", b"miss", "result", b"result"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer", b"answer", "error", b"error", "miss", b"miss", "result", b"result", "wants_tuning", b"wants_tuning"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer", b"answer", "error", b"error", "miss", b"miss", "result", b"result", "tuning_seconds", b"tuning_seconds", "wants_tuning", b"wants_tuning"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["answer", "miss", "error"] | None: ...
 
 global___LookupResult = LookupResult
@@ -173,7 +202,8 @@ class RecordRequest(google.protobuf.message.Message):
     namespace: builtins.str
     source: builtins.str
     """Who measured: a host name, say. Each source has one vote on a candidate's time. Empty means
-    the caller's IP address.
+    the caller's IP address. Sources that start with "sha256:" are files, and those that give the
+    very same measurement count as one.
     """
     max_workspace: builtins.int
     """The limit that the problems were tuned under. Unset means no limit."""
@@ -198,7 +228,9 @@ global___RecordRequest = RecordRequest
 
 @typing.final
 class RecordItem(google.protobuf.message.Message):
-    """Give `measurements` or `config`. With neither, it says that tuning found nothing."""
+    """Give `measurements` or `config`. With neither, it says that tuning found nothing. In a Record
+    with no limit, an item that holds only failures is a report, and does not count as a tuning.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -267,6 +299,611 @@ class WriteResult(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["changed", b"changed", "error", b"error"]) -> None: ...
 
 global___WriteResult = WriteResult
+
+@typing.final
+class AcquireLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOOKUP_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    MAX_LEASES_FIELD_NUMBER: builtins.int
+    holder: builtins.str
+    """Required. Made up by the caller, unique to it, and the same in all its calls."""
+    max_leases: builtins.int
+    """The most to grant, counting those that the holder has on these problems already."""
+    @property
+    def lookup(self) -> global___LookupRequest: ...
+    def __init__(
+        self,
+        *,
+        lookup: global___LookupRequest | None = ...,
+        holder: builtins.str = ...,
+        max_leases: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lookup", b"lookup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["holder", b"holder", "lookup", b"lookup", "max_leases", b"max_leases"]) -> None: ...
+
+global___AcquireLeasesRequest = AcquireLeasesRequest
+
+@typing.final
+class AcquireLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    lease_seconds: builtins.float
+    """How long a grant or a renewal lasts. Renew after a third of that."""
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeaseResult]:
+        """As in LookupResponse, they may cover only the first items."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___LeaseResult] | None = ...,
+        lease_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["lease_seconds", b"lease_seconds", "results", b"results"]) -> None: ...
+
+global___AcquireLeasesResponse = AcquireLeasesResponse
+
+@typing.final
+class LeaseResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOOKUP_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    lease: global___Lease.ValueType
+    @property
+    def lookup(self) -> global___LookupResult: ...
+    def __init__(
+        self,
+        *,
+        lookup: global___LookupResult | None = ...,
+        lease: global___Lease.ValueType = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lookup", b"lookup"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["lease", b"lease", "lookup", b"lookup"]) -> None: ...
+
+global___LeaseResult = LeaseResult
+
+@typing.final
+class RenewLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    holder: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        holder: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "holder", b"holder", "namespace", b"namespace"]) -> None: ...
+
+global___RenewLeasesRequest = RenewLeasesRequest
+
+@typing.final
+class RenewLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___RenewLeasesResponse = RenewLeasesResponse
+
+@typing.final
+class ReleaseLeasesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    holder: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        holder: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "holder", b"holder", "namespace", b"namespace"]) -> None: ...
+
+global___ReleaseLeasesRequest = ReleaseLeasesRequest
+
+@typing.final
+class ReleaseLeasesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReleaseLeasesResponse = ReleaseLeasesResponse
+
+@typing.final
+class RecordTuningRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MAX_WORKSPACE_FIELD_NUMBER: builtins.int
+    ITEM_FIELD_NUMBER: builtins.int
+    TUNING_SECONDS_FIELD_NUMBER: builtins.int
+    HOLDER_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    source: builtins.str
+    """As in RecordRequest."""
+    max_workspace: builtins.int
+    tuning_seconds: builtins.float
+    """How long the tuning took. At most 10^9."""
+    holder: builtins.str
+    """Empty if it was done with no lease. If this holder has lost its lease and the entry no longer
+    wants tuning, the item is dropped: other workers already run what is served.
+    """
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def item(self) -> global___RecordItem: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        source: builtins.str = ...,
+        max_workspace: builtins.int | None = ...,
+        item: global___RecordItem | None = ...,
+        tuning_seconds: builtins.float = ...,
+        holder: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "item", b"item", "max_workspace", b"max_workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "holder", b"holder", "item", b"item", "max_workspace", b"max_workspace", "namespace", b"namespace", "source", b"source", "tuning_seconds", b"tuning_seconds"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_workspace", b"_max_workspace"]) -> typing.Literal["max_workspace"] | None: ...
+
+global___RecordTuningRequest = RecordTuningRequest
+
+@typing.final
+class RecordTuningResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> global___LookupResult:
+        """Under the request's limit."""
+
+    def __init__(
+        self,
+        *,
+        result: global___LookupResult | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___RecordTuningResponse = RecordTuningResponse
+
+@typing.final
+class PinRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    SELECTOR_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def problem(self) -> convcache.v1.cache_pb2.Problem: ...
+    @property
+    def selector(self) -> convcache.v1.cache_pb2.Selector:
+        """An algorithm matches a candidate that has the same one, whatever their workspaces."""
+
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problem: convcache.v1.cache_pb2.Problem | None = ...,
+        selector: convcache.v1.cache_pb2.Selector | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "problem", b"problem", "selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "problem", b"problem", "selector", b"selector"]) -> None: ...
+
+global___PinRequest = PinRequest
+
+@typing.final
+class PinResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULT_FIELD_NUMBER: builtins.int
+    @property
+    def result(self) -> global___LookupResult:
+        """Under no limit. A pin does not override withholding, so it may serve another candidate."""
+
+    def __init__(
+        self,
+        *,
+        result: global___LookupResult | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["result", b"result"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["result", b"result"]) -> None: ...
+
+global___PinResponse = PinResponse
+
+@typing.final
+class UnpinRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def problem(self) -> convcache.v1.cache_pb2.Problem: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problem: convcache.v1.cache_pb2.Problem | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "problem", b"problem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "problem", b"problem"]) -> None: ...
+
+global___UnpinRequest = UnpinRequest
+
+@typing.final
+class UnpinResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAS_PINNED_FIELD_NUMBER: builtins.int
+    was_pinned: builtins.bool
+    def __init__(
+        self,
+        *,
+        was_pinned: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["was_pinned", b"was_pinned"]) -> None: ...
+
+global___UnpinResponse = UnpinResponse
+
+@typing.final
+class BlockRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    SELECTOR_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def selector(self) -> convcache.v1.cache_pb2.Selector: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        selector: convcache.v1.cache_pb2.Selector | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "selector", b"selector"]) -> None: ...
+
+global___BlockRequest = BlockRequest
+
+@typing.final
+class BlockResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MATCHING_ENTRIES_FIELD_NUMBER: builtins.int
+    ENTRIES_WITH_NO_ALTERNATIVE_FIELD_NUMBER: builtins.int
+    matching_entries: builtins.int
+    """The entries that have a matching candidate."""
+    entries_with_no_alternative: builtins.int
+    """Those of them that now serve nothing."""
+    def __init__(
+        self,
+        *,
+        matching_entries: builtins.int = ...,
+        entries_with_no_alternative: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries_with_no_alternative", b"entries_with_no_alternative", "matching_entries", b"matching_entries"]) -> None: ...
+
+global___BlockResponse = BlockResponse
+
+@typing.final
+class UnblockRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    SELECTOR_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def selector(self) -> convcache.v1.cache_pb2.Selector: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        selector: convcache.v1.cache_pb2.Selector | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "selector", b"selector"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "selector", b"selector"]) -> None: ...
+
+global___UnblockRequest = UnblockRequest
+
+@typing.final
+class UnblockResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WAS_BLOCKED_FIELD_NUMBER: builtins.int
+    was_blocked: builtins.bool
+    def __init__(
+        self,
+        *,
+        was_blocked: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["was_blocked", b"was_blocked"]) -> None: ...
+
+global___UnblockResponse = UnblockResponse
+
+@typing.final
+class ListBlocksRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace"]) -> None: ...
+
+global___ListBlocksRequest = ListBlocksRequest
+
+@typing.final
+class ListBlocksResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: builtins.int
+    @property
+    def blocks(self) -> convcache.v1.cache_pb2.Blocks: ...
+    def __init__(
+        self,
+        *,
+        blocks: convcache.v1.cache_pb2.Blocks | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["blocks", b"blocks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks"]) -> None: ...
+
+global___ListBlocksResponse = ListBlocksResponse
+
+@typing.final
+class ForgetRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    EVERYTHING_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    everything: builtins.bool
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Problem]:
+        """Give one of these two."""
+
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problems: collections.abc.Iterable[convcache.v1.cache_pb2.Problem] | None = ...,
+        everything: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "everything", b"everything", "namespace", b"namespace", "problems", b"problems"]) -> None: ...
+
+global___ForgetRequest = ForgetRequest
+
+@typing.final
+class ForgetResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    entries: builtins.int
+    def __init__(
+        self,
+        *,
+        entries: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___ForgetResponse = ForgetResponse
+
+@typing.final
+class PruneRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    UNUSED_SECONDS_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    unused_seconds: builtins.float
+    """Above 0. Other servers' look-ups of the last few seconds are not yet known."""
+    dry_run: builtins.bool
+    """Only count."""
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        unused_seconds: builtins.float = ...,
+        dry_run: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "environment", b"environment", "namespace", b"namespace", "unused_seconds", b"unused_seconds"]) -> None: ...
+
+global___PruneRequest = PruneRequest
+
+@typing.final
+class PruneResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    entries: builtins.int
+    def __init__(
+        self,
+        *,
+        entries: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___PruneResponse = PruneResponse
+
+@typing.final
+class FreezeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    name: builtins.str
+    """Required. The new namespace."""
+    request_id: builtins.str
+    """Made up by the caller. With it, a retry succeeds though the new namespace then exists."""
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        name: builtins.str = ...,
+        request_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "namespace", b"namespace", "request_id", b"request_id"]) -> None: ...
+
+global___FreezeRequest = FreezeRequest
+
+@typing.final
+class FreezeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    entries: builtins.int
+    def __init__(
+        self,
+        *,
+        entries: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___FreezeResponse = FreezeResponse
+
+@typing.final
+class DeleteNamespaceRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    """Required here: empty does not mean "default"."""
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["namespace", b"namespace"]) -> None: ...
+
+global___DeleteNamespaceRequest = DeleteNamespaceRequest
+
+@typing.final
+class DeleteNamespaceResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    entries: builtins.int
+    def __init__(
+        self,
+        *,
+        entries: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
+global___DeleteNamespaceResponse = DeleteNamespaceResponse
+
+@typing.final
+class ListNamespacesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListNamespacesRequest = ListNamespacesRequest
+
+@typing.final
+class ListNamespacesResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACES_FIELD_NUMBER: builtins.int
+    @property
+    def namespaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamespaceInfo]: ...
+    def __init__(
+        self,
+        *,
+        namespaces: collections.abc.Iterable[global___NamespaceInfo] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["namespaces", b"namespaces"]) -> None: ...
+
+global___ListNamespacesResponse = ListNamespacesResponse
+
+@typing.final
+class NamespaceInfo(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
+    ENTRIES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    frozen: builtins.bool
+    entries: builtins.int
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        frozen: builtins.bool = ...,
+        entries: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "frozen", b"frozen", "name", b"name"]) -> None: ...
+
+global___NamespaceInfo = NamespaceInfo
 
 @typing.final
 class MergeEntriesRequest(google.protobuf.message.Message):
@@ -443,7 +1080,8 @@ global___GetStatsRequest = GetStatsRequest
 @typing.final
 class GetStatsResponse(google.protobuf.message.Message):
     """Look-ups are counted by item. Each server saves its counts every few seconds, so those of
-    other servers lag by that much.
+    other servers lag by that much. AcquireLeases counts a final result as Lookup does, and a grant
+    as a miss.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -472,9 +1110,12 @@ class EnvironmentStats(google.protobuf.message.Message):
     ENTRIES_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
     MISSES_FIELD_NUMBER: builtins.int
+    SECONDS_SAVED_FIELD_NUMBER: builtins.int
     entries: builtins.int
     hits: builtins.int
     misses: builtins.int
+    seconds_saved: builtins.float
+    """The sum of `tuning_seconds` over the hits."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     def __init__(
@@ -484,8 +1125,9 @@ class EnvironmentStats(google.protobuf.message.Message):
         entries: builtins.int = ...,
         hits: builtins.int = ...,
         misses: builtins.int = ...,
+        seconds_saved: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "environment", b"environment", "hits", b"hits", "misses", b"misses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "environment", b"environment", "hits", b"hits", "misses", b"misses", "seconds_saved", b"seconds_saved"]) -> None: ...
 
 global___EnvironmentStats = EnvironmentStats

@@ -11,15 +11,17 @@ class ConvCacheServiceStub(object):
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-    INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
+    INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
     message names the field
-    RESOURCE_EXHAUSTED  the request is too large
-    UNAVAILABLE         the server is stopping, or cannot use its database; try again
-    INTERNAL            a bug; the details are in the server's log alone
+    FAILED_PRECONDITION  it would write to a frozen namespace
+    RESOURCE_EXHAUSTED   the request is too large
+    UNAVAILABLE          the server is stopping, or cannot use its database; try again
+    INTERNAL             a bug; the details are in the server's log alone
     """
 
     def __init__(self, channel):
@@ -37,6 +39,76 @@ class ConvCacheServiceStub(object):
                 '/convcache.v1.ConvCacheService/Record',
                 request_serializer=convcache_dot_v1_dot_service__pb2.RecordRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.RecordResponse.FromString,
+                )
+        self.AcquireLeases = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/AcquireLeases',
+                request_serializer=convcache_dot_v1_dot_service__pb2.AcquireLeasesRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.AcquireLeasesResponse.FromString,
+                )
+        self.RenewLeases = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/RenewLeases',
+                request_serializer=convcache_dot_v1_dot_service__pb2.RenewLeasesRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.RenewLeasesResponse.FromString,
+                )
+        self.ReleaseLeases = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ReleaseLeases',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ReleaseLeasesRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ReleaseLeasesResponse.FromString,
+                )
+        self.RecordTuning = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/RecordTuning',
+                request_serializer=convcache_dot_v1_dot_service__pb2.RecordTuningRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.RecordTuningResponse.FromString,
+                )
+        self.Pin = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Pin',
+                request_serializer=convcache_dot_v1_dot_service__pb2.PinRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.PinResponse.FromString,
+                )
+        self.Unpin = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Unpin',
+                request_serializer=convcache_dot_v1_dot_service__pb2.UnpinRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.UnpinResponse.FromString,
+                )
+        self.Block = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Block',
+                request_serializer=convcache_dot_v1_dot_service__pb2.BlockRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.BlockResponse.FromString,
+                )
+        self.Unblock = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Unblock',
+                request_serializer=convcache_dot_v1_dot_service__pb2.UnblockRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.UnblockResponse.FromString,
+                )
+        self.ListBlocks = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ListBlocks',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ListBlocksRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ListBlocksResponse.FromString,
+                )
+        self.Forget = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Forget',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ForgetRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ForgetResponse.FromString,
+                )
+        self.Prune = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Prune',
+                request_serializer=convcache_dot_v1_dot_service__pb2.PruneRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.PruneResponse.FromString,
+                )
+        self.Freeze = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Freeze',
+                request_serializer=convcache_dot_v1_dot_service__pb2.FreezeRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.FreezeResponse.FromString,
+                )
+        self.DeleteNamespace = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/DeleteNamespace',
+                request_serializer=convcache_dot_v1_dot_service__pb2.DeleteNamespaceRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.DeleteNamespaceResponse.FromString,
+                )
+        self.ListNamespaces = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ListNamespaces',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ListNamespacesRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ListNamespacesResponse.FromString,
                 )
         self.MergeEntries = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/MergeEntries',
@@ -66,15 +138,17 @@ class ConvCacheServiceServicer(object):
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-    INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
+    INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
     message names the field
-    RESOURCE_EXHAUSTED  the request is too large
-    UNAVAILABLE         the server is stopping, or cannot use its database; try again
-    INTERNAL            a bug; the details are in the server's log alone
+    FAILED_PRECONDITION  it would write to a frozen namespace
+    RESOURCE_EXHAUSTED   the request is too large
+    UNAVAILABLE          the server is stopping, or cannot use its database; try again
+    INTERNAL             a bug; the details are in the server's log alone
     """
 
     def Lookup(self, request, context):
@@ -90,7 +164,118 @@ class ConvCacheServiceServicer(object):
     def Record(self, request, context):
         """Adds tuning results. Items are applied in order, and committed together.
 
-        Item status: INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if the entry would pass its limits.
+        Item status: INVALID_ARGUMENT, or OUT_OF_RANGE if the entry would pass its limits.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AcquireLeases(self, request, context):
+        """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
+        need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
+        again for the rest. It writes, and so is refused in a frozen namespace, only if something
+        wants tuning.
+
+        Item status and errors: as for Lookup.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewLeases(self, request, context):
+        """Extends a holder's leases, but none beyond the server's limit from its grant.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseLeases(self, request, context):
+        """Gives up all of a holder's leases, so that others need not wait for them to run out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RecordTuning(self, request, context):
+        """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+
+        The call fails with what would be the item's status in Record.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Pin(self, request, context):
+        """Puts a candidate first in its entry, in place of any earlier pin.
+
+        The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
+        selector is not an algorithm with its `workspace_size`, which is then added.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unpin(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Block(self, request, context):
+        """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
+        next read every entry of the environment, and other writers wait meanwhile.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unblock(self, request, context):
+        """Removes a block, which must be given as it was made.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBlocks(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Forget(self, request, context):
+        """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+
+        An invalid problem fails the call, and nothing is deleted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Prune(self, request, context):
+        """As Forget, for the entries that have no pin and were neither looked up nor changed of late.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Freeze(self, request, context):
+        """Copies a namespace, as it is at one instant, into a new one that never changes.
+
+        The call fails with INVALID_ARGUMENT if the namespace is empty, or if the new one exists.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteNamespace(self, request, context):
+        """Deletes a namespace with all that it holds, even a frozen one.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListNamespaces(self, request, context):
+        """Gives the namespaces that hold an environment, sorted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -98,7 +283,7 @@ class ConvCacheServiceServicer(object):
 
     def MergeEntries(self, request, context):
         """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-        exists, the more recent sample of each source is kept.
+        exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
 
         Item status: as for Record.
         """
@@ -141,6 +326,76 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     request_deserializer=convcache_dot_v1_dot_service__pb2.RecordRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.RecordResponse.SerializeToString,
             ),
+            'AcquireLeases': grpc.unary_unary_rpc_method_handler(
+                    servicer.AcquireLeases,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.AcquireLeasesRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.AcquireLeasesResponse.SerializeToString,
+            ),
+            'RenewLeases': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewLeases,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.RenewLeasesRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.RenewLeasesResponse.SerializeToString,
+            ),
+            'ReleaseLeases': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseLeases,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ReleaseLeasesRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ReleaseLeasesResponse.SerializeToString,
+            ),
+            'RecordTuning': grpc.unary_unary_rpc_method_handler(
+                    servicer.RecordTuning,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.RecordTuningRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.RecordTuningResponse.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.PinRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.PinResponse.SerializeToString,
+            ),
+            'Unpin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unpin,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.UnpinRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.UnpinResponse.SerializeToString,
+            ),
+            'Block': grpc.unary_unary_rpc_method_handler(
+                    servicer.Block,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.BlockRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.BlockResponse.SerializeToString,
+            ),
+            'Unblock': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unblock,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.UnblockRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.UnblockResponse.SerializeToString,
+            ),
+            'ListBlocks': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBlocks,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ListBlocksRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ListBlocksResponse.SerializeToString,
+            ),
+            'Forget': grpc.unary_unary_rpc_method_handler(
+                    servicer.Forget,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ForgetRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ForgetResponse.SerializeToString,
+            ),
+            'Prune': grpc.unary_unary_rpc_method_handler(
+                    servicer.Prune,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.PruneRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.PruneResponse.SerializeToString,
+            ),
+            'Freeze': grpc.unary_unary_rpc_method_handler(
+                    servicer.Freeze,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.FreezeRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.FreezeResponse.SerializeToString,
+            ),
+            'DeleteNamespace': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteNamespace,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.DeleteNamespaceRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.DeleteNamespaceResponse.SerializeToString,
+            ),
+            'ListNamespaces': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListNamespaces,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ListNamespacesRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ListNamespacesResponse.SerializeToString,
+            ),
             'MergeEntries': grpc.unary_unary_rpc_method_handler(
                     servicer.MergeEntries,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.MergeEntriesRequest.FromString,
@@ -174,15 +429,17 @@ class ConvCacheService(object):
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-    INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
+    INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
     message names the field
-    RESOURCE_EXHAUSTED  the request is too large
-    UNAVAILABLE         the server is stopping, or cannot use its database; try again
-    INTERNAL            a bug; the details are in the server's log alone
+    FAILED_PRECONDITION  it would write to a frozen namespace
+    RESOURCE_EXHAUSTED   the request is too large
+    UNAVAILABLE          the server is stopping, or cannot use its database; try again
+    INTERNAL             a bug; the details are in the server's log alone
     """
 
     @staticmethod
@@ -216,6 +473,244 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Record',
             convcache_dot_v1_dot_service__pb2.RecordRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.RecordResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def AcquireLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/AcquireLeases',
+            convcache_dot_v1_dot_service__pb2.AcquireLeasesRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.AcquireLeasesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RenewLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/RenewLeases',
+            convcache_dot_v1_dot_service__pb2.RenewLeasesRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.RenewLeasesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReleaseLeases(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ReleaseLeases',
+            convcache_dot_v1_dot_service__pb2.ReleaseLeasesRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ReleaseLeasesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def RecordTuning(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/RecordTuning',
+            convcache_dot_v1_dot_service__pb2.RecordTuningRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.RecordTuningResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Pin',
+            convcache_dot_v1_dot_service__pb2.PinRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.PinResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Unpin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Unpin',
+            convcache_dot_v1_dot_service__pb2.UnpinRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.UnpinResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Block(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Block',
+            convcache_dot_v1_dot_service__pb2.BlockRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.BlockResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Unblock(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Unblock',
+            convcache_dot_v1_dot_service__pb2.UnblockRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.UnblockResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListBlocks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListBlocks',
+            convcache_dot_v1_dot_service__pb2.ListBlocksRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ListBlocksResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Forget(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Forget',
+            convcache_dot_v1_dot_service__pb2.ForgetRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ForgetResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Prune(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Prune',
+            convcache_dot_v1_dot_service__pb2.PruneRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.PruneResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Freeze(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Freeze',
+            convcache_dot_v1_dot_service__pb2.FreezeRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.FreezeResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DeleteNamespace(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/DeleteNamespace',
+            convcache_dot_v1_dot_service__pb2.DeleteNamespaceRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.DeleteNamespaceResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListNamespaces(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListNamespaces',
+            convcache_dot_v1_dot_service__pb2.ListNamespacesRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ListNamespacesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -23,15 +23,17 @@ class ConvCacheServiceStub:
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-      INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
-                          message names the field
-      RESOURCE_EXHAUSTED  the request is too large
-      UNAVAILABLE         the server is stopping, or cannot use its database; try again
-      INTERNAL            a bug; the details are in the server's log alone
+      INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
+                           message names the field
+      FAILED_PRECONDITION  it would write to a frozen namespace
+      RESOURCE_EXHAUSTED   the request is too large
+      UNAVAILABLE          the server is stopping, or cannot use its database; try again
+      INTERNAL             a bug; the details are in the server's log alone
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -51,15 +53,118 @@ class ConvCacheServiceStub:
     ]
     """Adds tuning results. Items are applied in order, and committed together.
 
-    Item status: INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if the entry would pass its limits.
+    Item status: INVALID_ARGUMENT, or OUT_OF_RANGE if the entry would pass its limits.
     """
+
+    AcquireLeases: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.AcquireLeasesRequest,
+        convcache.v1.service_pb2.AcquireLeasesResponse,
+    ]
+    """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
+    need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
+    again for the rest. It writes, and so is refused in a frozen namespace, only if something
+    wants tuning.
+
+    Item status and errors: as for Lookup.
+    """
+
+    RenewLeases: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.RenewLeasesRequest,
+        convcache.v1.service_pb2.RenewLeasesResponse,
+    ]
+    """Extends a holder's leases, but none beyond the server's limit from its grant."""
+
+    ReleaseLeases: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ReleaseLeasesRequest,
+        convcache.v1.service_pb2.ReleaseLeasesResponse,
+    ]
+    """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+
+    RecordTuning: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.RecordTuningRequest,
+        convcache.v1.service_pb2.RecordTuningResponse,
+    ]
+    """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+
+    The call fails with what would be the item's status in Record.
+    """
+
+    Pin: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.PinRequest,
+        convcache.v1.service_pb2.PinResponse,
+    ]
+    """Puts a candidate first in its entry, in place of any earlier pin.
+
+    The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
+    selector is not an algorithm with its `workspace_size`, which is then added.
+    """
+
+    Unpin: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.UnpinRequest,
+        convcache.v1.service_pb2.UnpinResponse,
+    ]
+
+    Block: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.BlockRequest,
+        convcache.v1.service_pb2.BlockResponse,
+    ]
+    """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
+    next read every entry of the environment, and other writers wait meanwhile.
+    """
+
+    Unblock: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.UnblockRequest,
+        convcache.v1.service_pb2.UnblockResponse,
+    ]
+    """Removes a block, which must be given as it was made."""
+
+    ListBlocks: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListBlocksRequest,
+        convcache.v1.service_pb2.ListBlocksResponse,
+    ]
+
+    Forget: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ForgetRequest,
+        convcache.v1.service_pb2.ForgetResponse,
+    ]
+    """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+
+    An invalid problem fails the call, and nothing is deleted.
+    """
+
+    Prune: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.PruneRequest,
+        convcache.v1.service_pb2.PruneResponse,
+    ]
+    """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+
+    Freeze: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.FreezeRequest,
+        convcache.v1.service_pb2.FreezeResponse,
+    ]
+    """Copies a namespace, as it is at one instant, into a new one that never changes.
+
+    The call fails with INVALID_ARGUMENT if the namespace is empty, or if the new one exists.
+    """
+
+    DeleteNamespace: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.DeleteNamespaceRequest,
+        convcache.v1.service_pb2.DeleteNamespaceResponse,
+    ]
+    """Deletes a namespace with all that it holds, even a frozen one."""
+
+    ListNamespaces: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListNamespacesRequest,
+        convcache.v1.service_pb2.ListNamespacesResponse,
+    ]
+    """Gives the namespaces that hold an environment, sorted."""
 
     MergeEntries: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.MergeEntriesRequest,
         convcache.v1.service_pb2.MergeEntriesResponse,
     ]
     """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-    exists, the more recent sample of each source is kept.
+    exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
 
     Item status: as for Record.
     """
@@ -90,15 +195,17 @@ class ConvCacheServiceAsyncStub:
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-      INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
-                          message names the field
-      RESOURCE_EXHAUSTED  the request is too large
-      UNAVAILABLE         the server is stopping, or cannot use its database; try again
-      INTERNAL            a bug; the details are in the server's log alone
+      INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
+                           message names the field
+      FAILED_PRECONDITION  it would write to a frozen namespace
+      RESOURCE_EXHAUSTED   the request is too large
+      UNAVAILABLE          the server is stopping, or cannot use its database; try again
+      INTERNAL             a bug; the details are in the server's log alone
     """
 
     Lookup: grpc.aio.UnaryUnaryMultiCallable[
@@ -117,15 +224,118 @@ class ConvCacheServiceAsyncStub:
     ]
     """Adds tuning results. Items are applied in order, and committed together.
 
-    Item status: INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if the entry would pass its limits.
+    Item status: INVALID_ARGUMENT, or OUT_OF_RANGE if the entry would pass its limits.
     """
+
+    AcquireLeases: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.AcquireLeasesRequest,
+        convcache.v1.service_pb2.AcquireLeasesResponse,
+    ]
+    """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
+    need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
+    again for the rest. It writes, and so is refused in a frozen namespace, only if something
+    wants tuning.
+
+    Item status and errors: as for Lookup.
+    """
+
+    RenewLeases: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.RenewLeasesRequest,
+        convcache.v1.service_pb2.RenewLeasesResponse,
+    ]
+    """Extends a holder's leases, but none beyond the server's limit from its grant."""
+
+    ReleaseLeases: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ReleaseLeasesRequest,
+        convcache.v1.service_pb2.ReleaseLeasesResponse,
+    ]
+    """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+
+    RecordTuning: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.RecordTuningRequest,
+        convcache.v1.service_pb2.RecordTuningResponse,
+    ]
+    """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+
+    The call fails with what would be the item's status in Record.
+    """
+
+    Pin: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.PinRequest,
+        convcache.v1.service_pb2.PinResponse,
+    ]
+    """Puts a candidate first in its entry, in place of any earlier pin.
+
+    The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
+    selector is not an algorithm with its `workspace_size`, which is then added.
+    """
+
+    Unpin: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.UnpinRequest,
+        convcache.v1.service_pb2.UnpinResponse,
+    ]
+
+    Block: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.BlockRequest,
+        convcache.v1.service_pb2.BlockResponse,
+    ]
+    """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
+    next read every entry of the environment, and other writers wait meanwhile.
+    """
+
+    Unblock: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.UnblockRequest,
+        convcache.v1.service_pb2.UnblockResponse,
+    ]
+    """Removes a block, which must be given as it was made."""
+
+    ListBlocks: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListBlocksRequest,
+        convcache.v1.service_pb2.ListBlocksResponse,
+    ]
+
+    Forget: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ForgetRequest,
+        convcache.v1.service_pb2.ForgetResponse,
+    ]
+    """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+
+    An invalid problem fails the call, and nothing is deleted.
+    """
+
+    Prune: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.PruneRequest,
+        convcache.v1.service_pb2.PruneResponse,
+    ]
+    """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+
+    Freeze: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.FreezeRequest,
+        convcache.v1.service_pb2.FreezeResponse,
+    ]
+    """Copies a namespace, as it is at one instant, into a new one that never changes.
+
+    The call fails with INVALID_ARGUMENT if the namespace is empty, or if the new one exists.
+    """
+
+    DeleteNamespace: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.DeleteNamespaceRequest,
+        convcache.v1.service_pb2.DeleteNamespaceResponse,
+    ]
+    """Deletes a namespace with all that it holds, even a frozen one."""
+
+    ListNamespaces: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListNamespacesRequest,
+        convcache.v1.service_pb2.ListNamespacesResponse,
+    ]
+    """Gives the namespaces that hold an environment, sorted."""
 
     MergeEntries: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.MergeEntriesRequest,
         convcache.v1.service_pb2.MergeEntriesResponse,
     ]
     """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-    exists, the more recent sample of each source is kept.
+    exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
 
     Item status: as for Record.
     """
@@ -156,15 +366,17 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     An empty `namespace` means "default". A namespace and an environment come to exist with their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
-    A request holds at most 16 MiB and 10,000 items. Replies stay under gRPC's default 4 MiB.
+    A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
+    under gRPC's default 4 MiB.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
-      INVALID_ARGUMENT    a field outside the items is wrong, or there are too many items; the
-                          message names the field
-      RESOURCE_EXHAUSTED  the request is too large
-      UNAVAILABLE         the server is stopping, or cannot use its database; try again
-      INTERNAL            a bug; the details are in the server's log alone
+      INVALID_ARGUMENT     a field outside the items is wrong, or there are too many items; the
+                           message names the field
+      FAILED_PRECONDITION  it would write to a frozen namespace
+      RESOURCE_EXHAUSTED   the request is too large
+      UNAVAILABLE          the server is stopping, or cannot use its database; try again
+      INTERNAL             a bug; the details are in the server's log alone
     """
 
     @abc.abstractmethod
@@ -187,8 +399,139 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[convcache.v1.service_pb2.RecordResponse, collections.abc.Awaitable[convcache.v1.service_pb2.RecordResponse]]:
         """Adds tuning results. Items are applied in order, and committed together.
 
-        Item status: INVALID_ARGUMENT, or RESOURCE_EXHAUSTED if the entry would pass its limits.
+        Item status: INVALID_ARGUMENT, or OUT_OF_RANGE if the entry would pass its limits.
         """
+
+    @abc.abstractmethod
+    def AcquireLeases(
+        self,
+        request: convcache.v1.service_pb2.AcquireLeasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.AcquireLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.AcquireLeasesResponse]]:
+        """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
+        need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
+        again for the rest. It writes, and so is refused in a frozen namespace, only if something
+        wants tuning.
+
+        Item status and errors: as for Lookup.
+        """
+
+    @abc.abstractmethod
+    def RenewLeases(
+        self,
+        request: convcache.v1.service_pb2.RenewLeasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.RenewLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.RenewLeasesResponse]]:
+        """Extends a holder's leases, but none beyond the server's limit from its grant."""
+
+    @abc.abstractmethod
+    def ReleaseLeases(
+        self,
+        request: convcache.v1.service_pb2.ReleaseLeasesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ReleaseLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ReleaseLeasesResponse]]:
+        """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+
+    @abc.abstractmethod
+    def RecordTuning(
+        self,
+        request: convcache.v1.service_pb2.RecordTuningRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.RecordTuningResponse, collections.abc.Awaitable[convcache.v1.service_pb2.RecordTuningResponse]]:
+        """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+
+        The call fails with what would be the item's status in Record.
+        """
+
+    @abc.abstractmethod
+    def Pin(
+        self,
+        request: convcache.v1.service_pb2.PinRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.PinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PinResponse]]:
+        """Puts a candidate first in its entry, in place of any earlier pin.
+
+        The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
+        selector is not an algorithm with its `workspace_size`, which is then added.
+        """
+
+    @abc.abstractmethod
+    def Unpin(
+        self,
+        request: convcache.v1.service_pb2.UnpinRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.UnpinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnpinResponse]]: ...
+
+    @abc.abstractmethod
+    def Block(
+        self,
+        request: convcache.v1.service_pb2.BlockRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.BlockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.BlockResponse]]:
+        """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
+        next read every entry of the environment, and other writers wait meanwhile.
+        """
+
+    @abc.abstractmethod
+    def Unblock(
+        self,
+        request: convcache.v1.service_pb2.UnblockRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.UnblockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnblockResponse]]:
+        """Removes a block, which must be given as it was made."""
+
+    @abc.abstractmethod
+    def ListBlocks(
+        self,
+        request: convcache.v1.service_pb2.ListBlocksRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ListBlocksResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListBlocksResponse]]: ...
+
+    @abc.abstractmethod
+    def Forget(
+        self,
+        request: convcache.v1.service_pb2.ForgetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ForgetResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ForgetResponse]]:
+        """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+
+        An invalid problem fails the call, and nothing is deleted.
+        """
+
+    @abc.abstractmethod
+    def Prune(
+        self,
+        request: convcache.v1.service_pb2.PruneRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.PruneResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PruneResponse]]:
+        """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+
+    @abc.abstractmethod
+    def Freeze(
+        self,
+        request: convcache.v1.service_pb2.FreezeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.FreezeResponse, collections.abc.Awaitable[convcache.v1.service_pb2.FreezeResponse]]:
+        """Copies a namespace, as it is at one instant, into a new one that never changes.
+
+        The call fails with INVALID_ARGUMENT if the namespace is empty, or if the new one exists.
+        """
+
+    @abc.abstractmethod
+    def DeleteNamespace(
+        self,
+        request: convcache.v1.service_pb2.DeleteNamespaceRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.DeleteNamespaceResponse, collections.abc.Awaitable[convcache.v1.service_pb2.DeleteNamespaceResponse]]:
+        """Deletes a namespace with all that it holds, even a frozen one."""
+
+    @abc.abstractmethod
+    def ListNamespaces(
+        self,
+        request: convcache.v1.service_pb2.ListNamespacesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ListNamespacesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListNamespacesResponse]]:
+        """Gives the namespaces that hold an environment, sorted."""
 
     @abc.abstractmethod
     def MergeEntries(
@@ -197,7 +540,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.MergeEntriesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.MergeEntriesResponse]]:
         """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-        exists, the more recent sample of each source is kept.
+        exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
 
         Item status: as for Record.
         """

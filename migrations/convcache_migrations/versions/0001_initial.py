@@ -12,6 +12,7 @@ def upgrade() -> None:
         "namespaces",
         sa.Column("id", sa.Integer, primary_key=True),
         sa.Column("name", sa.Text, nullable=False),
+        sa.Column("frozen_by", sa.Text),
         sa.Column("unknown_environment_misses", sa.BigInteger, nullable=False, server_default="0"),
         sa.UniqueConstraint("name", name="namespaces_name"),
         sqlite_autoincrement=True,
@@ -30,8 +31,10 @@ def upgrade() -> None:
         sa.Column("library", sa.Text, nullable=False),
         sa.Column("version", sa.Text, nullable=False),
         sa.Column("tags", sa.Text, nullable=False),
+        sa.Column("blocks", sa.LargeBinary, nullable=False),
         sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
         sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
+        sa.Column("seconds_saved", sa.Double, nullable=False, server_default="0"),
         sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
         sqlite_autoincrement=True,
     )
@@ -45,6 +48,8 @@ def upgrade() -> None:
         ),
         sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
         sa.Column("fingerprint_version", sa.Integer, nullable=False),
+        sa.Column("used_at", sa.Double, nullable=False),
+        sa.Column("has_pin", sa.Boolean, nullable=False),
         sa.Column("lookup_result", sa.LargeBinary, nullable=False),
         sa.Column("kind", sa.Text, nullable=False),
         sa.Column("variant", sa.Text, nullable=False),
@@ -62,12 +67,25 @@ def upgrade() -> None:
         sa.Column("workspace", sa.BigInteger),
         sa.Column("entry", sa.LargeBinary, nullable=False),
     )
+    op.create_table(
+        "leases",
+        sa.Column(
+            "environment_id",
+            sa.Integer,
+            sa.ForeignKey("environments.id", name="leases_environment", ondelete="CASCADE"),
+            primary_key=True,
+        ),
+        sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
+        sa.Column("holder", sa.Text, nullable=False),
+        sa.Column("granted_at", sa.Double, nullable=False),
+        sa.Column("expires_at", sa.Double, nullable=False),
+    )
     op.execute(
         """
         CREATE VIEW best_algorithms AS
         SELECT namespaces.name AS namespace, device, library, version, tags, fingerprint,
                kind, dtype, layout, input_shape, filter_shape, padding, stride, dilation,
-               group_count, variant, algorithm, algo_id, seconds, workspace
+               group_count, variant, algorithm, algo_id, seconds, workspace, has_pin
         FROM entries
         JOIN environments ON environments.id = entries.environment_id
         JOIN namespaces ON namespaces.id = environments.namespace_id

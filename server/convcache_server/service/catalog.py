@@ -27,14 +27,12 @@ class Catalog:
         after = bytes.fromhex(request.page_token)
         size = min(request.page_size or _DEFAULT_PAGE, limits.PAGE_ITEMS)
 
-        with self._store.reading(scope_of(request)) as entries:
-            # One more than fits tells whether another page follows.
-            rows = entries.page(request.filter, after=after, size=size + 1) if entries else []
-        page = next(limits.batches(rows, lambda row: len(row[1]), most=size), [])
-        return rpc.ListEntriesResponse(
-            entries=(pb.Entry.FromString(entry) for _, entry in page),
-            next_page_token=page[-1][0].hex() if len(page) < len(rows) else "",
-        )
+        with self._store.reading(scope_of(request)) as contents:
+            if contents is None:
+                return rpc.ListEntriesResponse()
+            page = contents.entries.page(request.filter, after, size)
+        token = page.continues_after.hex() if page.continues_after else ""
+        return rpc.ListEntriesResponse(entries=page.entries.values(), next_page_token=token)
 
     def list_environments(
         self, request: rpc.ListEnvironmentsRequest
@@ -44,16 +42,15 @@ class Catalog:
 
     def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
         self._usage.save()
-        environments, unknown = self._store.stats(namespace_of(request))
-        response = rpc.GetStatsResponse(unknown_environment_misses=unknown)
-        for environment, entries, hits, misses in environments:
-            response.environments.add(
-                environment=environment_to_proto(environment),
-                entries=entries,
-                hits=hits,
-                misses=misses,
-            )
-        return response
+        return self._store.stats(namespace_of(request))
+
+    def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
+        with self._store.reading(scope_of(request)) as contents:
+            blocks = pb.Blocks(selectors=contents.blocks if contents else ())
+        return rpc.ListBlocksResponse(blocks=blocks)
+
+    def list_namespaces(self, _request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
+        return rpc.ListNamespacesResponse(namespaces=self._store.namespaces())
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:

@@ -2,15 +2,19 @@
 
 from typing import Protocol
 
+from google.protobuf.timestamp_pb2 import Timestamp
+
 from convcache._core import checks
 from convcache._core.environment import DEFAULT_NAMESPACE, environment_from_proto
+from convcache._core.fingerprint import fingerprint
+from convcache._core.normal_form import normalize_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import Scope
 
 # gRPC's status codes.
 INVALID_ARGUMENT = 3
-RESOURCE_EXHAUSTED = 8
+OUT_OF_RANGE = 11
 
 
 class _InNamespace(Protocol):
@@ -30,11 +34,26 @@ def scope_of(request: _InEnvironment) -> Scope:
     return Scope(namespace_of(request), environment_from_proto(request.environment))
 
 
-def limit_of(request: rpc.LookupRequest | rpc.RecordRequest) -> int | None:
+def limit_of(
+    request: rpc.LookupRequest | rpc.RecordRequest | rpc.RecordTuningRequest,
+) -> int | None:
     if not request.HasField("max_workspace"):
         return None
     return checks.integer("max_workspace", request.max_workspace)
 
 
-def refusal(error: checks.InvalidInputError, code: int = INVALID_ARGUMENT) -> rpc.Status:
+def key_of(problem: pb.Problem) -> bytes:
+    """Normalizes the problem, and gives its fingerprint."""
+    with checks.within("problem"):
+        normalize_problem(problem)
+    return fingerprint(problem)
+
+
+def now() -> Timestamp:
+    instant = Timestamp()
+    instant.GetCurrentTime()
+    return instant
+
+
+def refusal(error: Exception, code: int = INVALID_ARGUMENT) -> rpc.Status:
     return rpc.Status(code=code, message=str(error))

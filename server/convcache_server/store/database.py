@@ -5,7 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -20,6 +20,7 @@ _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 class Database(ABC):
     _reader: sa.Engine
     _writer: sa.Engine
+    _CLOCK: ClassVar[str]
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
@@ -32,6 +33,10 @@ class Database(ABC):
         """A transaction, which is on disk when the block ends."""
         with _outages(), self._writer.begin() as connection:
             yield connection
+
+    def now(self, connection: sa.Connection) -> float:
+        """Seconds since 1970, by the database's clock."""
+        return float(connection.exec_driver_sql(self._CLOCK).scalar_one())
 
     def close(self) -> None:
         # SQLite's last connection checkpoints as it closes, and only the writer may do that.
@@ -56,9 +61,12 @@ class Database(ABC):
 
 
 class SQLite(Database):
+    _CLOCK = "SELECT (julianday('now') - julianday('1970-01-01')) * 86400"
+
     def __init__(self, url: sa.URL) -> None:
         if url.database in (None, "", ":memory:"):
             raise StartupError("a SQLite database needs a file, as in sqlite:///convcache.db")
+        url = url.set(drivername="sqlite+pysqlite")
         # One connection does every write and checkpoint. That queues the writers, and avoids a
         # race between the two that can corrupt the file in SQLite up to 3.51.2.
         self._writer = self._engine(url, connections=1)
@@ -100,6 +108,9 @@ class SQLite(Database):
 
 
 class PostgreSQL(Database):
+    # now() would be the start of the transaction, which may since have waited for a lock.
+    _CLOCK = "SELECT extract(epoch FROM clock_timestamp())"
+
     def __init__(self, url: sa.URL) -> None:
         url = url.set(drivername="postgresql+psycopg")
         url = url.set(query={"connect_timeout": "5", **url.query})

@@ -1,14 +1,15 @@
-"""Rows of namespaces and environments."""
+"""Rows of environments."""
 
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from convcache._core.environment import Environment
+from convcache._core.environment import Environment, environment_to_proto
+from convcache.v1.service_pb2 import EnvironmentStats
+from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
 from convcache_server.store.schema import entries, environments, namespaces
 
@@ -18,29 +19,14 @@ class Scope(NamedTuple):
     environment: Environment
 
 
-@dataclass
-class Usage:
-    """Look-ups in one scope."""
-
-    hits: int = 0
-    misses: int = 0
-    unknown_environment_misses: int = 0
-
-    def add(self, other: "Usage") -> None:
-        self.hits += other.hits
-        self.misses += other.misses
-        self.unknown_environment_misses += other.unknown_environment_misses
-
-
-class EnvironmentStats(NamedTuple):
-    environment: Environment
-    entries: int
-    hits: int
-    misses: int
+class Found(NamedTuple):
+    id: int
+    blocks: bytes
+    frozen: bool
 
 
 _FIND = (
-    sa.select(environments.c.id)
+    sa.select(environments.c.id, environments.c.blocks, namespaces.c.frozen_by.is_not(None))
     .join(namespaces)
     .where(namespaces.c.name == sa.bindparam("namespace"))
     .where(environments.c.digest == sa.bindparam("digest"))
@@ -48,76 +34,59 @@ _FIND = (
 _LOCK = _FIND.with_for_update(of=environments)
 
 
-def find(connection: sa.Connection, scope: Scope) -> int | None:
-    environment_id: int | None = connection.scalar(_FIND, _key(scope))
-    return environment_id
+def find(connection: sa.Connection, scope: Scope) -> Found | None:
+    row = connection.execute(_FIND, _key(scope)).first()
+    return Found(*row) if row else None
 
 
-def lock(database: Database, connection: sa.Connection, scope: Scope) -> int:
-    """Makes the environment if need be, and holds its row until the transaction ends.
+def lock(connection: sa.Connection, scope: Scope) -> Found | None:
+    """Holds the environment's row until the transaction ends.
 
     Writers to one environment take turns. That one rule keeps them from losing each other's
-    samples and from deadlocking, and it costs little, since a fleet tunes each problem once.
+    samples, from granting a lease twice and from deadlocking. It costs little, since a fleet tunes
+    each problem once.
     """
+    row = connection.execute(_LOCK, _key(scope)).first()
+    return Found(*row) if row else None
+
+
+def lock_or_create(database: Database, connection: sa.Connection, scope: Scope) -> Found:
     environment = scope.environment
-    while (environment_id := connection.scalar(_LOCK, _key(scope))) is None:
+    while (found := lock(connection, scope)) is None:
         connection.execute(
             database.insert(environments).on_conflict_do_nothing(),
             {
-                "namespace_id": _namespace_id(database, connection, scope.namespace),
+                "namespace_id": namespace_rows.find_or_create(
+                    database, connection, scope.namespace
+                ),
                 "digest": _digest(environment),
                 "device": environment.device,
                 "library": environment.library,
                 "version": environment.version,
                 "tags": json.dumps(dict(environment.tags), ensure_ascii=False),
+                "blocks": b"",
             },
         )
-    return int(environment_id)
+    return found
 
 
 def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
-    return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_sort_key)
+    return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_parts)
 
 
 def stats(connection: sa.Connection, namespace: str) -> list[EnvironmentStats]:
     count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
     query = _in_namespace(namespace).add_columns(count.scalar_subquery().label("entries"))
-    found = [
-        EnvironmentStats(_environment(row), row.entries, row.hits, row.misses)
-        for row in connection.execute(query)
+    return [
+        EnvironmentStats(
+            environment=environment_to_proto(_environment(row)),
+            entries=row.entries,
+            hits=row.hits,
+            misses=row.misses,
+            seconds_saved=row.seconds_saved,
+        )
+        for row in sorted(connection.execute(query), key=lambda row: _parts(_environment(row)))
     ]
-    return sorted(found, key=lambda stats: _sort_key(stats.environment))
-
-
-def unknown_environment_misses(connection: sa.Connection, namespace: str) -> int:
-    query = sa.select(namespaces.c.unknown_environment_misses)
-    return connection.scalar(query.where(namespaces.c.name == namespace)) or 0
-
-
-def add_usage(database: Database, connection: sa.Connection, scope: Scope, usage: Usage) -> None:
-    if usage.unknown_environment_misses:
-        total = namespaces.c.unknown_environment_misses + usage.unknown_environment_misses
-        connection.execute(
-            namespaces.update()
-            .where(namespaces.c.id == _namespace_id(database, connection, scope.namespace))
-            .values(unknown_environment_misses=total)
-        )
-    if usage.hits or usage.misses:
-        connection.execute(
-            environments.update()
-            .where(environments.c.id == find(connection, scope))
-            .values(
-                hits=environments.c.hits + usage.hits, misses=environments.c.misses + usage.misses
-            )
-        )
-
-
-def _namespace_id(database: Database, connection: sa.Connection, name: str) -> int:
-    """Makes the namespace if need be."""
-    query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
-    while (namespace_id := connection.scalar(query)) is None:
-        connection.execute(database.insert(namespaces).on_conflict_do_nothing(), {"name": name})
-    return int(namespace_id)
 
 
 def _in_namespace(namespace: str) -> sa.Select[Any]:
@@ -130,10 +99,10 @@ def _key(scope: Scope) -> Mapping[str, object]:
 
 def _digest(environment: Environment) -> bytes:
     # Stored, so it can never change. No part can hold a NUL, which makes the join unambiguous.
-    return hashlib.sha256("\0".join(_sort_key(environment)).encode()).digest()[:16]
+    return hashlib.sha256("\0".join(_parts(environment)).encode()).digest()[:16]
 
 
-def _sort_key(environment: Environment) -> tuple[str, ...]:
+def _parts(environment: Environment) -> tuple[str, ...]:
     tags = (part for tag in environment.tags.items() for part in tag)
     return (environment.device, environment.library, environment.version, *tags)
 

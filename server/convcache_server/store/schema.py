@@ -1,4 +1,7 @@
-"""The tables as they are today. A test checks that the migrations build exactly these."""
+"""The tables as they are today. A test checks that the migrations build exactly these.
+
+Instants are seconds since 1970, by the database's clock, which all servers share.
+"""
 
 import sqlalchemy as sa
 
@@ -9,6 +12,8 @@ namespaces = sa.Table(
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("name", sa.Text, nullable=False),
+    # The id of the request that froze it. NULL if it can be written.
+    sa.Column("frozen_by", sa.Text),
     sa.Column("unknown_environment_misses", sa.BigInteger, nullable=False, server_default="0"),
     sa.UniqueConstraint("name", name="namespaces_name"),
 )
@@ -24,8 +29,10 @@ environments = sa.Table(
     sa.Column("library", sa.Text, nullable=False),
     sa.Column("version", sa.Text, nullable=False),
     sa.Column("tags", sa.Text, nullable=False),  # A JSON object.
+    sa.Column("blocks", sa.LargeBinary, nullable=False),  # A Blocks message.
     sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("seconds_saved", sa.Double, nullable=False, server_default="0"),
     sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
 )
 
@@ -39,6 +46,8 @@ entries = sa.Table(
     ),
     sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
     sa.Column("fingerprint_version", sa.Integer, nullable=False),
+    sa.Column("used_at", sa.Double, nullable=False),  # Its latest change or look-up.
+    sa.Column("has_pin", sa.Boolean, nullable=False),
     # The LookupResult under no limit, ready to send.
     sa.Column("lookup_result", sa.LargeBinary, nullable=False),
     # The problem's Summary.
@@ -59,4 +68,16 @@ entries = sa.Table(
     sa.Column("workspace", sa.BigInteger),
     # Last, so that SQLite reaches the other columns without reading through it.
     sa.Column("entry", sa.LargeBinary, nullable=False),
+)
+
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column(
+        "environment_id", sa.ForeignKey(environments.c.id, ondelete="CASCADE"), primary_key=True
+    ),
+    sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),
+    sa.Column("granted_at", sa.Double, nullable=False),
+    sa.Column("expires_at", sa.Double, nullable=False),
 )

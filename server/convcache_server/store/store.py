@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convcache._core.environment import Environment
-from convcache_server.store import environments
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.errors import FrozenError
+from convcache_server.store import environments, namespaces, usage
+from convcache_server.store.contents import Contents
 from convcache_server.store.database import Database
-from convcache_server.store.entries import Entries
-from convcache_server.store.environments import EnvironmentStats, Scope, Usage
+from convcache_server.store.environments import Scope
 
 
 class Store:
@@ -15,31 +17,53 @@ class Store:
         self._database = database
 
     @contextmanager
-    def reading(self, scope: Scope) -> Iterator[Entries | None]:
-        """The environment's entries, or None if it is unknown. Never waits for a writer."""
+    def reading(self, scope: Scope) -> Iterator[Contents | None]:
+        """The environment, or None if it is unknown. Never waits for a writer."""
         with self._database.read() as connection:
             found = environments.find(connection, scope)
-            yield None if found is None else Entries(self._database, connection, found)
+            yield Contents(self._database, connection, found) if found else None
 
     @contextmanager
-    def writing(self, scope: Scope) -> Iterator[Entries]:
-        """The environment's entries, with no other writer, in a transaction."""
+    def writing(self, scope: Scope) -> Iterator[Contents]:
+        """The environment, made if need be, with no other writer, in a transaction."""
         with self._database.write() as connection:
-            locked = environments.lock(self._database, connection, scope)
-            yield Entries(self._database, connection, locked)
+            found = environments.lock_or_create(self._database, connection, scope)
+            if found.frozen:
+                raise FrozenError(scope.namespace)
+            yield Contents(self._database, connection, found)
+
+    @contextmanager
+    def writing_if_known(self, scope: Scope) -> Iterator[Contents | None]:
+        """As `writing`, but gives None for an unknown environment."""
+        with self._database.write() as connection:
+            found = environments.lock(connection, scope)
+            if found.frozen if found else namespaces.is_frozen(connection, scope.namespace):
+                raise FrozenError(scope.namespace)
+            yield Contents(self._database, connection, found) if found else None
 
     def environments(self, namespace: str) -> list[Environment]:
         with self._database.read() as connection:
             return environments.list_all(connection, namespace)
 
-    def stats(self, namespace: str) -> tuple[list[EnvironmentStats], int]:
-        """Those of each environment, and the look-ups that named none of them."""
+    def stats(self, namespace: str) -> rpc.GetStatsResponse:
         with self._database.read() as connection:
-            return (
-                environments.stats(connection, namespace),
-                environments.unknown_environment_misses(connection, namespace),
+            return rpc.GetStatsResponse(
+                environments=environments.stats(connection, namespace),
+                unknown_environment_misses=usage.unknown_environment_misses(connection, namespace),
             )
 
-    def add_usage(self, scope: Scope, usage: Usage) -> None:
+    def add_usage(self, scope: Scope, counted: usage.Usage) -> None:
         with self._database.write() as connection:
-            environments.add_usage(self._database, connection, scope, usage)
+            usage.add(self._database, connection, scope, counted)
+
+    def namespaces(self) -> list[rpc.NamespaceInfo]:
+        with self._database.read() as connection:
+            return namespaces.list_all(connection)
+
+    def freeze(self, source: str, name: str, request_id: str) -> int:
+        with self._database.write() as connection:
+            return namespaces.freeze(self._database, connection, source, name, request_id)
+
+    def delete_namespace(self, name: str) -> int:
+        with self._database.write() as connection:
+            return namespaces.delete(connection, name)

@@ -29,6 +29,10 @@ _FLAGS = {
     "mode": ("m", "conv"),
     "pad_mode": ("z", "default"),
     "tensor_vect": ("Z", "0"),
+    "vector_length": ("L", "1"),
+    "in_cast_type": ("U", "-1"),
+    "wei_cast_type": ("R", "-1"),
+    "out_cast_type": ("T", "-1"),
     "in_layout": ("I", ""),
     "fil_layout": ("f", ""),
     "out_layout": ("O", ""),
@@ -44,13 +48,35 @@ _FLAGS = {
     )
     for axis, letter in zip("dhw", letters, strict=True)
 }
-_BY_SPELLING = {
+# Those that only say how the driver runs.
+_OTHER_FLAGS = {
+    "bias": "b",
+    "dump_output": "o",
+    "gpualloc": "G",
+    "iter": "i",
+    "pad_val": "r",
+    "printconv": "P",
+    "search": "s",
+    "solution": "S",
+    "time": "t",
+    "verification_cache": "C",
+    "verify": "V",
+    "wall": "w",
+}
+SPELLINGS = {
     spelling: flag
-    for flag, (letter, _) in _FLAGS.items()
+    for flag, letter in ({f: letter for f, (letter, _) in _FLAGS.items()} | _OTHER_FLAGS).items()
     for spelling in (f"--{flag}", f"-{letter}")
 }
-
-LONG_FLAGS = {f"--{flag}" for flag in (*_FLAGS, "bias", "iter", "search", "time", "verify", "wall")}
+# Descriptors cannot express other values of these.
+_ONLY_AT_DEFAULT = (
+    "pad_mode",
+    "tensor_vect",
+    "vector_length",
+    "in_cast_type",
+    "wei_cast_type",
+    "out_cast_type",
+)
 
 # By bit of --forw. A transposed convolution's forward pass is a data gradient, and the reverse.
 _KINDS = {
@@ -66,12 +92,15 @@ class _Flags:
         if len(words) % 2:
             raise InvalidInputError("in a MIOpenDriver line, each flag takes one value")
         for spelling, value in zip(words[::2], words[1::2], strict=True):
-            if not spelling.startswith("-"):
-                raise InvalidInputError(f"{spelling[:40]!r} stands where a flag should")
-            if spelling.endswith("_cast_type") and value != "-1":
-                raise InvalidInputError(f"{spelling[:40]} is not supported; give the MIOpen key")
-            if spelling in _BY_SPELLING:
-                self._values[_BY_SPELLING[spelling]] = value
+            if spelling not in SPELLINGS:
+                raise InvalidInputError(
+                    f"{spelling[:40]!r} is no MIOpenDriver flag that convcache knows."
+                    " If it does not change the convolution, leave it out"
+                )
+            self._values[SPELLINGS[spelling]] = value
+        for flag in _ONLY_AT_DEFAULT:
+            if self._values[flag] != _FLAGS[flag][1]:
+                raise InvalidInputError(f"--{flag} is not supported; give the MIOpen key")
 
     def choice(self, flag: str, *choices: str) -> str:
         if self._values[flag] not in choices:
@@ -105,8 +134,6 @@ def parse_driver_line(line: str) -> list[Problem]:
     if match is None or match["name"] not in _COMMANDS:
         raise InvalidInputError(f"a MIOpenDriver line must run one of {', '.join(_COMMANDS)}")
     flags = _Flags(match["flags"])
-    flags.choice("pad_mode", "default")
-    flags.choice("tensor_vect", "0")
     mode = flags.choice("mode", *_KINDS)
     directions = checks.integer("--forw", flags.number("forw"), most=7) or 7
     groups = checks.integer("--group_count", flags.number("group_count"), least=1)

@@ -9,7 +9,7 @@ from convcache._formats.miopen.keys import FIND_KEY, PERF_KEY, parse_key
 
 
 def is_driver_line(text: str) -> bool:
-    return "MIOpenDriver" in text or text.startswith("conv")
+    return "MIOpenDriver" in text or bool(re.match(r"conv\w*( -|$)", text))
 
 
 def problems_in(text: str) -> list[Problem]:

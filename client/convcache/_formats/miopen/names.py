@@ -9,26 +9,24 @@ LIBRARY = "miopen"
 
 _DEFAULT_BACKEND = "HIP"
 _PART = r"[A-Za-z0-9][\w.+-]*"
-_NAME = re.compile(
-    r"""
-    (?P<device> gfx[0-9a-f]+ (?:_(?:nosramecc|sramecc|xnack))* [0-9a-f]{0,3} (?:_\d*)? )
-    (?:
-        \.db
-      | \.(?P<backend>[A-Za-z]+) (?: \.fdb | \.(?P<version>\d+_\d+_[\w.+-]+) \.(?:ufdb|udb) )
-    )
-    \.txt
-    """,
-    re.VERBOSE | re.ASCII,
+_DEVICE = r"gfx[0-9a-f]+(?:_(?:nosramecc|sramecc|xnack))*[0-9a-f]{0,3}(?:_\d*)?"
+_KIND = re.compile(
+    r"\.db|\.(?P<backend>HIP\w*|OpenCL)(?:\.fdb|\.(?P<version>\d+_\d+_[\w.+-]+)\.(?:ufdb|udb))",
+    re.ASCII,
 )
+_NAME = re.compile(rf"(?P<device>{_DEVICE})(?:{_KIND.pattern})\.txt", re.ASCII)
 
 
 def environment_of(name: str, device: str | None, version: str | None) -> Environment | None:
     """Where the file of this name was measured, if known. A given device or version overrides."""
-    match = _NAME.fullmatch(name)
-    said = match.groupdict() if match else {}
-    device = device or said.get("device")
-    if device is None:
-        return None
+    if not device:
+        intact = _NAME.fullmatch(name)
+        if intact is None:
+            return None
+        device = intact["device"]
+    # Even a changed name, such as that of a copy, often keeps the backend and the version.
+    kind = _KIND.search(name)
+    said = kind.groupdict() if kind else {}
     if version is None:
         version = said.get("version") or ""
     backend = said.get("backend") or _DEFAULT_BACKEND

@@ -22,7 +22,7 @@ from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem
 
 _SOLVER = r"[A-Za-z][\w<>.+-]*"
-_ALGORITHM = r"miopen\w+Algo\w+"
+_ALGORITHM = r"miopen\w+Algo\w*(?:GEMM|Direct|FFT|Winograd)"
 _TEXT = r"[ -:<-~]"  # Printable ASCII, apart from the semicolon that ends an item.
 _NUMBERS = r"(?P<time>[^,]*) , (?P<workspace>[^,]*)"
 _FLAGS = re.VERBOSE | re.ASCII

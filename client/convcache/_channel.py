@@ -1,0 +1,93 @@
+"""One gRPC channel, and what its failures mean."""
+
+import json
+import threading
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from convcache import _forks
+from convcache._errors import BadRequestError, Error, UnavailableError
+from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
+
+# Every call is safe to repeat. One deadline covers all attempts.
+_RETRY_POLICY = {
+    "maxAttempts": 3,
+    "initialBackoff": "0.05s",
+    "maxBackoff": "0.2s",
+    "backoffMultiplier": 2,
+    "retryableStatusCodes": ["UNAVAILABLE"],
+}
+_SERVICE_CONFIG = {"methodConfig": [{"name": [{}], "retryPolicy": _RETRY_POLICY}]}
+_OPTIONS = [
+    ("grpc.service_config", json.dumps(_SERVICE_CONFIG)),
+    # gRPC would send even loopback traffic to `http_proxy`.
+    ("grpc.enable_http_proxy", 0),
+    # The default grows to two minutes, which a restarted server would spend unused.
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    # Otherwise a new channel inherits the connection, and the back-off, of any other.
+    ("grpc.use_local_subchannel_pool", 1),
+]
+
+
+class Channel:
+    """Connects at its first call. Thread-safe."""
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._lock = threading.Lock()
+        self._open: tuple[grpc.Channel, ConvCacheServiceStub] | None = None
+        _forks.watch(self)
+
+    def send(self, request: Message, timeout: float) -> Any:
+        """Calls the RPC that the request is named after, and gives its response."""
+        method = getattr(self._stub(), request.DESCRIPTOR.name.removesuffix("Request"))
+        try:
+            return method(request, timeout=timeout)
+        except grpc.RpcError as error:
+            raise self._translate(error, timeout) from error
+        except ValueError as error:
+            raise UnavailableError("another thread closed the convcache client") from error
+
+    def close(self) -> None:
+        """Cancels calls under way. A later call connects again."""
+        with self._lock:
+            if self._open:
+                self._open[0].close()
+                self._open = None
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        if self._open:
+            _forks.keep_forever(self._open[0])  # Its socket is the parent's too.
+            self._open = None
+
+    def _stub(self) -> ConvCacheServiceStub:
+        if _forks.grpc_is_inherited():
+            raise Error(
+                "this process was forked after gRPC had started, so it cannot safely reach the"
+                " convcache server. Use multiprocessing's 'spawn' method, or fork before any call"
+            )
+        with self._lock:
+            if self._open is None:
+                _forks.start_grpc()
+                channel = grpc.insecure_channel(self._address, options=_OPTIONS)
+                self._open = channel, ConvCacheServiceStub(channel)
+            return self._open[1]
+
+    def _translate(self, error: grpc.RpcError, timeout: float) -> Error:
+        server, code = f"the convcache server at {self._address}", error.code()
+        match code:
+            case grpc.StatusCode.DEADLINE_EXCEEDED:
+                return UnavailableError(f"{server} did not answer within {timeout:g} s")
+            case (
+                grpc.StatusCode.UNAVAILABLE
+                | grpc.StatusCode.CANCELLED
+                | grpc.StatusCode.RESOURCE_EXHAUSTED
+                | grpc.StatusCode.UNKNOWN
+            ):
+                return UnavailableError(f"{server} is unavailable: {error.details()}")
+            case grpc.StatusCode.INVALID_ARGUMENT:
+                return BadRequestError(error.details())
+        return Error(f"{server} refused the call ({code.name}): {error.details()}")

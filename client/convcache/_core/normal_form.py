@@ -1,0 +1,88 @@
+"""What makes a problem valid, and its one canonical form."""
+
+from convcache._core import checks, geometry, limits
+from convcache._core.checks import InvalidInputError
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+
+_UNFUSED_KINDS = (dnn.FORWARD, dnn.BACKWARD_DATA, dnn.BACKWARD_FILTER)
+
+
+def normalize_problem(problem: pb.Problem) -> None:
+    """Checks a problem and rewrites it in place, so that equal problems are equal messages."""
+    problem.DiscardUnknownFields()
+    checks.text("variant", problem.variant, limits.VARIANT_BYTES)
+    if problem.kind == dnn.INVALID:
+        if not problem.variant or problem != pb.Problem(variant=problem.variant):
+            raise InvalidInputError("kind is required, unless a variant is all that is given")
+        return
+    _check_enums(problem)
+    _normalize_geometry(problem)
+    _normalize_fusion(problem)
+
+
+def conv_scale(problem: pb.Problem) -> float:
+    return problem.conv_scale if problem.HasField("conv_scale") else 1.0
+
+
+def _check_enums(problem: pb.Problem) -> None:
+    input, filter, output, conv = problem.input, problem.filter, problem.output, problem.conv
+    if filter.HasField("data_layout"):
+        raise InvalidInputError("filter.data_layout is set, but a filter takes a filter_layout")
+    for field, tensor in (("input", input), ("output", output)):
+        if tensor.HasField("filter_layout"):
+            raise InvalidInputError(f"{field}.filter_layout is set, but data takes a data_layout")
+    for field, value in (
+        ("kind", problem.kind),
+        ("input.data_type", input.data_type),
+        ("input.data_layout", input.data_layout),
+        ("filter.data_type", filter.data_type),
+        ("filter.filter_layout", filter.filter_layout),
+        ("output.data_type", output.data_type),
+        ("output.data_layout", output.data_layout),
+        ("conv.compute_mode", conv.compute_mode),
+        ("conv.convolution_mode", conv.convolution_mode),
+        ("activation", problem.activation),
+    ):
+        if value < 0:
+            raise InvalidInputError(f"{field} cannot be negative")
+
+
+def _normalize_geometry(problem: pb.Problem) -> None:
+    conv, input, output = problem.conv, problem.input.dimensions[:], problem.output.dimensions[:]
+    rank = geometry.spatial_rank(input)
+    conv.ClearField("name")
+    conv.group_count = conv.group_count or 1
+    window = []
+    for sizes, default in ((conv.paddings, 0), (conv.strides, 1), (conv.dilations, 1)):
+        if not sizes:
+            sizes.extend([default] * rank)
+        window.append(sizes[:])
+    paddings, strides, dilations = window
+
+    expected = geometry.output_shape(
+        input, problem.filter.dimensions[:], paddings, strides, dilations, conv.group_count
+    )
+    if output != expected:
+        raise InvalidInputError(
+            f"output must have the dimensions {expected}, which the other shapes give"
+        )
+
+
+def _normalize_fusion(problem: pb.Problem) -> None:
+    problem.side_input_scale = checks.finite("side_input_scale", problem.side_input_scale)
+    problem.leakyrelu_alpha = checks.finite("leakyrelu_alpha", problem.leakyrelu_alpha)
+    if conv_scale(problem) == 1:
+        problem.ClearField("conv_scale")
+    else:
+        problem.conv_scale = checks.finite("conv_scale", problem.conv_scale)
+
+    if problem.kind in _UNFUSED_KINDS:
+        for field, is_set in (
+            ("activation", problem.activation),
+            ("conv_scale", problem.HasField("conv_scale")),
+            ("side_input_scale", problem.side_input_scale),
+            ("leakyrelu_alpha", problem.leakyrelu_alpha),
+        ):
+            if is_set:
+                raise InvalidInputError(f"{field} needs the kind forward_bias_activation")

@@ -1,0 +1,56 @@
+"""An operator's choice of one candidate in an entry."""
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.measurement import algorithm_identity, normalize_measurement
+from convcache._core.ranking import rank
+from convcache._core.summary import describe_selector
+from convcache.v1 import cache_pb2 as pb
+
+# The source of the one sample that holds the workspace of a candidate which a pin added.
+PIN_SOURCE = "pin"
+
+
+def pin(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> None:
+    matching = _matching(entry, selector)
+    if len(matching) > 1:
+        raise InvalidInputError(
+            f"selector {describe_selector(selector)} matches several candidates; pin one by name"
+        )
+    chosen = matching[0] if matching else _add(entry, selector, now)
+    unpin(entry)
+    chosen.pinned = True
+    rank(entry, ranked_before=len(entry.candidates))
+
+
+def unpin(entry: pb.Entry) -> None:
+    for candidate in entry.candidates:
+        candidate.pinned = False
+
+
+def is_pinned(entry: pb.Entry) -> bool:
+    return any(candidate.pinned for candidate in entry.candidates)
+
+
+def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:
+    if selector.name:
+        return [candidate for candidate in entry.candidates if candidate.name == selector.name]
+    same = [c for c in entry.candidates if algorithm_identity(c) == algorithm_identity(selector)]
+    # One with no name can be chosen in no other way.
+    return [candidate for candidate in same if not candidate.name] or same
+
+
+def _add(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> pb.Candidate:
+    # With its workspace unknown it would fit no limit, and XLA would run it with none.
+    if not selector.algorithm.HasField("workspace_size"):
+        raise InvalidInputError(
+            f"the entry has no candidate {describe_selector(selector)}. Record it first, or pin an"
+            " algorithm together with its workspace_size"
+        )
+    given = pb.Measurement(algorithm=selector.algorithm)
+    normalize_measurement(given)
+    sample = pb.Sample(
+        source=PIN_SOURCE, workspace=given.workspace, outcome=pb.OUTCOME_OK, recorded_at=now
+    )
+    return entry.candidates.add(algorithm=given.algorithm, samples=[sample])

@@ -1,0 +1,56 @@
+"""Candidates that must not be served: those that fail, and those that are blocked."""
+
+from collections.abc import Sequence
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+
+
+def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
+    """Derives each candidate's `withheld`. Returns whether any changed."""
+    changed = False
+    for candidate in entry.candidates:
+        if blocks and any(is_blocked(candidate, block) for block in blocks):
+            reason = pb.WITHHELD_BLOCKED
+        elif 0 < len(candidate.samples) <= 2 * failures(candidate):
+            reason = pb.WITHHELD_FAILING
+        else:
+            reason = pb.WITHHELD_UNSPECIFIED
+        changed |= candidate.withheld != reason
+        candidate.withheld = reason
+    return changed
+
+
+def failures(candidate: pb.Candidate) -> int:
+    return [sample.outcome for sample in candidate.samples].count(pb.OUTCOME_FAILED)
+
+
+def is_blocked(candidate: pb.Candidate, block: pb.Selector) -> bool:
+    if block.name:
+        return candidate.name == block.name
+    knobs = candidate.algorithm.tuning_knobs
+    return (
+        candidate.HasField("algorithm")
+        and candidate.algorithm.algo_id == block.algorithm.algo_id
+        and all(knobs.get(knob) == value for knob, value in block.algorithm.tuning_knobs.items())
+    )
+
+
+def check_selector(selector: pb.Selector) -> None:
+    selector.DiscardUnknownFields()
+    if not (checks.text("name", selector.name) or selector.HasField("algorithm")):
+        raise InvalidInputError("name or algorithm is required")
+    checks.at_most("algorithm.tuning_knobs", len(selector.algorithm.tuning_knobs), limits.KNOBS)
+    checks.integer("algorithm.workspace_size", selector.algorithm.workspace_size.value)
+
+
+def as_block(selector: pb.Selector) -> pb.Selector:
+    """Keeps only what a block matches on, so that equal blocks are equal messages."""
+    check_selector(selector)
+    if selector.name:
+        return pb.Selector(name=selector.name)
+    given = selector.algorithm
+    algorithm = dnn.AlgorithmProto(algo_id=given.algo_id, tuning_knobs=given.tuning_knobs)
+    return pb.Selector(algorithm=algorithm)

@@ -1,0 +1,61 @@
+"""One worker's leases in one environment."""
+
+import threading
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+
+from convcache._core.environment import Environment
+from convcache._errors import Error
+from convcache._link import Link
+from convcache.v1 import service_pb2 as rpc
+
+
+class Leases:
+    """Renews what it was granted, from a thread of its own, until it is closed."""
+
+    def __init__(self, link: Link, environment: Environment, limit: int | None) -> None:
+        self.holder = uuid.uuid4().hex
+        self.held: set[bytes] = set()
+        self._link = link
+        self._environment = environment
+        self._limit = limit
+        self._closed = threading.Event()
+        self._renewer: threading.Thread | None = None
+
+    def acquire(self, fingerprints: Sequence[bytes], most: int) -> dict[bytes, rpc.LeaseResult]:
+        connection = self._link.connection
+        lookup = connection.lookup_request(self._environment, fingerprints, self._limit)
+        response: rpc.AcquireLeasesResponse = connection.send(
+            rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=most)
+        )
+        results = dict(zip(fingerprints, response.results, strict=False))
+        self.held = {key for key, result in results.items() if result.lease == rpc.LEASE_GRANTED}
+        if self.held and self._renewer is None:
+            self._renewer = threading.Thread(
+                target=self._renew,
+                args=[response.lease_seconds / 3],
+                name="convcache-leases",
+                daemon=True,
+            )
+            self._renewer.start()
+        return results
+
+    def release(self) -> None:
+        """If the server cannot be told, the leases run out by themselves."""
+        if self.held and not self._link.is_down:
+            self._try(rpc.ReleaseLeasesRequest)
+        self.held = set()
+
+    def close(self) -> None:
+        self._closed.set()
+        self.release()
+
+    def _renew(self, every: float) -> None:
+        while not self._closed.wait(every):
+            if self.held:
+                self._try(rpc.RenewLeasesRequest)
+
+    def _try(self, kind: type[rpc.RenewLeasesRequest | rpc.ReleaseLeasesRequest]) -> None:
+        with suppress(Error):
+            self._link.connection.call(kind, self._environment, holder=self.holder)

@@ -1,0 +1,21 @@
+"""An optional progress bar."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def progress_bar(description: str, total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives the function that advances it by one."""
+    if not (shown and total):
+        yield lambda: None
+        return
+
+    # Imported here, so that a job which draws nothing does not load rich.
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+    with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as progress:
+        task = progress.add_task(description, total=total)
+        yield lambda: progress.advance(task)

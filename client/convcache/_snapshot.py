@@ -1,0 +1,74 @@
+"""Look-ups in a native export, with no server."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from convcache._arguments import check_scope, problem_list
+from convcache._core.answer import Answer, answer_in, look_up
+from convcache._core.checks import InvalidInputError
+from convcache._core.entry import merge
+from convcache._core.environment import Environment
+from convcache._core.fingerprint import fingerprint
+from convcache._core.problem import Problem
+from convcache._core.withholding import withhold
+from convcache._formats import files, native
+from convcache.v1 import cache_pb2 as pb
+
+
+def load(path: str | os.PathLike[str]) -> "Snapshot":
+    """Reads a file from `convcache export`. Any damage raises `ValueError`, naming the line."""
+    return Snapshot(Path(path))
+
+
+class Snapshot:
+    """Gives what a server would, after importing the file. Read-only, thread-safe and picklable."""
+
+    def __init__(self, path: Path) -> None:
+        # Serialized, they take a fraction of the memory.
+        self._entries: dict[tuple[Environment, bytes], bytes] = {}
+        self._blocks: dict[Environment, list[pb.Selector]] = defaultdict(list)
+        try:
+            self._read(path)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{path}: {error}") from None
+
+    def lookup(
+        self, env: Environment, problem: Problem, *, max_workspace: int | None = None
+    ) -> Answer | None:
+        return self.lookup_many(env, [problem], max_workspace=max_workspace)[0]
+
+    def lookup_many(
+        self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
+    ) -> list[Answer | None]:
+        limit = check_scope(env, max_workspace)
+        answers = []
+        for problem in problem_list(problems):
+            entry = pb.Entry.FromString(self._entries.get((env, problem.fingerprint), b""))
+            withhold(entry, self._blocks.get(env, ()))
+            answers.append(answer_in(look_up(entry, limit)))
+        return answers
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __enter__(self) -> "Snapshot":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Nothing to close. It lets a snapshot stand in for a client."""
+
+    def _read(self, path: Path) -> None:
+        environments: dict[Environment, Environment] = {}
+        for line in native.read(files.read_lines(path)):
+            if isinstance(line, files.BadLine):
+                raise InvalidInputError(f"line {line.number}: {line.cause}")
+            environment = environments.setdefault(line.environment, line.environment)
+            if isinstance(line, native.BlockLine):
+                self._blocks[environment].append(line.block)
+                continue
+            key = environment, fingerprint(line.entry.problem)
+            entry = pb.Entry.FromString(self._entries.get(key, b""))
+            merge(entry, line.entry)
+            self._entries[key] = entry.SerializeToString()

@@ -1,0 +1,85 @@
+"""An operator's overrides: pins, blocks and frozen copies."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from convcache._core import checks, limits
+from convcache._core.answer import look_up, served_candidate
+from convcache._core.pins import pin, unpin
+from convcache._core.withholding import as_block, check_selector, is_blocked, withhold
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service.editing import Editor
+from convcache_server.service.requests import key_of, namespace_of, now, scope_of
+from convcache_server.store import Contents, Store
+
+
+class Controls:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def pin(self, request: rpc.PinRequest) -> rpc.PinResponse:
+        key = key_of(request.problem)
+        with checks.within("selector"):
+            check_selector(request.selector)
+        with self._store.writing(scope_of(request)) as contents:
+            editor = Editor(contents, [key])
+            editor.edit(key, request.problem, partial(pin, selector=request.selector, now=now()))
+            editor.save()
+        return rpc.PinResponse(result=look_up(editor.entries[key]))
+
+    def unpin(self, request: rpc.UnpinRequest) -> rpc.UnpinResponse:
+        key, response = key_of(request.problem), rpc.UnpinResponse()
+        with self._store.writing_if_known(scope_of(request)) as contents:
+            if contents and (editor := Editor(contents, [key])).entries:
+                response.was_pinned = editor.edit(key, request.problem, unpin)
+                editor.save()
+        return response
+
+    def block(self, request: rpc.BlockRequest) -> rpc.BlockResponse:
+        with checks.within("selector"):
+            block = as_block(request.selector)
+        response = rpc.BlockResponse()
+        with self._store.writing(scope_of(request)) as contents:
+            if block not in contents.blocks:
+                checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
+                contents.set_blocks([*contents.blocks, block])
+            for entry in _apply_blocks(contents, block):
+                response.matching_entries += 1
+                response.entries_with_no_alternative += served_candidate(entry) is None
+        return response
+
+    def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
+        with checks.within("selector"):
+            block = as_block(request.selector)
+        with self._store.writing_if_known(scope_of(request)) as contents:
+            if contents is None or block not in contents.blocks:
+                return rpc.UnblockResponse(was_blocked=False)
+            contents.set_blocks([other for other in contents.blocks if other != block])
+            for _ in _apply_blocks(contents, block):
+                pass
+            contents.drop_if_empty()
+        return rpc.UnblockResponse(was_blocked=True)
+
+    def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
+        name = checks.required_text("name", request.name)
+        request_id = checks.text("request_id", request.request_id)
+        return rpc.FreezeResponse(
+            entries=self._store.freeze(namespace_of(request), name, request_id)
+        )
+
+
+def _apply_blocks(contents: Contents, changed: pb.Selector) -> Iterator[pb.Entry]:
+    """Brings the entries that a block matches up to date, and yields them.
+
+    Blocks are rare and look-ups are not, so it is the block that pays. Plain SQL stays right too.
+    """
+    for page in contents.entries.scan():
+        matching = {
+            key: entry
+            for key, entry in page.items()
+            if any(is_blocked(candidate, changed) for candidate in entry.candidates)
+        }
+        stale = {key: entry for key, entry in matching.items() if withhold(entry, contents.blocks)}
+        contents.entries.save(stale, as_use=False)
+        yield from matching.values()

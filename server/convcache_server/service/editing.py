@@ -1,0 +1,38 @@
+"""The one way in which entries change."""
+
+from collections.abc import Callable, Iterable
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.entry import check_size
+from convcache._core.withholding import withhold
+from convcache.v1 import cache_pb2 as pb
+from convcache_server.errors import EntryFullError
+from convcache_server.store import Contents
+
+
+class Editor:
+    """Loads some entries, changes them in memory, and saves those that differ."""
+
+    def __init__(self, contents: Contents, fingerprints: Iterable[bytes]) -> None:
+        self._contents = contents
+        self._changed: dict[bytes, pb.Entry] = {}
+        self.entries = contents.entries.load(fingerprints)
+
+    def edit(self, key: bytes, problem: pb.Problem, change: Callable[[pb.Entry], None]) -> bool:
+        """Returns whether the entry is new or changed. If this raises, it is as it was."""
+        before = self.entries.get(key)
+        entry = pb.Entry()
+        entry.CopyFrom(before or pb.Entry(problem=problem))
+        change(entry)
+        withhold(entry, self._contents.blocks)
+        try:
+            check_size(entry)
+        except InvalidInputError as error:
+            raise EntryFullError(str(error)) from None
+        if before is not None and entry == before:
+            return False
+        self.entries[key] = self._changed[key] = entry
+        return True
+
+    def save(self) -> None:
+        self._contents.entries.save(self._changed)

@@ -1,0 +1,34 @@
+"""All that one environment holds."""
+
+import sqlalchemy as sa
+
+from convcache.v1 import cache_pb2 as pb
+from convcache_server.store.database import Database
+from convcache_server.store.entries import Entries
+from convcache_server.store.environments import Found
+from convcache_server.store.leases import Leases
+from convcache_server.store.schema import entries, environments
+
+
+class Contents:
+    def __init__(self, database: Database, connection: sa.Connection, found: Found) -> None:
+        self._connection = connection
+        self._id = found.id
+        self.entries = Entries(database, connection, found.id)
+        self.leases = Leases(database, connection, found.id)
+        self.blocks = list(pb.Blocks.FromString(found.blocks).selectors)
+
+    def set_blocks(self, blocks: list[pb.Selector]) -> None:
+        self.blocks = blocks
+        serialized = pb.Blocks(selectors=blocks).SerializeToString()
+        row = environments.update().where(environments.c.id == self._id)
+        self._connection.execute(row.values(blocks=serialized))
+
+    def drop_if_empty(self) -> None:
+        """An environment with no entry, block or lease would only clutter listings."""
+        if self.blocks or self.leases.holders():
+            return
+        has_entries = sa.exists().where(entries.c.environment_id == self._id)
+        self._connection.execute(
+            environments.delete().where(environments.c.id == self._id, ~has_entries)
+        )

@@ -1,0 +1,88 @@
+"""Rows of namespaces, and work on a namespace as a whole."""
+
+from typing import Any
+
+import sqlalchemy as sa
+
+from convcache._core.checks import InvalidInputError
+from convcache.v1.service_pb2 import NamespaceInfo
+from convcache_server.store.database import Database
+from convcache_server.store.schema import entries, environments, namespaces
+
+_COPIED = ("digest", "device", "library", "version", "tags", "blocks")
+
+
+def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:
+    """Until the transaction ends, the namespace can be neither frozen nor deleted."""
+    query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
+    query = query.with_for_update(read=True, key_share=True)
+    while (namespace_id := connection.scalar(query)) is None:
+        connection.execute(database.insert(namespaces).on_conflict_do_nothing(), {"name": name})
+    return int(namespace_id)
+
+
+def is_frozen(connection: sa.Connection, name: str) -> bool:
+    query = sa.select(namespaces.c.frozen_by).where(namespaces.c.name == name)
+    return connection.scalar(query) is not None
+
+
+def list_all(connection: sa.Connection) -> list[NamespaceInfo]:
+    # A row with no environment only counts the look-ups that found nothing there.
+    query = (
+        sa.select(namespaces.c.name, namespaces.c.frozen_by, sa.func.count(entries.c.fingerprint))
+        .select_from(namespaces.join(environments).outerjoin(entries))
+        .group_by(namespaces.c.name, namespaces.c.frozen_by)
+    )
+    return [
+        NamespaceInfo(name=name, frozen=frozen_by is not None, entries=count)
+        for name, frozen_by, count in sorted(connection.execute(query), key=lambda row: row.name)
+    ]
+
+
+def freeze(
+    database: Database, connection: sa.Connection, source: str, name: str, request_id: str
+) -> int:
+    """Returns how many entries the copy has."""
+    target_id = find_or_create(database, connection, name)
+    target = namespaces.c.id == target_id
+    frozen_by = connection.scalar(sa.select(namespaces.c.frozen_by).where(target).with_for_update())
+    if request_id and frozen_by == request_id:
+        return _count_entries(connection, name)
+    if _lock_environments(connection, name):
+        raise InvalidInputError(f"name {name!r} is taken by a namespace")
+    originals = _lock_environments(connection, source)
+    if not originals:
+        raise InvalidInputError(f"namespace {source!r} is empty, so there is nothing to freeze")
+
+    connection.execute(namespaces.update().where(target).values(frozen_by=request_id))
+    columns = [column for column in entries.c if column is not entries.c.environment_id]
+    for original in originals:
+        row = {field: getattr(original, field) for field in _COPIED} | {"namespace_id": target_id}
+        copy: Any = connection.execute(environments.insert(), row).inserted_primary_key
+        rows = sa.select(sa.literal(copy.id), *columns)
+        connection.execute(
+            entries.insert().from_select(
+                [entries.c.environment_id, *columns],
+                rows.where(entries.c.environment_id == original.id),
+            )
+        )
+    return _count_entries(connection, name)
+
+
+def delete(connection: sa.Connection, name: str) -> int:
+    """Returns how many entries went with it."""
+    count = _count_entries(connection, name)
+    connection.execute(namespaces.delete().where(namespaces.c.name == name))
+    return count
+
+
+def _lock_environments(connection: sa.Connection, name: str) -> list[sa.Row[Any]]:
+    query = sa.select(environments).join(namespaces).where(namespaces.c.name == name)
+    return list(
+        connection.execute(query.order_by(environments.c.id).with_for_update(of=environments))
+    )
+
+
+def _count_entries(connection: sa.Connection, name: str) -> int:
+    query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
+    return connection.execute(query.where(namespaces.c.name == name)).scalar_one()

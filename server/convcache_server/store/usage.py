@@ -1,0 +1,58 @@
+"""Counts of look-ups."""
+
+from dataclasses import dataclass, field
+
+import sqlalchemy as sa
+
+from convcache_server.store import environments as environment_rows
+from convcache_server.store import namespaces as namespace_rows
+from convcache_server.store.database import Database
+from convcache_server.store.entries import Entries
+from convcache_server.store.environments import Scope
+from convcache_server.store.schema import environments, namespaces
+
+
+@dataclass
+class Usage:
+    """Look-ups in one scope."""
+
+    hits: int = 0
+    misses: int = 0
+    unknown_environment_misses: int = 0
+    seconds_saved: float = 0
+    used: set[bytes] = field(default_factory=set)
+    """The fingerprints of the entries that were read."""
+
+    def add(self, other: "Usage") -> None:
+        self.hits += other.hits
+        self.misses += other.misses
+        self.unknown_environment_misses += other.unknown_environment_misses
+        self.seconds_saved += other.seconds_saved
+        self.used |= other.used
+
+
+def add(database: Database, connection: sa.Connection, scope: Scope, usage: Usage) -> None:
+    if usage.unknown_environment_misses:
+        namespace_id = namespace_rows.find_or_create(database, connection, scope.namespace)
+        total = namespaces.c.unknown_environment_misses + usage.unknown_environment_misses
+        connection.execute(
+            namespaces.update()
+            .where(namespaces.c.id == namespace_id)
+            .values(unknown_environment_misses=total)
+        )
+    if (usage.hits or usage.misses) and (found := environment_rows.lock(connection, scope)):
+        connection.execute(
+            environments.update()
+            .where(environments.c.id == found.id)
+            .values(
+                hits=environments.c.hits + usage.hits,
+                misses=environments.c.misses + usage.misses,
+                seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
+            )
+        )
+        Entries(database, connection, found.id).mark_used(usage.used)
+
+
+def unknown_environment_misses(connection: sa.Connection, namespace: str) -> int:
+    query = sa.select(namespaces.c.unknown_environment_misses)
+    return connection.scalar(query.where(namespaces.c.name == namespace)) or 0

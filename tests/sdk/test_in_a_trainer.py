@@ -1,0 +1,167 @@
+"""What a training process does to a client. Each script must exit cleanly, by itself."""
+
+import os
+import sys
+import textwrap
+
+import pytest
+
+from support.processes import Server, run
+from support.samples import ENV, algo_id, conv, timed
+
+PREAMBLE = """
+import gc, multiprocessing, os, sys, threading, time
+import convcache
+from convcache import Environment, Measurement, Problem
+
+ENV = Environment("NVIDIA H100 80GB HBM3", "cudnn", "9.23.0")
+def conv(batch=32):
+    return Problem.convolution((batch, 64, 56, 56), (64, 64, 3, 3), padding=1)
+def tune(problem):
+    return [Measurement(name="local", seconds=1)]
+def seconds(cache):
+    return cache.lookup(ENV, conv()).seconds
+def in_child(work):
+    if not (pid := os.fork()):
+        work()
+        sys.exit()  # Not os._exit: the interpreter's whole clean-up runs.
+    assert os.waitpid(pid, 0)[1] == 0
+"""
+
+
+@pytest.fixture
+def script(server, namespace, cache, tmp_path):
+    cache.record(ENV, conv(), [timed(7, 1.5)])
+
+    def script(code, **variables):
+        path = tmp_path / "train.py"
+        path.write_text(PREAMBLE + textwrap.dedent(code))
+        defaults = {"CONVCACHE_SERVER": server.address, "CONVCACHE_NAMESPACE": namespace}
+        done = run(sys.executable, path, env=os.environ | defaults | variables, timeout=120)
+        assert done.returncode == 0, done.stderr
+        assert "Traceback" not in done.stderr
+        return done
+
+    return script
+
+
+def test_a_forked_child_keeps_its_answers_and_stays_off_the_network(script):
+    done = script("""
+        cache = convcache.connect(timeout=60)
+        assert seconds(cache) == 1.5
+
+        def work():
+            assert seconds(cache) == 1.5
+            assert cache.lookup(ENV, conv(1)) is None
+            assert cache.record(ENV, conv(1), []) is False
+            assert cache.get_or_tune(ENV, conv(2), tune).name == "local"
+            assert convcache.connect().lookup(ENV, conv()) is None
+            cache.close()
+            gc.collect()
+
+        for _ in range(10):
+            in_child(work)
+            cache.refresh()
+            assert seconds(cache) == 1.5
+        assert cache.lookup(ENV, conv(2)) is None
+    """)
+    assert "was forked after gRPC had started" in done.stderr
+
+
+def test_a_fork_while_other_threads_are_in_the_client(script):
+    script("""
+        cache = convcache.connect(timeout=60)
+
+        def spin():
+            while True:
+                cache.refresh()
+                cache.lookup(ENV, conv())
+
+        seconds(cache)
+        for _ in range(3):
+            threading.Thread(target=spin, daemon=True).start()
+        for _ in range(40):
+            in_child(lambda: cache.get_or_tune(ENV, conv(1), tune))
+    """)
+
+
+def test_forks_between_short_lived_clients_do_not_hang_the_parent(script):
+    script("""
+        for _ in range(300):
+            with convcache.connect(strict=True, timeout=60) as cache:
+                assert seconds(cache) == 1.5
+            for _ in range(5):
+                if not (pid := os.fork()):
+                    os._exit(0)
+                os.waitpid(pid, 0)
+    """)
+
+
+def test_a_child_forked_before_any_call_connects(script):
+    done = script("""
+        cache = convcache.connect(strict=True, timeout=60)
+        in_child(lambda: print(seconds(cache)))
+    """)
+    assert done.stdout == "1.5\n"
+
+
+def test_a_fork_in_an_outage_or_inside_tune(script, nobody):
+    script(f"""
+        down = convcache.connect("{nobody}")
+        down.record(ENV, conv(), [])
+        def work():
+            assert down.stats.held == 0
+        in_child(work)
+
+        def forking_tune(problem):
+            in_child(lambda: None)
+            return tune(problem)
+        assert convcache.connect(timeout=60).get_or_tune(ENV, conv(1), forking_tune).name == "local"
+    """)
+
+
+@pytest.mark.parametrize("method", ["spawn", "forkserver"])
+def test_a_client_is_pickled_to_new_processes(script, method):
+    done = script(f"""
+        if __name__ == "__main__":
+            cache = convcache.connect(strict=True, timeout=60)
+            answer = cache.lookup(ENV, conv())
+            del os.environ["CONVCACHE_SERVER"], os.environ["CONVCACHE_NAMESPACE"]
+            os.environ["CONVCACHE_SERVER"] = "unix:nowhere"
+            with multiprocessing.get_context("{method}").Pool(2) as pool:
+                assert pool.starmap(cache.lookup, [(ENV, conv())] * 4) == [answer] * 4
+                print(answer.seconds)
+    """)
+    assert done.stdout == "1.5\n"
+
+
+@pytest.mark.parametrize("variable", ["http_proxy", "https_proxy", "grpc_proxy"])
+def test_a_proxy_variable_is_ignored(script, nobody, variable):
+    proxy = {variable: f"http://{nobody}", "no_proxy": "", "no_grpc_proxy": ""}
+    assert script("print(seconds(convcache.connect(strict=True)))", **proxy).stdout == "1.5\n"
+
+
+def test_an_exit_without_close_is_quiet(script):
+    assert script("seconds(cache := convcache.connect(timeout=60))").stderr == ""
+
+
+def test_an_exit_without_close_says_what_was_lost(script, nobody):
+    done = script(f'convcache.connect("{nobody}").record(ENV, conv(), [])')
+    assert "results lost: 1" in done.stderr
+
+
+def test_an_exit_without_close_sends_what_is_held(script, sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        script(
+            f"""
+            import signal
+            convcache._link._FIRST_COOL_DOWN = 9999
+            cache = convcache.connect(timeout=3)
+            os.kill({server.process.pid}, signal.SIGSTOP)
+            assert cache.lookup(ENV, conv()) is None
+            assert not cache.record(ENV, conv(), [Measurement(name="held")])
+            os.kill({server.process.pid}, signal.SIGCONT)
+            """,
+            CONVCACHE_SERVER=server.address,
+        )
+        assert algo_id(connect(server.address).lookup(ENV, conv())) == -1
