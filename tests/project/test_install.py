@@ -50,7 +50,7 @@ def test_an_install_serves_imports_and_looks_up(request, tmp_path, sqlite_url, s
 def test_the_readme_installs_as_written(tmp_path):
     command = code_blocks("README.md", "Quick start")[0][1].splitlines()[0]
     assert command == "pip install '.[server]'"
-    assert "served" in run_quick_start(install(tmp_path, ".[server]", cwd=ROOT), tmp_path)
+    assert "25 MiB" in run_quick_start(install(tmp_path, ".[server]", cwd=ROOT), tmp_path)
 
 
 def test_the_client_runs_on_the_oldest_versions_that_it_allows(wheel, server, tmp_path):

@@ -44,8 +44,11 @@ class Database(ABC):
         self._writer.dispose()
 
     def __str__(self) -> str:
+        url = self._writer.url
         # The query may hold a password too.
-        return self._writer.url.set(query={}).render_as_string(hide_password=True)
+        return url.set(drivername=url.get_backend_name(), query={}).render_as_string(
+            hide_password=True
+        )
 
     @abstractmethod
     def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
