@@ -8,7 +8,7 @@ import grpc
 from google.protobuf.message import Message
 
 from convcache import _forks
-from convcache._errors import BadRequestError, Error, UnavailableError
+from convcache._errors import BadRequestError, Error, ReadOnlyError, UnavailableError
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 
 # Every call is safe to repeat. One deadline covers all attempts.
@@ -25,7 +25,8 @@ _OPTIONS = [
     # gRPC would send even loopback traffic to `http_proxy`.
     ("grpc.enable_http_proxy", 0),
     # The default grows to two minutes, which a restarted server would spend unused.
-    ("grpc.max_reconnect_backoff_ms", 2000),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.initial_reconnect_backoff_ms", 200),
     # Otherwise a new channel inherits the connection, and the back-off, of any other.
     ("grpc.use_local_subchannel_pool", 1),
 ]
@@ -40,11 +41,14 @@ class Channel:
         self._open: tuple[grpc.Channel, ConvCacheServiceStub] | None = None
         _forks.watch(self)
 
-    def send(self, request: Message, timeout: float) -> Any:
-        """Calls the RPC that the request is named after, and gives its response."""
+    def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
+        """Calls the RPC that the request is named after, and gives its response.
+
+        A patient call spends its timeout on a refused connection too, and so rides out a restart.
+        """
         method = getattr(self._stub(), request.DESCRIPTOR.name.removesuffix("Request"))
         try:
-            return method(request, timeout=timeout)
+            return method(request, timeout=timeout, wait_for_ready=patient)
         except grpc.RpcError as error:
             raise self._translate(error, timeout) from error
         except ValueError as error:
@@ -90,4 +94,6 @@ class Channel:
                 return UnavailableError(f"{server} is unavailable: {error.details()}")
             case grpc.StatusCode.INVALID_ARGUMENT:
                 return BadRequestError(error.details())
+            case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.PERMISSION_DENIED:
+                return ReadOnlyError(f"{server} refused the call: {error.details()}")
         return Error(f"{server} refused the call ({code.name}): {error.details()}")

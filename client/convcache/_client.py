@@ -18,6 +18,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._link import Link
+from convcache._local import LocalEntries
 from convcache._memory import Known, Memory
 from convcache._progress import progress_bar
 from convcache._stats import Counters, Stats
@@ -70,6 +71,7 @@ class Client:
         self._counters = Counters()
         self._link = Link(connection, self._counters, strict=strict)
         self._memory = Memory()
+        self._local = LocalEntries()
         weakref.finalize(self, self._link.abandon)
 
     @property
@@ -92,7 +94,7 @@ class Client:
         limit = check_scope(env, max_workspace)
         keys = [problem.fingerprint for problem in problem_list(problems)]
         remembered = self._memory.recall(env, keys, limit)
-        answers = {key: known.answer for key, known in remembered.items() if known.answer}
+        answers = {key: known.answer for key, known in remembered.items()}
         if missing := [key for key in dict.fromkeys(keys) if key not in answers]:
             answers |= self._fetch(env, missing, limit)
         self._counters.add(hits=len(answers))
@@ -134,17 +136,27 @@ class Client:
         if not callable(tune):
             raise InvalidInputError("tune must be a function of one problem")
         pending = {problem.fingerprint: problem for problem in problems}
-        answers = {}
+        answers: dict[bytes, Answer | None] = {}
         for key, known in self._memory.recall(env, () if retune else pending, limit).items():
             if known.settled:
                 answers[key] = known.answer
                 del pending[key]
-                self._counters.add(**{"hits" if known.answer else "misses": 1})
+                self._counters.add(hits=1)
 
         if pending:
             with progress_bar("tuning", len(pending), shown=progress) as advance:
-                parts = self._link, self._memory, self._counters, self._source
-                tuning = Tuning(*parts, env, limit, tune, pending, on_answer=advance)
+                tuning = Tuning(
+                    link=self._link,
+                    memory=self._memory,
+                    local=self._local,
+                    counters=self._counters,
+                    source=self._source,
+                    environment=env,
+                    limit=limit,
+                    tune=tune,
+                    pending=pending,
+                    on_answer=advance,
+                )
                 answers |= tuning.retune() if retune else tuning.share()
         return [answers[problem.fingerprint] for problem in problems]
 
@@ -176,6 +188,8 @@ class Client:
         """
         limit = check_scope(env, max_workspace)
         items, invalid = record_items(pairs)
+        for key, item in items:
+            self._local.add_failures((env, key), item.measurements)
         committed, refused = True, []
         with self._changing(env, [key for key, _ in items]):
             for batch in limits.batches(
@@ -198,6 +212,7 @@ class Client:
     def refresh(self) -> None:
         """Forgets every remembered answer, so that look-ups ask the server again."""
         self._memory.clear()
+        self._local.clear()
 
     # The controls. They raise `Error` even if the client is not strict.
 
@@ -297,9 +312,7 @@ class Client:
             results = self._link.ask(call, problems=len(keys)) or []
             for key, result in zip(keys, results, strict=False):
                 if answer := answer_in(result):
-                    answers[key] = (
-                        keep(key, Known(answer, not result.wants_tuning)).answer or answer
-                    )
+                    answers[key] = keep(key, Known(answer, settled=not result.wants_tuning))
         self._counters.add(misses=len(results) - len(answers))
         return answers
 

@@ -37,8 +37,8 @@ class Connection:
         scope = {"namespace": self.namespace, "environment": environment_to_proto(environment)}
         return kind(**scope, **fields)
 
-    def send(self, request: Message) -> Any:
-        return self._channel.send(request, self.timeout)
+    def send(self, request: Message, *, patient: bool = False) -> Any:
+        return self._channel.send(request, self.timeout, patient=patient)
 
     def call(self, kind: type[Message], environment: Environment, **fields: Any) -> Any:
         return self.send(self.request(kind, environment, **fields))
@@ -63,12 +63,19 @@ class Connection:
         )
 
     def lookup(
-        self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
+        self,
+        environment: Environment,
+        fingerprints: Sequence[bytes],
+        max_workspace: int | None,
+        *,
+        will_tune: bool = False,
     ) -> list[rpc.LookupResult]:
         results: list[rpc.LookupResult] = []
         # A reply may answer only the start of a batch, so go on from wherever it ended.
         while batch := fingerprints[len(results) : len(results) + limits.BATCH_ITEMS]:
-            results += self.send(self.lookup_request(environment, batch, max_workspace)).results
+            request = self.lookup_request(environment, batch, max_workspace)
+            request.will_tune = will_tune
+            results += self.send(request).results
         return results
 
     def entries(

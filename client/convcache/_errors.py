@@ -11,3 +11,7 @@ class UnavailableError(Error):
 
 class BadRequestError(Error, ValueError):
     """Bad input that only the server could see, such as a pin on an unknown name."""
+
+
+class ReadOnlyError(Error):
+    """This client may read the namespace, but not write to it."""

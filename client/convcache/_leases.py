@@ -26,9 +26,9 @@ class Leases:
     def acquire(self, fingerprints: Sequence[bytes], most: int) -> dict[bytes, rpc.LeaseResult]:
         connection = self._link.connection
         lookup = connection.lookup_request(self._environment, fingerprints, self._limit)
-        response: rpc.AcquireLeasesResponse = connection.send(
-            rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=most)
-        )
+        request = rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=most)
+        # The server has only just answered, and workers who gave up on it now would disagree.
+        response: rpc.AcquireLeasesResponse = connection.send(request, patient=True)
         results = dict(zip(fingerprints, response.results, strict=False))
         self.held = {key for key, result in results.items() if result.lease == rpc.LEASE_GRANTED}
         if self.held and self._renewer is None:
@@ -43,7 +43,7 @@ class Leases:
 
     def release(self) -> None:
         """If the server cannot be told, the leases run out by themselves."""
-        if self.held and not self._link.is_down:
+        if self.held and self._link.can_write:
             self._try(rpc.ReleaseLeasesRequest)
         self.held = set()
 

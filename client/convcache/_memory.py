@@ -16,12 +16,12 @@ Key = tuple[Environment, bytes]
 
 
 class Known(NamedTuple):
-    answer: Answer | None
+    answer: Answer
     settled: bool
     """It does not want tuning."""
 
 
-Keep = Callable[[bytes, Known], Known]
+Keep = Callable[[bytes, Known], Answer]
 
 
 class Memory:
@@ -57,15 +57,15 @@ class Memory:
     ) -> Iterator[Keep]:
         """Goes round a call to the server, and gives the function that remembers its results.
 
-        That returns the result to give: if another thread got one first, that one. It does not
+        That returns the answer to give: if another thread got one first, that one. It does not
         remember one that was dropped meanwhile, since it may predate the write that dropped it.
         """
         awaited = {(environment, fingerprint) for fingerprint in fingerprints}
 
-        def keep(fingerprint: bytes, known: Known) -> Known:
+        def keep(fingerprint: bytes, known: Known) -> Answer:
             key = environment, fingerprint
             with self._lock:
-                return self._keep(key, limit, known) if key in awaited else known
+                return (self._keep(key, limit, known) if key in awaited else known).answer
 
         with self._lock:
             self._awaited[id(awaited)] = awaited
@@ -94,7 +94,7 @@ class Memory:
     def _keep(self, key: Key, limit: int | None, new: Known) -> Known:
         by_limit = self._known.setdefault(key, {})
         old = by_limit.get(limit)
-        if old and old.answer and old.settled >= new.settled:
+        if old and old.settled >= new.settled:
             return old
         self._size += old is None
         by_limit[limit] = new

@@ -57,7 +57,7 @@ class Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Nothing to close. It lets a snapshot stand in for a client."""
+        """There is nothing to close. It only lets `load` take the place of `connect`."""
 
     def _read(self, path: Path) -> None:
         environments: dict[Environment, Environment] = {}

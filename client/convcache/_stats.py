@@ -22,7 +22,7 @@ class Stats:
     held: int = 0
     """Results that are now waiting for the server to come back."""
     lost: int = 0
-    """Results that will never be sent: the queue was full, or the client was closed."""
+    """Results that will never be stored: refused, past the queue's bound, or held at `close`."""
 
 
 class Counters:

@@ -8,6 +8,9 @@ class StartupError(Exception):
 class DatabaseUnavailableError(Exception):
     """The database failed in a way that may pass. The driver's error is the `__cause__`."""
 
+    def __init__(self) -> None:
+        super().__init__("the server cannot use its database")
+
 
 class PreconditionError(Exception):
     """The request is well formed, but this server cannot grant it."""

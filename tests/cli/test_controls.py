@@ -64,6 +64,13 @@ def test_block_says_how_many_entries_it_leaves_with_nothing(cli):
     assert statuses(cli)[0] == "served: pinned"
 
 
+def test_a_block_finds_the_environment_that_a_look_up_would(cli):
+    where = ["--device", "H100", "--library", "cudnn", "--version", "9"]
+    assert "makes a new one" in cli("record", KEY, *where, "--tag", "tf32=on", "--name", "A").stderr
+    assert parsed(cli("block", "--name", "A", *where, "--json"))["matching_entries"] == 1
+    assert "all withheld" in cli("lookup", KEY, *where, status=1).stdout
+
+
 def test_a_failure_by_number_finds_the_named_solver(cli):
     assert f"served {RUNNER_UP}" in cli("record", KEY, "--algo-id", 107, "--failed").stdout
 

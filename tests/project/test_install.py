@@ -38,7 +38,9 @@ def import_and_look_up(programs, server, folder):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_serves_imports_and_looks_up(request, tmp_path, sqlite_url, source):
-    url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
+    # Older pips refuse a file URL with no host.
+    repository = ROOT.as_uri().replace("file://", "git+file://localhost")
+    url = repository if source == "git" else request.getfixturevalue("wheel").as_uri()
     programs = install(tmp_path, f"convcache[server] @ {url}")
     with Server(sqlite_url, command=[programs / "convcache-server"]) as server:
         import_and_look_up(programs, server, tmp_path)

@@ -52,7 +52,7 @@ def problem_of(key):
             stride=stride,
             dilation=dilation,
             groups=groups,
-            dtype={"FP32": "f32", "FP16": "f16", "BF16": "bf16"}[dtype],
+            dtype={"FP32": "f32", "FP16": "f16", "BF16": "bf16", "INT8": "s8"}[dtype],
             layout=layout,
         )
     except ValueError:

@@ -167,7 +167,6 @@ class TestFreezing:
         frozen = connect(namespace=name)
         for write in (
             lambda: frozen.record(env, conv(1), RESULTS),
-            lambda: frozen.get_or_tune(env, conv(9), print),
             lambda: frozen.get_or_tune(env, conv(1), lambda _: RESULTS, retune=True),
             lambda: frozen.pin(env, conv(1), TWO),
             lambda: frozen.unpin(env, conv(2)),

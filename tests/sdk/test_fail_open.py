@@ -4,14 +4,17 @@ import gc
 import json
 import logging
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
 
 import convcache
-from convcache import Problem, Stats, _link
+from convcache import Measurement, Problem, Stats, _held, _link
 from convcache._channel import Channel
+from convcache_server.store import open_database
 from support.faults import FaultyRelay
 from support.processes import Server
 from support.samples import ENV, Tuner, algo_id, conv, eventually, timed
@@ -37,10 +40,10 @@ def waits(monkeypatch):
     """The calls that the job's own thread made. Each can cost it one timeout, and no more."""
     calls, send = [], Channel.send
 
-    def counting(self, request, timeout):
+    def counting(self, request, *timeout, **options):
         if threading.current_thread() is threading.main_thread():
             calls.append(request)
-        return send(self, request, timeout)
+        return send(self, request, *timeout, **options)
 
     monkeypatch.setattr(Channel, "send", counting)
     return calls
@@ -142,8 +145,45 @@ def test_with_no_server_a_fruitless_tuning_is_not_repeated(connect, nobody):
     assert len(tune.calls) == 1
 
 
+def test_with_no_server_threads_and_drifting_limits_tune_once_and_agree(connect, nobody):
+    cache, calls = connect(nobody, strict=False), []
+
+    def tune(problem):
+        calls.append(problem)
+        time.sleep(0.1)
+        return [timed(len(calls), 1.0)]
+
+    def ask(n):
+        return cache.get_or_tune(ENV, conv(), tune, max_workspace=2**30 + n % 3)
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(map(algo_id, pool.map(ask, range(20)))) == {1}
+    assert len(calls) == 1
+
+
+def test_with_no_server_a_failure_report_still_counts(connect, nobody):
+    cache = connect(nobody, strict=False)
+    for problem in (conv(1), conv(2)):
+        if problem == conv(1):
+            assert algo_id(cache.get_or_tune(ENV, problem, Tuner())) == 1
+        cache.record(ENV, problem, [Measurement(timed(1, 1.0).algorithm, failed=True)])
+        assert algo_id(cache.get_or_tune(ENV, problem, Tuner())) == 2
+
+
+def test_stuck_writes_cost_no_cached_answers(sqlite_url, connect):
+    with Server(sqlite_url) as server, closing(open_database(sqlite_url)) as database:
+        connect(server.address).record_many(ENV, [(conv(n), [timed(7, 1.0)]) for n in (1, 2, 3)])
+        cache, tune = connect(server.address, strict=False, timeout=3), Tuner()
+        with database.write():
+            answers = cache.get_or_tune_many(ENV, [conv(9), conv(1), conv(2)], tune)
+            assert (list(map(algo_id, answers)), tune.calls) == ([1, 7, 7], [conv(9)])
+            eventually(lambda: cache.lookup(ENV, conv(3)))
+            assert cache.stats.held == 1
+        eventually(lambda: cache.stats.held == 0)
+
+
 def test_the_queue_is_bounded(connect, nobody, monkeypatch, caplog):
-    monkeypatch.setattr(_link, "HELD_RESULTS", 5)
+    monkeypatch.setattr(_held, "MOST_RESULTS", 5)
     cache = connect(nobody, strict=False)
     for n in range(8):
         cache.record(ENV, Problem.opaque(str(n)), [])
@@ -170,10 +210,13 @@ def test_closing_sends_what_is_held(sqlite_url, connect, monkeypatch):
     with Server(sqlite_url) as server:
         cache = connect(server.address, strict=False)
         server.kill()
-        cache.record(ENV, conv(), [timed(7, 1.0)])
+        problems = [conv(n) for n in range(1, 51)]
+        for problem in problems:
+            cache.record(ENV, problem, [timed(7, 1.0)])
         server.start()
-        cache.close()
-        assert algo_id(connect(server.address).lookup(ENV, conv())) == 7
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: cache.close(), range(4)))
+        assert all(connect(server.address).lookup_many(ENV, problems))
 
 
 def test_closing_under_other_threads_raises_nothing(connect):

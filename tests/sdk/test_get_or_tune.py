@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-import convcache
 from convcache import Problem, Stats
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from support.processes import Server
@@ -72,6 +71,37 @@ def test_a_lease_is_renewed_while_tune_runs(connect, sqlite_url):
     assert waiter.calls == []
 
 
+def test_a_fruitless_tuning_is_reported_and_not_remembered(connect, caplog):
+    cache = connect()
+    assert cache.get_or_tune(ENV, conv(), lambda _: None) is None
+    assert "convcache forget" in caplog.text
+    connect(source="operator").record(ENV, conv(), [timed(7, 1.0)])
+    assert algo_id(cache.get_or_tune(ENV, conv(), print)) == 7
+
+
+def test_workers_ride_out_a_restart_and_still_agree(connect, sqlite_url):
+    problems, calls, under_way = [conv(n) for n in range(1, 41)], [], threading.Event()
+
+    def work(number):
+        def tune(problem):
+            calls.append(problem)
+            if len(calls) > 8:
+                under_way.set()
+            time.sleep(0.05)
+            return [timed(number, 1.0)]
+
+        cache = connect(server.address, strict=False, source=str(number))
+        return cache.get_or_tune_many(ENV, problems, tune)
+
+    with Server(sqlite_url) as server, ThreadPoolExecutor(4) as pool:
+        results = pool.map(work, range(4))
+        under_way.wait()
+        server.kill()
+        server.start()
+        first, *others = results
+    assert (others, len(calls)) == ([first] * 3, 40)
+
+
 def test_threads_of_one_client_share_the_work(cache):
     problems, tune = [conv(n) for n in range(1, 41)], Tuner()
     with ThreadPoolExecutor(8) as pool:
@@ -130,23 +160,24 @@ class TestInAFrozenNamespace:
         cache.freeze(namespace + "-frozen")
         return namespace + "-frozen"
 
-    def test_answers_stand_and_the_rest_is_tuned_locally_once(self, connect, frozen, caplog):
-        cache, tune = connect(namespace=frozen, strict=False), Tuner()
-        for _ in range(2):
-            answers = cache.get_or_tune_many(ENV, [conv(1), conv(2)], tune)
+    @pytest.mark.parametrize("strict", [False, True])
+    def test_answers_stand_and_the_rest_is_tuned_locally_once(
+        self, connect, frozen, caplog, strict
+    ):
+        cache, tune = connect(namespace=frozen, strict=strict), Tuner()
+        for limit in (2**30, 2**30 + 512, 2**30):
+            answers = cache.get_or_tune_many(ENV, [conv(1), conv(2)], tune, max_workspace=limit)
             assert list(map(algo_id, answers)) == [9, 2]  # The block holds here too.
         assert tune.calls == [conv(2)]
         assert ["is frozen" in message for message in caplog.messages] == [True]
         assert connect(namespace=frozen).lookup(ENV, conv(2)) is None
 
-    def test_a_strict_client_raises_only_if_something_wants_tuning(self, connect, frozen):
-        cache = connect(namespace=frozen)
-        assert algo_id(cache.get_or_tune(ENV, conv(1), Tuner(), max_workspace=0)) == 9
-        with pytest.raises(convcache.Error, match="is frozen"):
-            cache.get_or_tune(ENV, conv(2), Tuner())
+    def test_retuning_heeds_the_blocks(self, connect, frozen):
+        cache = connect(namespace=frozen, strict=False)
+        assert algo_id(cache.get_or_tune(ENV, conv(2), Tuner(), retune=True)) == 2
 
     def test_a_refused_write_is_not_held_and_costs_no_look_ups(self, connect, frozen):
         cache = connect(namespace=frozen, strict=False)
         assert cache.record(ENV, conv(2), [timed(1, 1.0)]) is False
         assert algo_id(cache.lookup(ENV, conv(1))) == 9
-        assert cache.stats == Stats(hits=1, errors=1)
+        assert cache.stats == Stats(hits=1, errors=1, lost=1)

@@ -150,6 +150,16 @@ def test_an_exit_without_close_says_what_was_lost(script, nobody):
     assert "results lost: 1" in done.stderr
 
 
+def test_so_does_the_exit_of_a_child_of_multiprocessing(script, nobody):
+    done = script(f"""
+        record = convcache.connect("{nobody}").record
+        child = multiprocessing.get_context("fork").Process(target=record, args=(ENV, conv(), []))
+        child.start()
+        child.join()
+    """)
+    assert "results lost: 1" in done.stderr
+
+
 def test_an_exit_without_close_sends_what_is_held(script, sqlite_url, connect):
     with Server(sqlite_url) as server:
         script(

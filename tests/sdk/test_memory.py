@@ -8,7 +8,7 @@ from support.samples import ENV
 def keep(memory, key, answer, limit=None, settled=True, meanwhile=lambda: None):
     with memory.fetching(ENV, [key], limit) as remember:
         meanwhile()
-        return remember(key, Known(answer, settled)).answer
+        return remember(key, Known(answer, settled))
 
 
 def recall(memory, key, limit=None):

@@ -15,7 +15,7 @@ from convcache_server.usage import UsageCounter
 from support.samples import ENV, conv, timed
 
 WHERE = {"environment": environment_to_proto(ENV)}
-SETTLED = rpc.LEASE_UNSPECIFIED
+SETTLED = rpc.LEASE_NOT_NEEDED
 
 
 class Harness:

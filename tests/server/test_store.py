@@ -11,6 +11,7 @@ from convcache._arguments import record_item
 from convcache._core.answer import look_up
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
+from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import Writes
 from convcache_server.store import Scope, Store, Usage, migrate, open_database
 from support.entries import entry_of
@@ -126,6 +127,22 @@ def test_concurrent_writers_lose_nothing(database, database_url):
         }
         assert samples.keys() == {*range(80), 1000}
         assert len(samples[1000]) == 8
+
+
+def test_a_server_that_stalls_in_a_write_is_cut_off(postgres, monkeypatch):
+    monkeypatch.setattr("convcache_server.store.database._STALL_SECONDS", 2)
+    url = postgres.new_database()
+    with closing(open_database(url)) as stalled, closing(open_database(url)) as healthy:
+        migrate(healthy)
+
+        def stall_while_another_writes():
+            with Store(stalled).writing(SCOPE) as contents:
+                record(Store(healthy), [(conv(), [timed(1, 1.0)])])
+                contents.entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
+
+        with pytest.raises(DatabaseUnavailableError):
+            stall_while_another_writes()
+        assert [c.algorithm.algo_id for c in load(Store(healthy), conv()).candidates] == [1]
 
 
 def test_a_reader_neither_waits_for_a_writer_nor_sees_its_work(store):

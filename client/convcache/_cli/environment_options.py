@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from convcache._cli import units
-from convcache._cli.output import printable
+from convcache._cli.output import printable, warn
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
@@ -47,16 +47,15 @@ class EnvironmentFilter:
         return found[0]
 
     def one_or_new(self, connection: Connection) -> Environment:
-        new = self._spelled_out()
-        if new and self.version is not None:
-            return new
         try:
             return self.one(connection)
         except NoEnvironmentError:
+            new = self._spelled_out()
             if new is None:
                 raise InvalidInputError(
                     "no environment matches; give --device and --library to make one"
                 ) from None
+            warn(f"No environment matches, so this makes a new one: {new}")
             return new
 
     def _spelled_out(self) -> Environment | None:

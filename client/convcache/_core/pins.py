@@ -5,7 +5,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._core.checks import InvalidInputError
 from convcache._core.measurement import algorithm_identity, normalize_measurement
 from convcache._core.ranking import rank
-from convcache._core.summary import describe_selector
+from convcache._core.summary import describe_candidate, describe_selector
 from convcache.v1 import cache_pb2 as pb
 
 # The source of the one sample that holds the workspace of a candidate which a pin added.
@@ -44,9 +44,10 @@ def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:
 def _add(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> pb.Candidate:
     # With its workspace unknown it would fit no limit, and XLA would run it with none.
     if not selector.algorithm.HasField("workspace_size"):
+        known = ", ".join(map(describe_candidate, entry.candidates[:8])) or "none"
         raise InvalidInputError(
             f"the entry has no candidate {describe_selector(selector)}. Record it first, or pin an"
-            " algorithm together with its workspace_size"
+            f" algorithm together with its workspace_size. Its best candidates: {known}"
         )
     given = pb.Measurement(algorithm=selector.algorithm)
     normalize_measurement(given)

@@ -54,21 +54,23 @@ class _Lease:
 class _LeaseEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Lease.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     LEASE_UNSPECIFIED: _Lease.ValueType  # 0
-    """The problem does not want tuning, so its result is final."""
-    LEASE_GRANTED: _Lease.ValueType  # 1
-    LEASE_TAKEN: _Lease.ValueType  # 2
+    LEASE_NOT_NEEDED: _Lease.ValueType  # 1
+    """The problem does not want tuning, or is invalid, so its result is final."""
+    LEASE_GRANTED: _Lease.ValueType  # 2
+    LEASE_TAKEN: _Lease.ValueType  # 3
     """Another holder is tuning it."""
-    LEASE_AVAILABLE: _Lease.ValueType  # 3
+    LEASE_AVAILABLE: _Lease.ValueType  # 4
     """It was free, but `max_leases` were granted before it."""
 
 class Lease(_Lease, metaclass=_LeaseEnumTypeWrapper): ...
 
 LEASE_UNSPECIFIED: Lease.ValueType  # 0
-"""The problem does not want tuning, so its result is final."""
-LEASE_GRANTED: Lease.ValueType  # 1
-LEASE_TAKEN: Lease.ValueType  # 2
+LEASE_NOT_NEEDED: Lease.ValueType  # 1
+"""The problem does not want tuning, or is invalid, so its result is final."""
+LEASE_GRANTED: Lease.ValueType  # 2
+LEASE_TAKEN: Lease.ValueType  # 3
 """Another holder is tuning it."""
-LEASE_AVAILABLE: Lease.ValueType  # 3
+LEASE_AVAILABLE: Lease.ValueType  # 4
 """It was free, but `max_leases` were granted before it."""
 global___Lease = Lease
 
@@ -104,11 +106,14 @@ class LookupRequest(google.protobuf.message.Message):
     FINGERPRINTS_FIELD_NUMBER: builtins.int
     FINGERPRINT_VERSION_FIELD_NUMBER: builtins.int
     MAX_WORKSPACE_FIELD_NUMBER: builtins.int
+    WILL_TUNE_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     fingerprint_version: builtins.int
     """The version of their encoding: 1."""
     max_workspace: builtins.int
     """Serve only a candidate whose workspace is known and at most this. Unset means no limit."""
+    will_tune: builtins.bool
+    """The caller will take what wants tuning to AcquireLeases, so the statistics count it there."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
@@ -128,9 +133,10 @@ class LookupRequest(google.protobuf.message.Message):
         fingerprints: collections.abc.Iterable[builtins.bytes] | None = ...,
         fingerprint_version: builtins.int = ...,
         max_workspace: builtins.int | None = ...,
+        will_tune: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "max_workspace", b"max_workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems", "will_tune", b"will_tune"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_workspace", b"_max_workspace"]) -> typing.Literal["max_workspace"] | None: ...
 
 global___LookupRequest = LookupRequest

@@ -32,7 +32,13 @@ class Lookups:
         query = Query.of(request)
         with self._store.reading(query.scope) as contents:
             response = query.run(contents)
-        self._usage.add(query.scope, usage_of(zip(query.keys, response.results, strict=False)))
+        counts_later = request.will_tune and not (contents and contents.frozen)
+        counted = (
+            (key, result)
+            for key, result in zip(query.keys, response.results, strict=False)
+            if not (counts_later and result.wants_tuning)
+        )
+        self._usage.add(query.scope, usage_of(counted))
         return response
 
 

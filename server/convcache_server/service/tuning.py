@@ -38,7 +38,7 @@ class Tuning:
         final = (
             (key, result.lookup)
             for key, result in zip(query.keys, results, strict=False)
-            if not result.lease
+            if result.lease == rpc.LEASE_NOT_NEEDED
         )
         usage = usage_of(final)
         usage.misses += len(free)
@@ -90,7 +90,10 @@ def _plan(
     query: Query, contents: Contents | None, holder: str, most: int
 ) -> tuple[list[rpc.LeaseResult], list[bytes]]:
     """The reply, and the fingerprints that must be granted to make it true."""
-    results = [rpc.LeaseResult(lookup=result) for result in query.run(contents).results]
+    results = [
+        rpc.LeaseResult(lookup=result, lease=rpc.LEASE_NOT_NEEDED)
+        for result in query.run(contents).results
+    ]
     wanted = [
         (key, result)
         for key, result in zip(query.keys, results, strict=False)

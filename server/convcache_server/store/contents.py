@@ -14,6 +14,7 @@ class Contents:
     def __init__(self, database: Database, connection: sa.Connection, found: Found) -> None:
         self._connection = connection
         self._id = found.id
+        self.frozen = found.frozen
         self.entries = Entries(database, connection, found.id)
         self.leases = Leases(database, connection, found.id)
         self.blocks = list(pb.Blocks.FromString(found.blocks).selectors)

@@ -13,6 +13,8 @@ from sqlalchemy.dialects import postgresql, sqlite
 from convcache_server.errors import DatabaseUnavailableError, StartupError
 
 _WAIT_SECONDS = 30
+_LOCK_SECONDS = 10
+_STALL_SECONDS = 30
 _READERS = 8
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
@@ -126,6 +128,7 @@ class PostgreSQL(Database):
                 "PostgreSQL needs the extra 'postgres'."
                 " In a checkout of convcache, run: pip install '.[postgres]'"
             ) from None
+        sa.event.listen(self._writer, "begin", self._limit_waits)
 
     def insert(self, table: sa.Table) -> postgresql.Insert:
         return postgresql.insert(table)
@@ -134,7 +137,17 @@ class PostgreSQL(Database):
         return [column == sa.any_(sa.literal(list(values), postgresql.ARRAY(column.type)))]
 
     def lock_schema(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # A migration may take long.
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+
+    @staticmethod
+    def _limit_waits(connection: sa.Connection) -> None:
+        """A server that stalls in a write must not hold the other servers' writers for ever."""
+        # For this transaction alone, which also works behind PgBouncer.
+        connection.exec_driver_sql(
+            f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true),"
+            f" set_config('idle_in_transaction_session_timeout', '{_STALL_SECONDS}s', true)"
+        )
 
 
 def open_database(url: str) -> Database:
@@ -167,6 +180,10 @@ def _pooled_engine(url: sa.URL, connections: int, **options: Any) -> sa.Engine:
 def _outages() -> Iterator[None]:
     try:
         yield
-    except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.TimeoutError) as error:
-        cause = getattr(error, "orig", error)
-        raise DatabaseUnavailableError("the server cannot use its database") from cause
+    except sa.exc.TimeoutError as error:
+        raise DatabaseUnavailableError from error
+    except sa.exc.DBAPIError as error:
+        passing = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
+        if passing or error.connection_invalidated:
+            raise DatabaseUnavailableError from error.orig
+        raise

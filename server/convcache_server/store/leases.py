@@ -32,7 +32,7 @@ class Leases(EnvironmentRows):
             "environment_id": self.environment_id,
             "holder": holder,
             "granted_at": self.now,
-            "expires_at": self.now + min(terms),
+            "expires_at": self.now + min(terms.seconds, terms.max_seconds),
         }
         self.connection.execute(leases.insert(), [row | {"fingerprint": f} for f in fingerprints])
 

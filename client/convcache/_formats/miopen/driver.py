@@ -10,13 +10,7 @@ from convcache._formats.miopen.keys import DATA_LAYOUTS, FILTER_LAYOUTS
 # The driver's command, and the flags that follow it.
 _COMMAND = re.compile(r"(?:MIOpenDriver\S*\s+|^)(?P<name>[A-Za-z]\w*)(?P<flags>(?:\s+-.*)?)$")
 
-# The types of the input and the output.
-_COMMANDS = {
-    "conv": ("f32", "f32"),
-    "convfp16": ("f16", "f16"),
-    "convbfp16": ("bf16", "bf16"),
-    "convint8": ("s8", "s32"),
-}
+_COMMANDS = {"conv": "f32", "convfp16": "f16", "convbfp16": "bf16", "convint8": "s8"}
 
 # The flags that shape a problem, each with its letter and its default.
 _FLAGS = {
@@ -145,7 +139,6 @@ def parse_driver_line(line: str) -> list[Problem]:
         input, filter = _transposed_shapes(flags, groups, from_a_log="LogCmd" in line)
         input_layout, output_layout = output_layout, input_layout
 
-    dtype, output_dtype = _COMMANDS[match["name"]]
     problems = []
     for bit, kind in enumerate(_KINDS[mode]):
         if directions >> bit & 1:
@@ -157,8 +150,7 @@ def parse_driver_line(line: str) -> list[Problem]:
                 padding=flags.spatial("pad"),
                 dilation=flags.spatial("dilation"),
                 groups=groups,
-                dtype=dtype,
-                output_dtype=output_dtype,
+                dtype=_COMMANDS[match["name"]],
                 layout=input_layout,
                 filter_layout=FILTER_LAYOUTS[filter_layout],
             ).to_proto()

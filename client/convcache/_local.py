@@ -1,0 +1,80 @@
+"""What a client has tuned for itself alone, because the server could not take it."""
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from convcache import _forks
+from convcache._core.answer import look_up
+from convcache._core.entry import record
+from convcache._core.withholding import withhold
+from convcache._memory import CAPACITY, Key
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+
+class LocalEntries:
+    """Entries under the server's own rules, so that a limit which drifts causes no retuning.
+
+    Bounded and thread-safe.
+    """
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Key, bytes] = OrderedDict()
+        self.after_fork()
+        _forks.watch(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.Lock()
+        self._turns: weakref.WeakValueDictionary[Key, threading.RLock] = (
+            weakref.WeakValueDictionary()
+        )
+
+    def turn(self, key: Key) -> threading.RLock:
+        """Does for the threads of this process what a lease does for a fleet."""
+        with self._lock:
+            return self._turns.setdefault(key, threading.RLock())
+
+    def look_up(
+        self, key: Key, limit: int | None, blocks: Sequence[pb.Selector]
+    ) -> rpc.LookupResult:
+        entry = pb.Entry.FromString(self._entries.get(key, b""))
+        withhold(entry, blocks)
+        return look_up(entry, limit)
+
+    def add_tuning(self, key: Key, runs: Iterable[pb.Measurement], limit: int | None) -> None:
+        self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)
+
+    def add_failures(self, key: Key, runs: Iterable[pb.Measurement]) -> None:
+        """They are a source of their own, so that a later timing cannot erase them."""
+        if failures := [run for run in runs if run.outcome == pb.OUTCOME_FAILED]:
+            self._add(key, failures, source="report", limit=None, tuning_seconds=None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+
+    def _add(
+        self,
+        key: Key,
+        runs: Iterable[pb.Measurement],
+        source: str,
+        limit: int | None,
+        tuning_seconds: float | None,
+    ) -> None:
+        with self._lock:
+            entry = pb.Entry.FromString(self._entries.get(key, b""))
+            record(
+                entry,
+                runs,
+                source=source,
+                max_workspace=limit,
+                now=Timestamp(),
+                tuning_seconds=tuning_seconds,
+            )
+            self._entries[key] = entry.SerializeToString()
+            if len(self._entries) > CAPACITY:
+                self._entries.popitem(last=False)
