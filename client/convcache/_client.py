@@ -3,15 +3,12 @@
 import os
 import socket
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from collections.abc import Iterable
 from functools import partial
 
-from google.protobuf.message import Message
-
-from convcache._arguments import Results, check_scope, problem_list, record_items, selector
+from convcache._arguments import Results, check_scope, problem_list, record_items
 from convcache._connection import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
+from convcache._controls import Controls
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in
 from convcache._core.checks import InvalidInputError
@@ -59,18 +56,17 @@ def default_source() -> str:
     return os.environ.get("CONVCACHE_SOURCE") or socket.gethostname()
 
 
-class Client:
+class Client(Controls):
     """A thread-safe client. Make one with `connect`. Bad input always raises `ValueError`.
 
     Pickling gives a new client with the same settings.
     """
 
     def __init__(self, connection: Connection, source: str, strict: bool) -> None:
-        self._connection = connection
+        super().__init__(connection, Memory())
         self._source = source
         self._counters = Counters()
         self._link = Link(connection, self._counters, strict=strict)
-        self._memory = Memory()
         self._local = LocalEntries()
         weakref.finalize(self, self._link.abandon)
 
@@ -214,76 +210,6 @@ class Client:
         self._memory.clear()
         self._local.clear()
 
-    # The controls. They raise `Error` even if the client is not strict.
-
-    def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> None:
-        """Serves a candidate first, unless it is withheld or does not fit.
-
-        `algorithm` is a name or an `AlgorithmProto`. One that the entry lacks is added, and needs
-        its `workspace_size`.
-        """
-        [problem] = problem_list([problem])
-        with self._changing(env, [problem.fingerprint]):
-            self._connection.call(
-                rpc.PinRequest, env, problem=problem.to_proto(), selector=selector(algorithm)
-            )
-
-    def unpin(self, env: Environment, problem: Problem) -> bool:
-        """Returns whether there was a pin."""
-        [problem] = problem_list([problem])
-        with self._changing(env, [problem.fingerprint]):
-            response = self._connection.call(rpc.UnpinRequest, env, problem=problem.to_proto())
-        return bool(response.was_pinned)
-
-    def block(self, env: Environment, algorithm: str | Message) -> int:
-        """Withholds an algorithm in the whole environment, now and in later entries.
-
-        `algorithm` is a name, or an `AlgorithmProto`, which matches by `algo_id` and any knobs that
-        it gives. Returns how many entries are left with no alternative.
-        """
-        with self._changing(env):
-            return self._connection.block(env, selector(algorithm)).entries_with_no_alternative
-
-    def unblock(self, env: Environment, algorithm: str | Message) -> bool:
-        """Takes `algorithm` as it was blocked. Returns whether there was such a block."""
-        with self._changing(env):
-            return self._connection.unblock(env, selector(algorithm))
-
-    def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
-        """Deletes those entries, or with None all, and returns how many. Blocks stay."""
-        if problems is None:
-            with self._changing(env):
-                return self._connection.forget(env, None)
-        problems = problem_list(problems)
-        with self._changing(env, [problem.fingerprint for problem in problems]):
-            return self._connection.forget(env, map(Problem.to_proto, problems))
-
-    def prune(
-        self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
-    ) -> int:
-        """Deletes the entries that nobody looked up or changed for so long, and returns how many.
-
-        It covers one environment, or with None all. Pinned entries stay. `dry_run` only counts.
-        """
-        seconds = checks.instance("unused_for", unused_for, timedelta).total_seconds()
-        if seconds <= 0:
-            raise InvalidInputError("unused_for must be above 0")
-        if env is not None:
-            checks.instance("env", env, Environment)
-        environments = [env] if env else self._connection.environments()
-        return sum(self._connection.prune(where, seconds, dry_run) for where in environments)
-
-    def freeze(self, name: str) -> int:
-        """Copies the namespace into a new one that never changes. Returns its count of entries."""
-        return self._connection.freeze(name)
-
-    def delete_namespace(self, name: str) -> int:
-        """Deletes any namespace, even a frozen one. Returns how many entries it had."""
-        count = self._connection.delete_namespace(name)
-        if name == self._connection.namespace:
-            self.refresh()
-        return count
-
     def close(self) -> None:
         """Makes a last try at sending any held results. An exit does so too."""
         self._link.close()
@@ -315,15 +241,3 @@ class Client:
                     answers[key] = keep(key, Known(answer, settled=not result.wants_tuning))
         self._counters.add(misses=len(results) - len(answers))
         return answers
-
-    @contextmanager
-    def _changing(self, env: Environment, keys: list[bytes] | None = None) -> Iterator[None]:
-        """Drops what a write touches, even if it fails: it may have been committed all the same."""
-        checks.instance("env", env, Environment)
-        try:
-            yield
-        finally:
-            if keys is None:
-                self._memory.clear(env)
-            else:
-                self._memory.drop(env, keys)
