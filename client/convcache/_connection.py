@@ -1,7 +1,7 @@
 """Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
 
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -101,6 +101,10 @@ class Connection:
     def stats(self) -> rpc.GetStatsResponse:
         response: rpc.GetStatsResponse = self.send(rpc.GetStatsRequest(namespace=self.namespace))
         return response
+
+    def count_entries(self, environments: Container[Environment]) -> int:
+        rows = self.stats().environments
+        return sum(r.entries for r in rows if environment_from_proto(r.environment) in environments)
 
     def namespaces(self) -> list[rpc.NamespaceInfo]:
         return list(self.send(rpc.ListNamespacesRequest()).namespaces)

@@ -29,7 +29,7 @@ class Controls:
         `algorithm` is a name or an `AlgorithmProto`. One that the entry lacks is added, and needs
         its `workspace_size`.
         """
-        [problem] = problem_list([problem])
+        checks.instance("problem", problem, Problem)
         with self._changing(env, [problem.fingerprint]):
             self._connection.call(
                 rpc.PinRequest, env, problem=problem.to_proto(), selector=selector(algorithm)
@@ -37,7 +37,7 @@ class Controls:
 
     def unpin(self, env: Environment, problem: Problem) -> bool:
         """Returns whether there was a pin."""
-        [problem] = problem_list([problem])
+        checks.instance("problem", problem, Problem)
         with self._changing(env, [problem.fingerprint]):
             response = self._connection.call(rpc.UnpinRequest, env, problem=problem.to_proto())
         return bool(response.was_pinned)

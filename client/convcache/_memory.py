@@ -75,6 +75,13 @@ class Memory:
             with self._lock:
                 self._awaited.pop(id(awaited), None)
 
+    def keep(
+        self, environment: Environment, fingerprint: bytes, limit: int | None, known: Known
+    ) -> Answer:
+        """As the function that `fetching` gives, for a result that is already at hand."""
+        with self._lock:
+            return self._keep((environment, fingerprint), limit, known).answer
+
     def drop(self, environment: Environment, fingerprints: Iterable[bytes]) -> None:
         keys = {(environment, fingerprint) for fingerprint in fingerprints}
         with self._lock:

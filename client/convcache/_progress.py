@@ -7,7 +7,7 @@ from contextlib import contextmanager
 @contextmanager
 def progress_bar(description: str, total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
     """Gives the function that advances it by one."""
-    if not (shown and total):
+    if not shown:
         yield lambda: None
         return
 

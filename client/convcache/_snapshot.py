@@ -13,7 +13,6 @@ from convcache._core.environment import Environment
 from convcache._core.fingerprint import fingerprint
 from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
-from convcache._formats import files, native
 from convcache.v1 import cache_pb2 as pb
 
 
@@ -60,6 +59,9 @@ class Snapshot:
         """There is nothing to close. It only lets `load` take the place of `connect`."""
 
     def _read(self, path: Path) -> None:
+        # Imported here, since most jobs read no file and all of them import this module.
+        from convcache._formats import files, native
+
         environments: dict[Environment, Environment] = {}
         for line in native.read(files.read_lines(path)):
             if isinstance(line, files.BadLine):

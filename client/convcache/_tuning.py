@@ -187,9 +187,9 @@ class Tuning:
         self._settle(key, result)
 
     def _settle(self, key: bytes, result: rpc.LookupResult, *, settled: bool = True) -> None:
-        answer = answer_in(result)
-        with self.memory.fetching(self.environment, [key], self.limit) as keep:
-            self._give(key, answer and keep(key, Known(answer, settled)))
+        if answer := answer_in(result):
+            answer = self.memory.keep(self.environment, key, self.limit, Known(answer, settled))
+        self._give(key, answer)
 
     def _give(self, key: bytes, answer: Answer | None) -> None:
         self._answers[key] = answer

@@ -13,7 +13,6 @@ from convcache._cli.problem_options import (
 )
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import environment_from_proto
 
 # It has no short form, since a driver line has a -y of its own.
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
@@ -44,9 +43,7 @@ def forget(
         doomed = [p.to_proto() for p in problems if find_entry(connection, environment, p)]
         count = len(doomed)
     else:
-        rows = connection.stats().environments
-        doomed = None
-        count = sum(r.entries for r in rows if environment_from_proto(r.environment) == environment)
+        doomed, count = None, connection.count_entries([environment])
     if count:
         _confirm(f"Delete {'' if named else 'all '}{output.entries(count)} of {environment}?", yes)
     count = connection.forget(environment, doomed) if count or not named else 0

@@ -14,7 +14,7 @@ from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment, environment_from_proto
+from convcache._core.environment import Environment
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache.v1 import cache_pb2 as pb
@@ -62,13 +62,9 @@ def export(
     if format_ == "miopen" and where.library is None:
         where = replace(where, library=names.LIBRARY)
     environments = where.all(connection)
-    total = sum(
-        row.entries
-        for row in connection.stats().environments
-        if environment_from_proto(row.environment) in environments
-    )
 
     with output.progress() as progress:
+        total = None if progress.disable else connection.count_entries(environments)
         task = progress.add_task("export", total=total)
 
         def entries_of(environment: Environment) -> Iterator[pb.Entry]:

@@ -80,8 +80,8 @@ def fits(candidate: pb.Candidate, max_workspace: int | None) -> bool:
     return candidate.HasField("workspace") and candidate.workspace <= max_workspace
 
 
-def workspace_of(candidate: pb.Candidate) -> int | None:
-    return candidate.workspace if candidate.HasField("workspace") else None
+def workspace_of(owner: pb.Candidate | pb.Measurement | pb.Sample) -> int | None:
+    return owner.workspace if owner.HasField("workspace") else None
 
 
 def scratch_size_of(answer: pb.Answer) -> int | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import checks, limits
+from convcache._core.answer import workspace_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.measurement import (
     Identity,
@@ -201,7 +202,7 @@ def _copy_description(given: pb.Measurement | pb.Candidate, candidate: pb.Candid
 
 
 def _reading(run: pb.Measurement | pb.Sample) -> tuple[float, int | None, pb.Outcome.ValueType]:
-    return run.seconds, run.workspace if run.HasField("workspace") else None, run.outcome
+    return run.seconds, workspace_of(run), run.outcome
 
 
 def _is_untimed_success(run: pb.Measurement | pb.Sample) -> bool:

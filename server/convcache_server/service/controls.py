@@ -1,6 +1,5 @@
 """An operator's overrides: pins, blocks and frozen copies."""
 
-from collections.abc import Iterator
 from functools import partial
 
 from convcache._core import checks, limits
@@ -39,15 +38,11 @@ class Controls:
     def block(self, request: rpc.BlockRequest) -> rpc.BlockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        response = rpc.BlockResponse()
         with self._store.writing(scope_of(request)) as contents:
             if block not in contents.blocks:
                 checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
                 contents.set_blocks([*contents.blocks, block])
-            for entry in _apply_blocks(contents, block):
-                response.matching_entries += 1
-                response.entries_with_no_alternative += served_candidate(entry) is None
-        return response
+            return _apply_blocks(contents, block)
 
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
         with checks.within("selector"):
@@ -56,8 +51,7 @@ class Controls:
             if contents is None or block not in contents.blocks:
                 return rpc.UnblockResponse(was_blocked=False)
             contents.set_blocks([other for other in contents.blocks if other != block])
-            for _ in _apply_blocks(contents, block):
-                pass
+            _apply_blocks(contents, block)
             contents.drop_if_empty()
         return rpc.UnblockResponse(was_blocked=True)
 
@@ -69,11 +63,12 @@ class Controls:
         )
 
 
-def _apply_blocks(contents: Contents, changed: pb.Selector) -> Iterator[pb.Entry]:
-    """Brings the entries that a block matches up to date, and yields them.
+def _apply_blocks(contents: Contents, changed: pb.Selector) -> rpc.BlockResponse:
+    """Brings the entries that a block matches up to date, and counts them.
 
     Blocks are rare and look-ups are not, so it is the block that pays. Plain SQL stays right too.
     """
+    counts = rpc.BlockResponse()
     for page in contents.entries.scan():
         matching = {
             key: entry
@@ -82,4 +77,8 @@ def _apply_blocks(contents: Contents, changed: pb.Selector) -> Iterator[pb.Entry
         }
         stale = {key: entry for key, entry in matching.items() if withhold(entry, contents.blocks)}
         contents.entries.save(stale, as_use=False)
-        yield from matching.values()
+        counts.matching_entries += len(matching)
+        counts.entries_with_no_alternative += sum(
+            served_candidate(entry) is None for entry in matching.values()
+        )
+    return counts

@@ -1,4 +1,4 @@
-"""The one way in which entries change."""
+"""Changes to entries that a request names."""
 
 from collections.abc import Callable, Iterable
 

@@ -37,7 +37,7 @@ environments = sa.Table(
 )
 
 # An entry is one row, so no reader or crash can find it half written. The `entry` column, an
-# Entry message, is the truth. The others are derived from it at each write.
+# Entry message, is the truth. The others, but for `used_at`, are derived from it at each write.
 entries = sa.Table(
     "entries",
     metadata,
