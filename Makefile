@@ -12,7 +12,7 @@ JAX_RELEASES := 0.10.2 0.12.1
 JAX_PYTHON ?= python3.12
 export JAX_VENVS ?= $(VENV)
 
-.PHONY: demo serve test test-slow frameworks lint save-release protos check-protos
+.PHONY: demo serve test test-slow bench frameworks lint save-release protos check-protos
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,9 @@ test: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -n 2 --maxschedchunk 1 -m slow $(ARGS)
 
+bench: $(VENV)/.bench
+	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)
+
 frameworks: $(VENV)/.frameworks $(JAX_RELEASES:%=$(JAX_VENVS)/jax-%/.installed)
 
 lint: $(VENV)/.test $(VENV)/.lint
@@ -36,7 +39,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	for saved in tests/releases/*/protos.binpb; do $(BIN)/buf breaking --against $$saved || exit; done
 
 save-release: $(VENV)/.test $(VENV)/.lint
-	PYTHONPATH=tests $(BIN)/python -m releases.save
+	PYTHONPATH=tests:benchmarks $(BIN)/python -m releases.save
 
 protos: $(VENV)/.lint
 	$(PROTOC) -Iprotos --python_out=$(GENERATED) --mypy_out=quiet:$(GENERATED) \
@@ -58,7 +61,7 @@ $(VENV)/.base: pyproject.toml
 	touch $@
 
 # One stamp for each dependency group of pyproject.toml.
-$(VENV)/.demo $(VENV)/.test $(VENV)/.lint $(VENV)/.frameworks: $(VENV)/.%: $(VENV)/.base
+$(addprefix $(VENV)/., demo test bench lint frameworks): $(VENV)/.%: $(VENV)/.base
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 

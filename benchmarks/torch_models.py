@@ -7,13 +7,9 @@ import argparse
 import copy
 import multiprocessing
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -22,6 +18,7 @@ from torch import Tensor, nn
 import convcache
 import convcache.torch
 from networks import NETWORKS
+from servers import convcache_server
 
 T = TypeVar("T")
 
@@ -97,19 +94,6 @@ def in_new_process(work: Callable[[Case], T], case: Case) -> T:
         return pool.submit(work, case).result()
 
 
-@contextmanager
-def scratch_server() -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        options = ["--database", f"sqlite:///{folder}/bench.db", "--listen", "127.0.0.1:0"]
-        command = [sys.executable, "-m", "convcache_server", "serve", "--http=off", *options]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-            try:
-                assert server.stdout
-                yield server.stdout.readline().split()[-1]
-            finally:
-                server.terminate()
-
-
 def report(case: Case) -> None:
     cold = in_new_process(first_process, case)
     warm, times, error = in_new_process(second_process, case)
@@ -134,6 +118,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
     print(convcache.torch.environment())
-    with scratch_server() as address:
+    with convcache_server() as server:
         for network in NETWORKS:
-            report(Case(network, address, **vars(options)))
+            report(Case(network, server.address, **vars(options)))

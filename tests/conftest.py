@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, settings
 import convcache
 from convcache._cli import main
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
-from support.postgres import Postgres, find_programs
+from servers import find_postgres
+from support.postgres import Postgres
 from support.processes import Server, plain_channel
 
 settings.register_profile(
@@ -29,12 +30,12 @@ os.environ["CONVCACHE_HTTP"] = "127.0.0.1:0"
 
 @pytest.fixture(scope="session")
 def postgres():
-    programs = find_programs()
+    programs = find_postgres()
     if programs is None:
         pytest.skip("needs PostgreSQL's initdb and pg_ctl")
     cluster = Postgres(programs)
     yield cluster
-    cluster.destroy()
+    cluster.close()
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgresql"])

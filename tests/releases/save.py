@@ -6,9 +6,10 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+from servers import find_postgres
 from support import xla
 from support.miopen import FIND_LINES, KEY, PERF_LINES, write_database
-from support.postgres import Postgres, dump, find_programs
+from support.postgres import Postgres, dump
 from support.processes import CONVCACHE, Server, administer, new_token, run
 
 
@@ -43,9 +44,9 @@ if __name__ == "__main__":
             (folder / "export.jsonl").write_text(fill(server.address, scratch))
         administer("backup", scratch / "saved.db", "--database", url)
         (folder / "sqlite.db.gz").write_bytes(gzip.compress((scratch / "saved.db").read_bytes()))
-        postgres = Postgres(find_programs())
+        postgres = Postgres(find_postgres())
         try:
             administer("copy", target := postgres.new_database(), "--database", url)
             (folder / "postgresql.sql").write_text(dump(postgres, target))
         finally:
-            postgres.destroy()
+            postgres.close()

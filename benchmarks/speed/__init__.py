@@ -1,0 +1,1 @@
+"""Times convcache against Redis and other yardsticks. `make bench` runs it."""

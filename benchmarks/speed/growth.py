@@ -1,0 +1,44 @@
+"""Whether look-ups slow down, or the server swells, as an environment grows tenfold."""
+
+from collections.abc import Sequence
+from contextlib import closing
+
+import sqlalchemy as sa
+
+from convcache import Problem
+from convcache_server.store import copy, open_database
+from convcache_server.store.schema import entries
+from servers import convcache_server
+from speed.lookups import MODEL, cold
+from speed.sides import Ours
+from speed.timing import interleave, megabytes, report
+
+_GROWTH = 10
+_RANDOM_KEY = {"sqlite": "randomblob(16)", "postgresql": "uuid_send(gen_random_uuid())"}
+
+
+def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds: int) -> None:
+    _fill(url, empty_url)
+    small, large = (f"{len(problems) * times:,} entries" for times in (1, _GROWTH))
+    with convcache_server(url) as one, convcache_server(empty_url) as other:
+        servers = {small: one, large: other}
+        sides = {size: Ours(server.address) for size, server in servers.items()}
+        ways = {size: cold(side, side.many, problems, MODEL) for size, side in sides.items()}
+        report(f"{MODEL} problems as {name} grows", interleave(ways, 10 * rounds), small)
+        peaks = (f"{megabytes(server.pid)} MB with {size}" for size, server in servers.items())
+        print(f"  the server's peak memory: {', '.join(peaks)}")
+
+
+def _fill(url: str, empty_url: str) -> None:
+    """Copies of the real rows, under random fingerprints that scatter them among the real ones."""
+    with closing(open_database(url)) as source, closing(open_database(empty_url)) as target:
+        copy(source, target)
+        with target.write() as connection:
+            kind = connection.dialect.name
+            if kind == "sqlite":
+                connection.exec_driver_sql("PRAGMA cache_size = -1000000")
+            key = sa.literal_column(_RANDOM_KEY[kind], sa.LargeBinary)
+            copies = sa.union_all(*(sa.select(sa.literal(n)) for n in range(1, _GROWTH))).subquery()
+            columns = (key if column is entries.c.fingerprint else column for column in entries.c)
+            rows = sa.select(*columns).select_from(entries.join(copies, sa.true()))
+            connection.execute(entries.insert().from_select(list(entries.c), rows))

@@ -1,0 +1,58 @@
+"""The two clients. Each starts from ready keys, and ends with a parsed config for each."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import redis
+
+import convcache
+from convcache import Measurement, Problem
+from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
+from speed.data import ENVIRONMENT
+
+_parse = AlgorithmConfigProto.FromString
+
+
+class Ours:
+    """A miss raises, as it does on the other side."""
+
+    def __init__(self, address: str) -> None:
+        self.cache: Any = convcache.connect(address, strict=True)
+        self.forget = self.cache.refresh
+
+    def each(self, problems: Sequence[Problem]) -> list[AlgorithmConfigProto]:
+        return [self.cache.lookup(ENVIRONMENT, problem).config for problem in problems]
+
+    def many(self, problems: Sequence[Problem]) -> list[AlgorithmConfigProto]:
+        return [answer.config for answer in self.cache.lookup_many(ENVIRONMENT, problems)]
+
+    def write(self, problem: Problem, seconds: float) -> None:
+        run = Measurement(AlgorithmProto(algo_id=1000), seconds=seconds, workspace=0)
+        self.cache.record(ENVIRONMENT, problem, [run])
+
+
+class Redis:
+    """Its key is the bare fingerprint, and its value the config that convcache serves."""
+
+    def __init__(self, address: str) -> None:
+        self.redis: Any = redis.Redis.from_url(f"redis://{address}")
+
+    def forget(self) -> None:
+        """It remembers nothing."""
+
+    def each(self, problems: Sequence[Problem]) -> list[AlgorithmConfigProto]:
+        return [_parse(self.redis.get(problem.fingerprint)) for problem in problems]
+
+    def many(self, problems: Sequence[Problem]) -> list[AlgorithmConfigProto]:
+        return list(map(_parse, self.redis.mget([problem.fingerprint for problem in problems])))
+
+    def write(self, problem: Problem, seconds: float) -> None:
+        config = AlgorithmConfigProto(algorithm=AlgorithmProto(algo_id=1000), scratch_size=0)
+        self.redis.set(problem.fingerprint, config.SerializeToString())
+
+    def fill(self, source: Ours, problems: Sequence[Problem]) -> None:
+        for start in range(0, len(problems), 10_000):
+            some = problems[start : start + 10_000]
+            pairs = zip(some, source.many(some), strict=True)
+            self.redis.mset({p.fingerprint: config.SerializeToString() for p, config in pairs})
+        source.forget()
