@@ -49,10 +49,9 @@ protos: $(VENV)/.lint
 
 check-protos:
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) protos GENERATED="$$fresh" && \
-		for package in v1 _xla; do \
-			diff -r -x __init__.py -x __pycache__ \
-				"$$fresh/convcache/$$package" client/convcache/$$package || exit; \
-		done
+		for file in $$(cd client && echo convcache/*/*_pb2*); do \
+			diff "$$fresh/$$file" "client/$$file" && rm "$$fresh/$$file" || exit; \
+		done && ! find "$$fresh" -type f | grep .
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

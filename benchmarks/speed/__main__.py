@@ -65,7 +65,11 @@ def run(options: argparse.Namespace, folder: Path, stack: ExitStack) -> None:
     if "module" in options.only:
         imports.load_module(options.rounds // 3 + 1)
     if "lookups" in options.only:
-        lookups.run(ours, redis, problems, options.rounds)
+        lookups.remembered(ours["SQLite"], redis, problems, options.rounds)
+        for side in ours.values():
+            side.warm_server(problems)
+        for first in (False, True):
+            lookups.remote(ours, redis, problems, options.rounds, first=first)
     if "growth" in options.only:
         for name, url in urls.items():
             growth.run(name, url, new_url[name](), problems, options.rounds)

@@ -4,6 +4,7 @@ import multiprocessing
 import random
 import statistics
 import subprocess
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -58,7 +59,8 @@ def mixed_load(
 ) -> None:
     shares = (random.sample(problems, min(2000, len(problems))) for _ in range(crowd.size))
     clients = crowd.run([partial(_read_and_write, side, share, seconds) for share in shares])
-    reads, writes = ([lap for client in clients for lap in client[kind]] for kind in (0, 1))
+    reads = [lap for client in clients for lap in client.reads]
+    writes = [lap for client in clients for lap in client.writes]
     print(
         f"  {name:28} {(len(reads) + len(writes)) / seconds:7,.0f} calls/s;"
         f" reads {_percentiles(reads)}; writes {_percentiles(writes)};"
@@ -84,7 +86,7 @@ def cold_start(addresses: dict[str, str], problems: Sequence[Problem], rounds: i
     with crowd_of(_WORKERS) as crowd:
         for _ in range(rounds):
             for name, address in addresses.items():
-                work = partial(_tune_all, address, uuid.uuid4().hex, problems[:_PROBLEMS])
+                work = partial(_tune_all, address, uuid.uuid4().hex, list(problems[:_PROBLEMS]))
                 starts, ends, tuned = zip(*crowd.run([work] * _WORKERS), strict=True)
                 if sum(tuned) != _PROBLEMS:
                     raise RuntimeError(f"{sum(tuned)} tunings for {_PROBLEMS} problems")
@@ -93,7 +95,7 @@ def cold_start(addresses: dict[str, str], problems: Sequence[Problem], rounds: i
     report(f"{_WORKERS} cold workers share {_PROBLEMS} problems", laps, "the ideal")
 
 
-def _wait(barrier: "multiprocessing.synchronize.Barrier") -> None:
+def _wait(barrier: threading.Barrier) -> None:
     barrier.wait(timeout=300)
 
 
@@ -103,7 +105,7 @@ def _after(barrier: Callable[[], object], task: Callable[[], T]) -> T:
 
 
 def _load_grpc() -> None:
-    import grpc  # noqa: F401
+    convcache.connect()  # It calls nobody.
 
 
 def _read_and_write(

@@ -6,10 +6,12 @@ from contextlib import closing
 import sqlalchemy as sa
 
 from convcache import Problem
+from convcache._connection import Connection
 from convcache_server.store import copy, open_database
 from convcache_server.store.schema import entries
 from servers import convcache_server
-from speed.lookups import MODEL, cold
+from speed.data import ENVIRONMENT
+from speed.lookups import MODEL, first_reading
 from speed.sides import Ours
 from speed.timing import interleave, megabytes, report
 
@@ -23,10 +25,21 @@ def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds
     with convcache_server(url) as one, convcache_server(empty_url) as other:
         servers = {small: one, large: other}
         sides = {size: Ours(server.address) for size, server in servers.items()}
-        ways = {size: cold(side, side.many, problems, MODEL) for size, side in sides.items()}
-        report(f"{MODEL} problems as {name} grows", interleave(ways, 10 * rounds), small)
-        peaks = (f"{megabytes(server.pid)} MB with {size}" for size, server in servers.items())
-        print(f"  the server's peak memory: {', '.join(peaks)}")
+        ways = {size: first_reading(x, x.many, problems, MODEL) for size, x in sides.items()}
+        report(f"{MODEL} problems as {name} grows", interleave(ways, 5 * rounds), small)
+        for (size, server), source in zip(servers.items(), (url, empty_url), strict=True):
+            before = megabytes(server.pid)
+            _read_everything(server.address, source)
+            after = megabytes(server.pid)
+            print(f"  the server with {size}: {before} MB, and {after} MB once all were read")
+
+
+def _read_everything(address: str, url: str) -> None:
+    with closing(open_database(url)) as database, database.read() as connection:
+        keys = connection.scalars(sa.select(entries.c.fingerprint)).all()
+    with closing(Connection(address, "default", timeout=60)) as client:
+        for start in range(0, len(keys), 10_000):
+            client.answers(ENVIRONMENT, keys[start : start + 10_000], None)
 
 
 def _fill(url: str, empty_url: str) -> None:

@@ -42,7 +42,7 @@ def load_module(rounds: int) -> None:
     compileall.compile_dir(Path(convcache.__file__).parent, quiet=1)  # As pip has done for grpc.
     statements = {
         "convcache": "import convcache",
-        "convcache and grpc": "import convcache, grpc",
+        "convcache, and connect": "import convcache; convcache.connect()",
         "grpc": "import grpc",
     }
     laps: dict[str, list[float]] = {name: [] for name in statements}

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import grpc
 
@@ -14,46 +15,77 @@ from speed.sides import Ours, Redis
 from speed.timing import Way, Work, interleave, report
 
 MODEL = 160
+_CALLS = 50
 
 Read = Callable[[Sequence[Problem]], object]
 
 
-def cold(side: Ours | Redis, read: Read, problems: Sequence[Problem], count: int) -> Way:
+def reading(
+    side: Ours | Redis, read: Read, problems: Sequence[Problem], count: int, calls: int = 1
+) -> Way:
+    """`calls` back to back, of `count` problems each, that the client does not remember."""
+
     def prepare() -> Work:
         side.forget()
-        return partial(read, random.sample(problems, count))
+        drawn = random.sample(problems, count * calls)
+        batches = [drawn[start::calls] for start in range(calls)]
+        return lambda: [read(batch) for batch in batches]
 
     return prepare
 
 
-def run(ours: Mapping[str, Ours], redis: Redis, problems: Sequence[Problem], rounds: int) -> None:
-    def each(count: int) -> dict[str, Way]:
-        return {name: cold(side, side.each, problems, count) for name, side in ours.items()}
+def first_reading(
+    side: Ours, read: Read, problems: Sequence[Problem], count: int, calls: int = 1
+) -> Way:
+    """After a write, which empties the server's own memory too. So this times the database."""
 
-    def many(count: int) -> dict[str, Way]:
-        ways = {name: cold(side, side.many, problems, count) for name, side in ours.items()}
-        return ways | {"MGET": cold(redis, redis.many, problems, count)}
+    def prepare() -> Work:
+        side.write(problems[0], random.uniform(1, 2))
+        return reading(side, read, problems, count, calls)()
 
-    model, first = random.sample(problems, MODEL), next(iter(ours.values()))
-    repeated: dict[str, Way] = {
-        "convcache": lambda: partial(first.each, model * 5),
-        "GET": lambda: partial(redis.each, model * 5),
+    return prepare
+
+
+def remembered(ours: Ours, redis: Redis, problems: Sequence[Problem], rounds: int) -> None:
+    again = random.sample(problems, MODEL) * 5
+    ways: dict[str, Way] = {
+        "convcache": lambda: partial(ours.each, again),
+        "GET": lambda: partial(redis.each, again),
     }
-    report("A repeated look-up", interleave(repeated, rounds), "GET", calls=5 * MODEL)
+    report("A repeated look-up", interleave(ways, rounds), "GET", calls=len(again))
+
+
+def remote(
+    ours: Mapping[str, Ours], redis: Redis, problems: Sequence[Problem], rounds: int, *, first: bool
+) -> None:
+    """`first` says whether the client is the first to ask, or another has asked before."""
+    our_way, whose = (first_reading, "the first client") if first else (reading, "a later client")
+
+    def batches(count: int, calls: int) -> dict[str, Way]:
+        ways = {name: our_way(x, x.many, problems, count, calls) for name, x in ours.items()}
+        return ways | {"MGET": reading(redis, redis.many, problems, count, calls)}
 
     with (
         announcing(sys.executable, empty_server.__file__) as server,
         grpc.insecure_channel(server.address, [("grpc.enable_http_proxy", 0)]) as channel,
     ):
-        call: Callable[[bytes], bytes] = channel.unary_unary(empty_server.METHOD)
-        ways = each(50) | {
-            "an empty call": lambda: lambda: [call(b"") for _ in range(50)],
-            "GET": cold(redis, redis.each, problems, 50),
-        }
-        report("One remote look-up", interleave(ways, rounds), "an empty call", "GET", calls=50)
+        call: Any = channel.unary_unary(empty_server.METHOD)
 
-    ways = many(MODEL) | {"GETs": cold(redis, redis.each, problems, MODEL)}
-    report(f"A model of {MODEL} problems", interleave(ways, 3 * rounds), "GETs", "MGET")
+        def empty(calls: int) -> dict[str, Way]:
+            return {"an empty call": lambda: lambda: [call(b"") for _ in range(calls)]}
+
+        ways = {name: our_way(side, side.each, problems, _CALLS) for name, side in ours.items()}
+        ways |= empty(_CALLS) | {"GET": reading(redis, redis.each, problems, _CALLS)}
+        laps = interleave(ways, rounds)
+        report(f"One remote look-up, by {whose}", laps, "an empty call", "GET", calls=_CALLS)
+
+        # A lone call also pays to wake an idle core, and to fill its caches.
+        for calls, how in ((10, "ten in a row"), (1, "alone")):
+            ways = batches(MODEL, calls) | empty(calls)
+            ways["GETs"] = reading(redis, redis.each, problems, MODEL, calls)
+            title = f"A model of {MODEL} problems, {how}, by {whose}"
+            report(title, interleave(ways, rounds), "GETs", "MGET", calls=calls)
 
     count = min(10_000, len(problems))
-    report(f"{count:,} problems", interleave(many(count), rounds // 3 + 1), "MGET")
+    laps = interleave(batches(count, 1), rounds // 2 + 1)
+    report(f"{count:,} problems, by {whose}", laps, "MGET")

@@ -8,6 +8,7 @@ import redis
 import convcache
 from convcache import Measurement, Problem
 from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
+from convcache.v1.service_pb2 import GetStatsRequest
 from speed.data import ENVIRONMENT
 
 _parse = AlgorithmConfigProto.FromString
@@ -29,6 +30,15 @@ class Ours:
     def write(self, problem: Problem, seconds: float) -> None:
         run = Measurement(AlgorithmProto(algo_id=1000), seconds=seconds, workspace=0)
         self.cache.record(ENVIRONMENT, problem, [run])
+
+    def warm_server(self, problems: Sequence[Problem]) -> None:
+        self.forget()
+        self.cache.lookup_many(ENVIRONMENT, problems)
+        self.wait_for_statistics()
+
+    def wait_for_statistics(self) -> None:
+        """Until the server has noted that so many entries were used, which it does soon after."""
+        self.cache._connection.send_long(GetStatsRequest())
 
 
 class Redis:
@@ -55,4 +65,4 @@ class Redis:
             some = problems[start : start + 10_000]
             pairs = zip(some, source.many(some), strict=True)
             self.redis.mset({p.fingerprint: config.SerializeToString() for p, config in pairs})
-        source.forget()
+        source.wait_for_statistics()

@@ -20,14 +20,15 @@ Results = Iterable[Measurement] | Message
 
 def check_scope(environment: Environment, max_workspace: int | None) -> int | None:
     """Returns the limit as a plain int."""
-    checks.instance("env", environment, Environment)
+    if type(environment) is not Environment:  # Spares a remembered look-up the call.
+        checks.instance("env", environment, Environment)
     return None if max_workspace is None else checks.integer("max_workspace", max_workspace)
 
 
 def problem_list(problems: Iterable[Problem]) -> list[Problem]:
     if not isinstance(problems, Iterable):
         raise InvalidInputError(f"problems must be a list, not {type(problems).__name__}")
-    return [checks.instance("problem", problem, Problem) for problem in problems]
+    return [p if type(p) is Problem else checks.instance("problem", p, Problem) for p in problems]
 
 
 def record_items(

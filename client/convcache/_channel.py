@@ -4,6 +4,7 @@ import json
 import re
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from google.protobuf.message import Message
 
 from convcache import _forks
 from convcache._core.checks import InvalidInputError
+from convcache._core.reply import Reply
 from convcache._credentials import Credentials
 from convcache._errors import (
     BadRequestError,
@@ -20,7 +22,7 @@ from convcache._errors import (
     UnavailableError,
     UnreachableError,
 )
-from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
+from convcache.v1 import service_pb2 as rpc
 
 # Every call is safe to repeat. One deadline covers all attempts.
 _RETRY_POLICY = {
@@ -48,6 +50,9 @@ _OPTIONS = [
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 
+Stub = dict[str, Callable[..., Any]]
+"""The RPCs, by the names of their requests."""
+
 
 class Channel:
     """Connects at its first call. Thread-safe."""
@@ -59,7 +64,7 @@ class Channel:
         self._credentials = credentials
         self._compression = _COMPRESSIONS[compression]
         self._lock = threading.Lock()
-        self._open: tuple[grpc.Channel, ConvCacheServiceStub] | None = None
+        self._open: tuple[grpc.Channel, Stub] | None = None
         _forks.watch(self)
 
     def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
@@ -68,7 +73,7 @@ class Channel:
         A patient call spends its timeout on a refused connection too, and so rides out a restart.
         """
         metadata, stub = self._credentials.metadata(self._address), self._stub()
-        method = getattr(stub, request.DESCRIPTOR.name.removesuffix("Request"))
+        method = stub[request.DESCRIPTOR.name]
         call = partial(method, request, wait_for_ready=patient, metadata=metadata)
         deadline = time.monotonic() + timeout
         try:
@@ -97,11 +102,11 @@ class Channel:
             _forks.keep_forever(self._open[0])  # Its socket is the parent's too.
             self._open = None
 
-    def _has_closed(self, stub: ConvCacheServiceStub) -> bool:
+    def _has_closed(self, stub: Stub) -> bool:
         opened = self._open
         return opened is None or opened[1] is not stub
 
-    def _stub(self) -> ConvCacheServiceStub:
+    def _stub(self) -> Stub:
         if _forks.grpc_is_inherited():
             raise Error(
                 "this process was forked after gRPC had started, so it cannot safely reach the"
@@ -109,9 +114,9 @@ class Channel:
             )
         with self._lock:
             if self._open is None:
-                _forks.start_grpc()
+                _start_grpc()
                 channel = self._connect()
-                self._open = channel, ConvCacheServiceStub(channel)
+                self._open = channel, _stub_of(channel)
             return self._open[1]
 
     def _connect(self) -> grpc.Channel:
@@ -123,10 +128,11 @@ class Channel:
             "loadBalancingConfig": [{policy: {}}],
         }
         options = [*_OPTIONS, ("grpc.service_config", json.dumps(config))]
-        if (tls := self._credentials.for_grpc()) is None:
+        if (pems := self._credentials.pems()) is None:
             return grpc.insecure_channel(self._address, options, self._compression)
         if name := self._credentials.tls_server_name:
             options.append(("grpc.ssl_target_name_override", name))
+        tls = grpc.ssl_channel_credentials(*pems)
         return grpc.secure_channel(self._address, tls, options, self._compression)
 
     def _translate(self, error: grpc.RpcError, timeout: float, was_closed: bool) -> Error:
@@ -156,3 +162,26 @@ class Channel:
         if credentials.tls:
             return ". If it wants mutual TLS, set CONVCACHE_TLS_CERT and CONVCACHE_TLS_KEY"
         return ". If it uses TLS, set CONVCACHE_TLS=1 or CONVCACHE_TLS_CA"
+
+
+def _start_grpc() -> None:
+    """gRPC shuts down as its last channel goes, and starts again with the next.
+
+    From then on a fork can deadlock the parent, in gRPC's own handler. An idle channel keeps it
+    from shutting down.
+    """
+    if not _forks.grpc_has_started():
+        _forks.keep_forever(grpc.insecure_channel("unix:never-connected"))
+
+
+def _stub_of(channel: grpc.Channel) -> Stub:
+    """As the generated one, but that Lookup gives a `Reply`."""
+    service = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
+    return {
+        method.input_type.name: channel.unary_unary(
+            f"/{service.full_name}/{method.name}",
+            getattr(rpc, method.input_type.name).SerializeToString,
+            Reply if method.name == "Lookup" else getattr(rpc, method.output_type.name).FromString,
+        )
+        for method in service.methods
+    }

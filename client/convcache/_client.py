@@ -6,19 +6,21 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
+from itertools import compress, filterfalse
+from typing import Any
 
 from convcache._arguments import Results, check_scope, problem_list, record_items
 from convcache._connection import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
 from convcache._controls import Controls
 from convcache._core import checks, limits
-from convcache._core.answer import Answer, answer_in
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._credentials import Credentials, PathArgument
 from convcache._link import Link
 from convcache._local import LocalEntries
-from convcache._memory import Known, Memory
+from convcache._memory import Memory, Scope
 from convcache._progress import progress_bar
 from convcache._stats import Counters, Stats
 from convcache._tuning import Tune, Tuning
@@ -115,20 +117,18 @@ class Client(Controls):
 
         The client remembers the answer, and gives it again until `refresh` or its own write.
         """
-        return self.lookup_many(env, [problem], max_workspace=max_workspace)[0]
+        scope = env, check_scope(env, max_workspace)
+        if type(problem) is Problem and (answer := self._memory.peek(scope, problem.fingerprint)):
+            self._counters.add_hit()
+            return answer
+        return self._look_up(scope, [checks.instance("problem", problem, Problem).fingerprint])[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
         """As `lookup`, for any number of problems at once. The answers are in the same order."""
-        limit = check_scope(env, max_workspace)
-        keys = [problem.fingerprint for problem in problem_list(problems)]
-        remembered = self._memory.recall(env, keys, limit)
-        answers = {key: known.answer for key, known in remembered.items()}
-        if missing := [key for key in dict.fromkeys(keys) if key not in answers]:
-            answers |= self._fetch(env, missing, limit)
-        self._counters.add(hits=len(answers))
-        return [answers.get(key) for key in keys]
+        scope = env, check_scope(env, max_workspace)
+        return self._look_up(scope, [problem.fingerprint for problem in problem_list(problems)])
 
     def get_or_tune(
         self,
@@ -167,11 +167,11 @@ class Client(Controls):
             raise InvalidInputError("tune must be a function of one problem")
         pending = {problem.fingerprint: problem for problem in problems}
         answers: dict[bytes, Answer | None] = {}
-        for key, known in self._memory.recall(env, () if retune else pending, limit).items():
-            if known.settled:
-                answers[key] = known.answer
+        for key, answer in self._memory.recall((env, limit), () if retune else pending).items():
+            if not answer._wants_tuning:
+                answers[key] = answer
                 del pending[key]
-                self._counters.add(hits=1)
+        self._counters.add(hits=len(answers))
 
         if pending:
             with progress_bar("tuning", len(pending), shown=progress) as advance:
@@ -267,13 +267,18 @@ class Client(Controls):
         )
         return twin, (connection.address,)
 
-    def _fetch(self, env: Environment, keys: list[bytes], limit: int | None) -> dict[bytes, Answer]:
-        answers = {}
-        with self._memory.fetching(env, keys, limit) as keep:
-            call = partial(self._connection.lookup, env, keys, limit)
-            results = self._link.ask(call, problems=len(keys)) or []
-            for key, result in zip(keys, results, strict=False):
-                if answer := answer_in(result):
-                    answers[key] = keep(key, Known(answer, settled=not result.wants_tuning))
-        self._counters.add(misses=len(results) - len(answers))
-        return answers
+    def _look_up(self, scope: Scope, keys: list[bytes]) -> list[Answer | None]:
+        known = self._memory.recall(scope, keys)
+        missing = list(dict.fromkeys(filterfalse(known.__contains__, keys) if known else keys))
+        fetched = self._fetch(scope, missing) if missing else {}
+        self._counters.add(hits=len(known) + len(fetched))
+        return list(map((known | fetched if known else fetched).get, keys))
+
+    def _fetch(self, scope: Scope, keys: list[bytes]) -> dict[bytes, Answer]:
+        with self._memory.fetching(scope) as fetch:
+            call = partial(self._connection.answers, scope[0], keys, scope[1])
+            answers: list[Any] = self._link.ask(call, problems=len(keys)) or []
+            found = fetch.keep(dict(compress(zip(keys, answers, strict=False), answers)))
+        if misses := len(answers) - len(found):
+            self._counters.add(misses=misses)
+        return found

@@ -1,22 +1,25 @@
 """Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
 
+import functools
 import uuid
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from convcache._channel import Channel
 from convcache._core import checks, limits
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import FINGERPRINT_VERSION
+from convcache._core.reply import Reply
 from convcache._credentials import Credentials
 from convcache._errors import Error
 from convcache._replicas import Replicas, split_address
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
+T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 DEFAULT_ADDRESS = "127.0.0.1:7411"
@@ -25,6 +28,8 @@ DEFAULT_ADDRESS = "127.0.0.1:7411"
 WRITE_BATCH = 500
 
 _LONG_CALL_SECONDS = 3600
+
+_as_proto = functools.lru_cache(64)(environment_to_proto)
 
 
 class Connection:
@@ -38,6 +43,10 @@ class Connection:
         credentials: Credentials | None = None,
         compression: str | None = None,
     ) -> None:
+        # gRPC takes as long to load as all the rest, and many a process never connects: a trainer's
+        # data loaders, or one that reads a snapshot.
+        from convcache._channel import Channel
+
         self.address = checks.required_text("address", address, most=limits.MiB)
         self.namespace = checks.required_text("namespace", namespace)
         self.timeout = timeout
@@ -48,8 +57,8 @@ class Connection:
         self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
 
     def request(self, kind: type[M], environment: Environment, **fields: Any) -> M:
-        scope = {"namespace": self.namespace, "environment": environment_to_proto(environment)}
-        return kind(**scope, **fields)
+        fields["namespace"], fields["environment"] = self.namespace, _as_proto(environment)
+        return kind(**fields)
 
     def send(self, request: Message, *, patient: bool = False) -> Any:
         return self._replicas.send(request, self.timeout, patient=patient)
@@ -85,12 +94,27 @@ class Connection:
         *,
         will_tune: bool = False,
     ) -> list[rpc.LookupResult]:
-        results: list[rpc.LookupResult] = []
+        return self._look_up(Reply.results, environment, fingerprints, max_workspace, will_tune)
+
+    def answers(
+        self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
+    ) -> list[Answer | None]:
+        return self._look_up(Reply.answers, environment, fingerprints, max_workspace, False)
+
+    def _look_up(
+        self,
+        read: Callable[[Reply], list[T]],
+        environment: Environment,
+        fingerprints: Sequence[bytes],
+        max_workspace: int | None,
+        will_tune: bool,
+    ) -> list[T]:
+        results: list[T] = []
         # A reply may answer only the start of a batch, so go on from wherever it ended.
         while batch := fingerprints[len(results) : len(results) + limits.BATCH_ITEMS]:
             request = self.lookup_request(environment, batch, max_workspace)
             request.will_tune = will_tune
-            results += self.send(request).results
+            results += read(self.send(request))
         return results
 
     def entries(

@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import grpc
-
 from convcache._core.checks import InvalidInputError
 from convcache._core.hosts import is_loopback
 from convcache._errors import Error
@@ -63,11 +61,13 @@ class Credentials:
             )
         return (("authorization", f"Bearer {self.token}"),)
 
-    def for_grpc(self) -> grpc.ChannelCredentials | None:
+    def pems(self) -> tuple[bytes | None, bytes | None, bytes | None] | None:
+        """The authorities, the key and the certificate, if it uses TLS."""
         if bool(self.tls_cert) != bool(self.tls_key):
             raise Error("mutual TLS needs both CONVCACHE_TLS_CERT and CONVCACHE_TLS_KEY")
-        paths = self.tls_ca, self.tls_key, self.tls_cert
-        return grpc.ssl_channel_credentials(*map(_read_pem, paths)) if self.tls else None
+        if not self.tls:
+            return None
+        return _read_pem(self.tls_ca), _read_pem(self.tls_key), _read_pem(self.tls_cert)
 
 
 def _read_pem(path: str) -> bytes | None:

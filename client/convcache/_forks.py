@@ -4,8 +4,6 @@ import os
 import weakref
 from typing import Protocol
 
-import grpc
-
 
 class ForkAware(Protocol):
     def after_fork(self) -> None:
@@ -15,7 +13,7 @@ class ForkAware(Protocol):
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 
 # Channels that must never be closed or collected.
-_kept: list[grpc.Channel] = []
+_kept: list[object] = []
 _grpc_is_inherited = False
 
 
@@ -23,18 +21,12 @@ def watch(instance: ForkAware) -> None:
     _watched.add(instance)
 
 
-def keep_forever(channel: grpc.Channel) -> None:
+def keep_forever(channel: object) -> None:
     _kept.append(channel)
 
 
-def start_grpc() -> None:
-    """Call before opening a channel.
-
-    gRPC shuts down as its last channel goes, and starts again with the next. From then on a fork
-    can deadlock the parent, in gRPC's own handler. An idle channel keeps it from shutting down.
-    """
-    if not _kept:
-        keep_forever(grpc.insecure_channel("unix:never-connected"))
+def grpc_has_started() -> bool:
+    return bool(_kept)
 
 
 def grpc_is_inherited() -> bool:
@@ -44,7 +36,7 @@ def grpc_is_inherited() -> bool:
 
 def _in_child() -> None:
     global _grpc_is_inherited
-    _grpc_is_inherited = bool(_kept)
+    _grpc_is_inherited = grpc_has_started()
     for instance in list(_watched):
         instance.after_fork()
 

@@ -10,10 +10,13 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache import _forks
 from convcache._core.answer import look_up
 from convcache._core.entry import record
+from convcache._core.environment import Environment
 from convcache._core.withholding import withhold
-from convcache._memory import CAPACITY, Key
+from convcache._memory import CAPACITY
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+Key = tuple[Environment, bytes]
 
 
 class LocalEntries:

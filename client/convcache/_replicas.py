@@ -1,16 +1,20 @@
 """Several servers of one database: spreads calls over them, and fails over."""
 
+from __future__ import annotations
+
 import itertools
 import os
 import re
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
 
-from convcache._channel import Channel
 from convcache._errors import UnavailableError, UnreachableError
+
+if TYPE_CHECKING:
+    from convcache._channel import Channel
 
 # How long one that failed goes last.
 _SHUNNED_SECONDS = 10
@@ -33,6 +37,9 @@ class Replicas:
         self._shunned_until = dict.fromkeys(channels, 0.0)
 
     def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
+        if len(self._channels) == 1:
+            return self._channels[0].send(request, timeout, patient=patient)
+
         def attempt(channel: Channel, left: float, is_last: bool) -> Any:
             return channel.send(request, left, patient=patient and is_last)
 

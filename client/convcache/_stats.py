@@ -1,8 +1,7 @@
 """What one client has done."""
 
 import threading
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from convcache import _forks
 
@@ -37,10 +36,15 @@ class Counters:
             for name, count in counts.items():
                 self._counts[name] += count
 
+    def add_hit(self) -> None:
+        """As `add(hits=1)`, which would take as long as the rest of a remembered look-up."""
+        with self._lock:
+            self._counts["hits"] += 1
+
     def snapshot(self) -> Stats:
         with self._lock:
             return Stats(**self._counts)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, int] = asdict(Stats())

@@ -15,7 +15,7 @@ from convcache._errors import ReadOnlyError
 from convcache._leases import Leases
 from convcache._link import Link
 from convcache._local import LocalEntries
-from convcache._memory import Keep, Known, Memory
+from convcache._memory import Fetch, Memory, Scope
 from convcache._stats import Counters
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -87,12 +87,12 @@ class Tuning:
         call = partial(
             self.link.connection.lookup, self.environment, keys, self.limit, will_tune=True
         )
-        with self.memory.fetching(self.environment, keys, self.limit) as keep:
-            for key, result in zip(keys, self.link.ask(call, problems=0) or (), strict=False):
-                if not result.wants_tuning:
-                    self._accept(key, result, keep)
-                elif result.HasField("answer"):
-                    self._provisional[key] = result
+        with self.memory.fetching(self._scope) as fetch:
+            results = dict(zip(keys, self.link.ask(call, problems=0) or (), strict=False))
+            self._accept({key: r for key, r in results.items() if not r.wants_tuning}, fetch)
+        for key in self.pending.keys() & results:
+            if results[key].HasField("answer"):
+                self._provisional[key] = results[key]
 
     def _take_turn(self, leases: Leases) -> None:
         keys = list(itertools.islice(self.pending, _WINDOW))
@@ -115,16 +115,18 @@ class Tuning:
 
     def _acquire(self, leases: Leases, keys: list[bytes]) -> list[bytes]:
         """Settles what others have tuned meanwhile, and gives what was granted."""
-        with self.memory.fetching(self.environment, keys, self.limit) as keep:
+        with self.memory.fetching(self._scope) as fetch:
             try:
                 results = leases.acquire(keys, self._leases_wanted)
             except ReadOnlyError as error:
                 raise _LeasesRefusedError(error) from None
+            final = {}
             for key, result in results.items():
-                if result.lease == rpc.LEASE_TAKEN:
+                if (lease := result.lease) == rpc.LEASE_TAKEN:
                     self.pending[key] = self.pending.pop(key)  # To the back of the queue.
-                elif result.lease == rpc.LEASE_NOT_NEEDED:
-                    self._accept(key, result.lookup, keep)
+                elif lease == rpc.LEASE_NOT_NEEDED:
+                    final[key] = result.lookup
+            self._accept(final, fetch)
         self.counters.add(misses=len(leases.held))
         return [key for key in keys if key in leases.held]
 
@@ -174,11 +176,16 @@ class Tuning:
         call = partial(self.link.connection.blocks, self.environment)
         return self.link.ask(call, problems=0) or []
 
-    def _accept(self, key: bytes, result: rpc.LookupResult, keep: Keep) -> None:
-        """Settles a problem that the server had tuned."""
-        answer = answer_in(result)
-        self.counters.add(**{"hits" if answer else "misses": 1})
-        self._give(key, answer and keep(key, Known(answer, settled=True)))
+    @property
+    def _scope(self) -> Scope:
+        return self.environment, self.limit
+
+    def _accept(self, results: dict[bytes, rpc.LookupResult], fetch: Fetch) -> None:
+        """Settles problems that the server had tuned."""
+        found = fetch.keep({key: a for key, result in results.items() if (a := answer_in(result))})
+        self.counters.add(hits=len(found), misses=len(results) - len(found))
+        for key in results:
+            self._give(key, found.get(key))
 
     def _settle_tuned(self, key: bytes, result: rpc.LookupResult) -> None:
         if not result.HasField("answer"):
@@ -187,8 +194,10 @@ class Tuning:
         self._settle(key, result)
 
     def _settle(self, key: bytes, result: rpc.LookupResult, *, settled: bool = True) -> None:
+        result.wants_tuning = not settled
         if answer := answer_in(result):
-            answer = self.memory.keep(self.environment, key, self.limit, Known(answer, settled))
+            with self.memory.fetching(self._scope) as fetch:
+                answer = fetch.keep({key: answer})[key]
         self._give(key, answer)
 
     def _give(self, key: bytes, answer: Answer | None) -> None:

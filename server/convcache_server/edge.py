@@ -96,15 +96,15 @@ class _Endpoint:
     def _answer(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
         start = time.perf_counter()
         try:
-            response = self._call(requests, context).SerializeToString()
+            response = self._call(requests, context)
         except Exception as error:
             self._refuse(context, *_status(self._name, error))
         finally:
             self._seconds.observe(time.perf_counter() - start)
         self._successes.inc()
-        return response
+        return response if isinstance(response, bytes) else response.SerializeToString()
 
-    def _call(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Message:
+    def _call(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Message | bytes:
         grant = self._gate.identify(_authorization(context))
         access.check_role(grant, self._name)
         try:

@@ -9,20 +9,22 @@ from convcache_server import service
 from convcache_server.store import LeaseTerms, Store
 from convcache_server.usage import UsageCounter
 
-Method = Callable[[Any], Message]
+Method = Callable[[Any], Message | bytes]
+"""From a request to its response, which may be serialized already."""
 Routes = dict[str, dict[str, Method]]
 
 
 def routes(store: Store, usage: UsageCounter, terms: LeaseTerms) -> Routes:
     """Each lane has its own threads, so that writers who wait their turn starve no look-up."""
     writes = service.Writes(store)
-    tuning = service.Tuning(store, usage, terms)
+    lookups = service.Lookups(store, usage)
+    tuning = service.Tuning(store, lookups, usage, terms)
     controls = service.Controls(store)
     deletions = service.Deletions(store, usage)
     catalog = service.Catalog(store, usage)
     return {
         "read": {
-            "Lookup": service.Lookups(store, usage).lookup,
+            "Lookup": lookups.lookup,
             "ListNamespaces": catalog.list_namespaces,
             "ListEnvironments": catalog.list_environments,
             "ListEntries": catalog.list_entries,

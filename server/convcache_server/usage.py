@@ -21,11 +21,16 @@ class UsageCounter:
         self._saving = threading.Lock()
 
     def add(self, scope: Scope, usage: Usage) -> None:
-        if usage == Usage():
+        misses = usage.misses + usage.unknown_environment_misses
+        if not (usage.hits or misses):
             return
-        metrics.hits.inc(usage.hits)
-        metrics.misses.inc(usage.misses + usage.unknown_environment_misses)
-        metrics.seconds_saved.inc(usage.seconds_saved)
+        for metric, amount in (
+            (metrics.hits, usage.hits),
+            (metrics.misses, misses),
+            (metrics.seconds_saved, usage.seconds_saved),
+        ):
+            if amount:
+                metric.inc(amount)
         self._keep(scope, usage)
 
     def save(self) -> None:

@@ -33,4 +33,4 @@ def test_only_the_store_has_sql():
 def test_importing_the_sdk_loads_little():
     loaded = run(sys.executable, "-c", "import sys, convcache; print(*sys.modules)").stdout.split()
     assert "convcache" in loaded
-    assert not {"click", "rich", "numpy", "sqlalchemy", "torch", "tensorflow"} & set(loaded)
+    assert not {"click", "grpc", "rich", "numpy", "sqlalchemy", "torch", "tensorflow"} & set(loaded)

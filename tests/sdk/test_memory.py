@@ -1,35 +1,50 @@
+import pickle
+
 import pytest
 
 from convcache import Environment
-from convcache._memory import Known, Memory
+from convcache._core.answer import answer_in
+from convcache._memory import Memory
+from convcache.v1.service_pb2 import LookupResult
 from support.samples import ENV
 
 
-def keep(memory, key, answer, limit=None, settled=True, meanwhile=lambda: None):
-    with memory.fetching(ENV, [key], limit) as remember:
+def keep(memory, key, name, limit=None, wants_tuning=False, meanwhile=lambda: None):
+    answer = answer_in(LookupResult(answer={"name": name}, wants_tuning=wants_tuning))
+    with memory.fetching((ENV, limit)) as fetch:
         meanwhile()
-        return remember(key, Known(answer, settled))
+        return fetch.keep({key: answer})[key].name
 
 
 def recall(memory, key, limit=None):
-    known = memory.recall(ENV, [key], limit).get(key)
-    return known and known.answer
+    answer = memory.recall((ENV, limit), [key]).get(key)
+    return answer and answer.name
 
 
-def test_the_problem_least_lately_used_goes_first():
-    memory = Memory(capacity=2)
-    keep(memory, b"a", "A")
-    keep(memory, b"b", "B")
-    recall(memory, b"a")
-    keep(memory, b"c", "C")
-    assert [recall(memory, key) for key in (b"a", b"b", b"c")] == ["A", None, "C"]
+def test_what_is_in_use_stays_and_the_rest_goes():
+    memory = Memory(capacity=3)
+    keep(memory, b"used", "A")
+    keep(memory, b"unused", "B")
+    for number in range(20):
+        keep(memory, bytes([number]), "C")
+        assert recall(memory, b"used") == "A"
+    assert recall(memory, b"unused") is None
 
 
 def test_limits_count_towards_the_capacity():
     memory = Memory(capacity=10)
-    for limit in range(25):
+    for limit in range(45):
         keep(memory, b"a", "A", limit)
-    assert 0 < sum(bool(recall(memory, b"a", limit)) for limit in range(25)) <= 10
+    assert all(recall(memory, b"a", limit) is None for limit in range(25))
+    assert all(recall(memory, b"a", limit) for limit in range(35, 45))
+
+
+@pytest.mark.parametrize("write", [lambda m: m.drop(ENV, [b"a"]), Memory.clear])
+def test_a_write_reaches_an_answer_that_is_about_to_go(write):
+    memory = Memory(capacity=1)
+    keep(memory, b"a", "A", limit=5)
+    write(memory)
+    assert recall(memory, b"a", limit=5) is None
 
 
 @pytest.mark.parametrize(
@@ -48,12 +63,26 @@ def test_an_answer_that_a_write_overtook_is_given_but_not_kept(write, remembered
     assert recall(memory, b"a") == remembered
 
 
-def test_two_threads_that_ask_at_once_get_one_answer():
-    memory = Memory()
+@pytest.mark.parametrize("capacity", [1, 100])
+def test_two_threads_that_ask_at_once_get_one_answer(capacity):
+    memory = Memory(capacity)
     assert keep(memory, b"a", "second", meanwhile=lambda: keep(memory, b"a", "first")) == "first"
 
 
 def test_a_settled_answer_replaces_one_that_wanted_tuning():
     memory = Memory()
-    keep(memory, b"a", "narrow", settled=False)
+    keep(memory, b"a", "narrow", wants_tuning=True)
     assert keep(memory, b"a", "tuned") == "tuned"
+
+
+def test_an_answer_is_a_value():
+    def answer(*knobs):
+        config = {"algorithm": {"tuning_knobs": dict(knobs)}, "scratch_size": 0}
+        return answer_in(LookupResult(answer={"name": "a", "config": config}))
+
+    knobs = [(knob, 1) for knob in range(40)]
+    one = answer(*knobs)
+    assert {one} == {answer(*reversed(knobs)), pickle.loads(pickle.dumps(one))} != {answer()}
+    assert repr(one) == "Answer(name='a', seconds=None, workspace=0, native=b'', pinned=False)"
+    with pytest.raises(AttributeError):
+        one.name = "b"

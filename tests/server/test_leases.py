@@ -26,7 +26,9 @@ class Harness:
         real_now = database.now
         database.now = lambda connection: real_now(connection) + self.skipped
         self.store = Store(database)
-        self.tuning = service.Tuning(self.store, UsageCounter(self.store), LeaseTerms(100, 250))
+        usage = UsageCounter(self.store)
+        lookups = service.Lookups(self.store, usage)
+        self.tuning = service.Tuning(self.store, lookups, usage, LeaseTerms(100, 250))
 
     def acquire(self, holder, batches=(1,), most=1):
         lookup = rpc.LookupRequest(**WHERE, problems=[conv(n).to_proto() for n in batches])

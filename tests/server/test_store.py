@@ -53,8 +53,9 @@ def test_an_entry_comes_back_whole_with_its_result(store):
         contents.entries.save({key: entry})
     assert load(store, conv()) == entry
     with store.reading(SCOPE) as contents:
-        results = contents.entries.unlimited_results([key, conv(1).fingerprint])
-    assert {k: rpc.LookupResult.FromString(v) for k, v in results.items()} == {key: look_up(entry)}
+        results = contents.entries.unlimited_replies([key, conv(1).fingerprint])
+    assert results.keys() == {key}
+    assert rpc.LookupResponse.FromString(results[key]).results == [look_up(entry)]
 
 
 def test_a_failed_transaction_leaves_nothing(store):

@@ -1,7 +1,7 @@
 """`convcache import`."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
@@ -137,7 +137,8 @@ def _import_miopen(
             else:
                 yield line
 
-    _record(connection, report, good_lines(), environment, source)
+    # No key comes twice, so the order of the batches cannot matter.
+    _record(connection, report, good_lines(), environment, source, at_once=2)
 
 
 def _record(
@@ -146,6 +147,7 @@ def _record(
     lines: Iterable[RecordLine],
     environment: Environment,
     source: str,
+    at_once: int = 1,
 ) -> None:
     def request_for(batch: list[RecordLine]) -> Message:
         items = [line.item for line in batch]
@@ -154,7 +156,7 @@ def _record(
 
     report.environments[environment] = None
     batches = limits.batches(lines, lambda line: line.item.ByteSize(), WRITE_BATCH)
-    _send(connection, batches, request_for, report)
+    _send(connection, batches, request_for, report, at_once)
 
 
 def _import_native(connection: Connection, report: Report, lines: Lines) -> None:
@@ -189,8 +191,9 @@ def _send(
     batches: Iterable[list[Line]],
     request_for: Callable[[list[Line]], Message],
     report: Report,
+    at_once: int = 1,
 ) -> None:
-    """Writes batches in order, and reads the next one while the server works."""
+    """Reads on while the server works. Only batches that go one at a time keep their order."""
 
     def tally(batch: list[Line], reply: Future[Any]) -> None:
         for line, result in zip(batch, reply.result().results, strict=True):
@@ -200,11 +203,12 @@ def _send(
                 report.entries += 1
                 report.changed += result.changed
 
-    with ThreadPoolExecutor(1) as sender:
-        under_way = None
+    with ThreadPoolExecutor(at_once) as senders:
+        under_way: deque[tuple[list[Line], Future[Any]]] = deque()
         for batch in batches:
-            if under_way:
-                tally(*under_way)
-            under_way = batch, sender.submit(connection.send, request_for(batch))
-        if under_way:
-            tally(*under_way)
+            request = request_for(batch)
+            if len(under_way) == at_once:
+                tally(*under_way.popleft())
+            under_way.append((batch, senders.submit(connection.send, request)))
+        for sent in under_way:
+            tally(*sent)

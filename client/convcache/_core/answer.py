@@ -1,32 +1,69 @@
 """Which candidate a look-up serves, and in what form."""
 
-from dataclasses import dataclass, field
-
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import wants_tuning
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
 
+_parse_config = dnn.AlgorithmConfigProto.FromString
 
-@dataclass(frozen=True)
+
 class Answer:
-    """The candidate that a look-up serves."""
+    """The candidate that a look-up serves. Immutable, hashable and picklable."""
 
-    name: str
-    """Empty if it has none."""
-    seconds: float | None
-    """None if it was never timed."""
-    workspace: int | None
-    """Bytes. None if unknown."""
-    native: bytes
-    pinned: bool
-    _config: bytes = field(repr=False)
+    # A batch makes thousands, and most callers read one field, so each is parsed on demand.
+    __slots__ = ("_config", "_serialized", "_wants_tuning")
+
+    def __init__(self, serialized: bytes, config: bytes, wants_tuning: bool = False) -> None:
+        self._serialized = serialized
+        self._config = config
+        self._wants_tuning = wants_tuning
 
     @property
     def config(self) -> dnn.AlgorithmConfigProto:
         """The algorithm, its workspace and a fallback that needs none. Each read is a new copy."""
-        return dnn.AlgorithmConfigProto.FromString(self._config)
+        return _parse_config(self._config)
+
+    @property
+    def name(self) -> str:
+        """Empty if it has none."""
+        return self._message().name
+
+    @property
+    def seconds(self) -> float | None:
+        """None if it was never timed."""
+        return self._message().seconds or None
+
+    @property
+    def workspace(self) -> int | None:
+        """Bytes. None if unknown."""
+        return scratch_size_of(self._message())
+
+    @property
+    def native(self) -> bytes:
+        return self._message().native
+
+    @property
+    def pinned(self) -> bool:
+        return self._message().pinned
+
+    def __eq__(self, other: object) -> bool:
+        # Not by their bytes, in which knobs may stand in any order.
+        return isinstance(other, Answer) and self._message() == other._message()
+
+    def __hash__(self) -> int:
+        return hash(self._message().SerializeToString(deterministic=True))
+
+    def __repr__(self) -> str:
+        fields = ("name", "seconds", "workspace", "native", "pinned")
+        return f"Answer({', '.join(f'{field}={getattr(self, field)!r}' for field in fields)})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Answer, (self._serialized, self._config)
+
+    def _message(self) -> pb.Answer:
+        return pb.Answer.FromString(self._serialized)
 
 
 def answer_in(result: rpc.LookupResult) -> Answer | None:
@@ -34,13 +71,7 @@ def answer_in(result: rpc.LookupResult) -> Answer | None:
         return None
     answer = result.answer
     return Answer(
-        name=answer.name,
-        seconds=answer.seconds or None,
-        workspace=scratch_size_of(answer),
-        native=answer.native,
-        pinned=answer.pinned,
-        # With knobs in a fixed order, equal answers compare equal.
-        _config=answer.config.SerializeToString(deterministic=True),
+        answer.SerializeToString(), answer.config.SerializeToString(), result.wants_tuning
     )
 
 
@@ -67,7 +98,7 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
 
 def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Candidate | None:
     first = None
-    for candidate in entry.candidates:
+    for candidate in entry.candidates[:]:
         could_win = first is None or candidate.pinned
         if could_win and not candidate.withheld and fits(candidate, max_workspace):
             first = candidate

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -30,6 +31,15 @@ class within:  # noqa: N801 - reads as a function, but is a class because it is 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if isinstance(error, InvalidInputError):
             raise InvalidInputError(f"{self._parent}.{error}") from None
+
+
+def each(field: str, items: Iterable[T], check: Callable[[T], None]) -> None:
+    """As `within`, with the item's index."""
+    for index, item in enumerate(items):
+        try:
+            check(item)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{field}[{index}].{error}") from None
 
 
 def instance(field: str, value: object, kind: type[T]) -> T:

@@ -43,7 +43,7 @@ def record(
 
     `tuning_seconds` says that they are the outcome of a whole tuning, and how long that took.
     """
-    stored = {identity(candidate): candidate for candidate in entry.candidates}
+    stored = {identity(candidate): candidate for candidate in entry.candidates[:]}
     latest = _latest_by_candidate(measurements, stored)
     for key, measurement in latest.items():
         candidate = stored.get(key)
@@ -51,8 +51,7 @@ def record(
             candidate = entry.candidates.add()
         elif _is_untimed_success(measurement) or _is_copy(measurement, source, candidate):
             continue
-        _add_sample(candidate, measurement, source, now)
-        if candidate.samples[-1].source == source:
+        if _add_sample(candidate, measurement, source, now):
             _copy_description(measurement, candidate)
     rank(entry, ranked_before=len(stored))
 
@@ -60,7 +59,8 @@ def record(
     only_failures = latest and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
     if tuning_seconds is not None or max_workspace is not None or not only_failures:
         note_tuned_under(entry, max_workspace)
-    entry.tuning_seconds = tuning_seconds or entry.tuning_seconds
+    if tuning_seconds:
+        entry.tuning_seconds = tuning_seconds
 
 
 def merge(entry: pb.Entry, other: pb.Entry) -> None:
@@ -109,9 +109,7 @@ def normalize_entry(entry: pb.Entry) -> None:
         raise InvalidInputError("candidates holds more than one pin")
     if len(set(map(identity, entry.candidates))) < len(entry.candidates):
         raise InvalidInputError("candidates holds one candidate twice")
-    for index, candidate in enumerate(entry.candidates):
-        with checks.within(f"candidates[{index}]"):
-            _normalize_candidate(candidate)
+    checks.each("candidates", entry.candidates, _normalize_candidate)
 
 
 def _normalize_candidate(candidate: pb.Candidate) -> None:
@@ -121,15 +119,17 @@ def _normalize_candidate(candidate: pb.Candidate) -> None:
     checks.at_most("samples", len(candidate.samples), limits.SAMPLES)
     if len({sample.source for sample in candidate.samples}) < len(candidate.samples):
         raise InvalidInputError("samples holds one source twice")
-    for index, sample in enumerate(candidate.samples):
-        with checks.within(f"samples[{index}]"):
-            checks.required_text("source", sample.source)
-            checks.integer("recorded_at.seconds", sample.recorded_at.seconds, 0, _END_OF_YEAR_9999)
-            checks.integer("recorded_at.nanos", sample.recorded_at.nanos, 0, 10**9 - 1)
-            check_run(sample)
-            if sample.outcome == pb.OUTCOME_OUT_OF_MEMORY:
-                raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
+    checks.each("samples", candidate.samples, _normalize_sample)
     candidate.samples.sort(key=_recorded_at)
+
+
+def _normalize_sample(sample: pb.Sample) -> None:
+    checks.required_text("source", sample.source)
+    checks.integer("recorded_at.seconds", sample.recorded_at.seconds, 0, _END_OF_YEAR_9999)
+    checks.integer("recorded_at.nanos", sample.recorded_at.nanos, 0, 10**9 - 1)
+    check_run(sample)
+    if sample.outcome == pb.OUTCOME_OUT_OF_MEMORY:
+        raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
 
 
 def _latest_by_candidate(
@@ -137,8 +137,8 @@ def _latest_by_candidate(
 ) -> dict[Identity, pb.Measurement]:
     latest: dict[Identity, pb.Measurement] = {}
     for measurement in measurements:
-        key = identity(measurement)
-        if measurement.outcome == pb.OUTCOME_FAILED and key not in stored:
+        key, outcome = identity(measurement), measurement.outcome
+        if outcome == pb.OUTCOME_FAILED and key not in stored:
             # A job knows what failed by the config that it ran, and a config holds no name.
             named = [c.name for c in stored.values() if algorithm_identity(c) == key]
             key = named[0] if len(named) == 1 else key
@@ -146,10 +146,10 @@ def _latest_by_candidate(
             if measurement.native in stored and measurement.algorithm.algo_id == NO_ALGO_ID:
                 key = measurement.native
                 measurement.ClearField("algorithm")
-        if measurement.outcome == pb.OUTCOME_OUT_OF_MEMORY:
+        if outcome == pb.OUTCOME_OUT_OF_MEMORY:
             continue
-        earlier = latest.get(key, measurement)
-        if _is_untimed_success(earlier) or not _is_untimed_success(measurement):
+        earlier = latest.get(key)
+        if earlier is None or _is_untimed_success(earlier) or not _is_untimed_success(measurement):
             latest[key] = measurement
     return latest
 
@@ -164,23 +164,24 @@ def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) 
 
 def _add_sample(
     candidate: pb.Candidate, measurement: pb.Measurement, source: str, now: Timestamp
-) -> None:
+) -> bool:
+    """Returns whether the source's sample is now the newest."""
     samples = candidate.samples
-    for index, sample in enumerate(samples):
+    for index, sample in enumerate(samples[:]):
         if sample.source == source:
             if _reading(sample) == _reading(measurement):
-                return
+                return index == len(samples) - 1
             del samples[index]
             break
-    seconds, workspace, outcome = _reading(measurement)
     # Samples stay in order of time even where the servers' clocks disagree.
     if samples and _recorded_at(samples[-1]) > (now.seconds, now.nanos):
         now = samples[-1].recorded_at
-    samples.add(
-        source=source, seconds=seconds, workspace=workspace, outcome=outcome, recorded_at=now
-    )
+    seconds, workspace, outcome = _reading(measurement)
+    new = samples.add(source=source, seconds=seconds, workspace=workspace, outcome=outcome)
+    new.recorded_at.CopyFrom(now)
     if len(samples) > limits.SAMPLES:
         del samples[0]
+    return True
 
 
 def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
@@ -199,11 +200,12 @@ def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
 
 def _copy_description(given: pb.Measurement | pb.Candidate, candidate: pb.Candidate) -> None:
     """The newest report describes the candidate, as far as it says anything."""
-    candidate.name = given.name or candidate.name
+    if name := given.name:
+        candidate.name = name
     if given.HasField("algorithm"):
         candidate.algorithm.CopyFrom(given.algorithm)
-    if given.native:
-        candidate.native = given.native
+    if native := given.native:
+        candidate.native = native
 
 
 def _reading(run: pb.Measurement | pb.Sample) -> tuple[float, int | None, pb.Outcome.ValueType]:

@@ -70,9 +70,7 @@ def normalize_item(item: RecordItem) -> None:
         normalize_problem(item.problem)
 
     checks.at_most("measurements", len(item.measurements), limits.CANDIDATES)
-    for index, measurement in enumerate(item.measurements):
-        with checks.within(f"measurements[{index}]"):
-            normalize_measurement(measurement)
+    checks.each("measurements", item.measurements[:], normalize_measurement)
 
     if item.HasField("config"):
         if item.measurements:

@@ -30,7 +30,7 @@ def unpin(entry: pb.Entry) -> None:
 
 
 def is_pinned(entry: pb.Entry) -> bool:
-    return any(candidate.pinned for candidate in entry.candidates)
+    return any(candidate.pinned for candidate in entry.candidates[:])
 
 
 def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:

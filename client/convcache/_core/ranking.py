@@ -12,33 +12,34 @@ def rank(entry: pb.Entry, ranked_before: int) -> None:
     Pins and withholding play no part in the order, so lifting one restores the old answer.
     """
     candidates = entry.candidates[:]
-    for candidate in candidates:
-        _tally(candidate)
-    order = _order([candidate.seconds for candidate in candidates], ranked_before)
+    order = _order(list(map(_tally, candidates)), ranked_before)
     if order != sorted(order):
         del entry.candidates[:]
         entry.candidates.extend(candidates[index] for index in order)
 
 
-def _tally(candidate: pb.Candidate) -> None:
-    """Derives a candidate's time and workspace from its samples."""
+def _tally(candidate: pb.Candidate) -> float:
+    """Derives a candidate's time and workspace from its samples, and returns the time."""
     times, sizes = [], []
-    for sample in candidate.samples:
-        if sample.HasField("workspace"):
-            sizes.append(sample.workspace)
-        if sample.seconds and sample.outcome == pb.OUTCOME_OK:
-            times.append(sample.seconds)
+    for sample in candidate.samples[:]:
+        if (size := sample.workspace) or sample.HasField("workspace"):
+            sizes.append(size)
+        if (time := sample.seconds) and sample.outcome == pb.OUTCOME_OK:
+            times.append(time)
 
-    # The low median is a time that was really measured, and of two the slower is the noisy one.
-    candidate.seconds = sorted(times)[(len(times) - 1) // 2] if times else 0
     if sizes:
         candidate.workspace = max(sizes)
     else:
         candidate.ClearField("workspace")
+    # The low median is a time that was really measured, and of two the slower is the noisy one.
+    candidate.seconds = time = sorted(times)[(len(times) - 1) // 2] if times else 0
+    return time
 
 
 def _order(times: list[float], ranked_before: int) -> list[int]:
     """Indexes into `times`, best first. A time of 0 is no time."""
+    if all(times) and times == sorted(times):
+        return list(range(len(times)))
     old, new = range(ranked_before), range(ranked_before, len(times))
     waiting = [index for index in (*old, *sorted(new, key=times.__getitem__)) if times[index]]
     order = []

@@ -11,20 +11,20 @@ from convcache.v1 import dnn_pb2 as dnn
 def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
     """Derives each candidate's `withheld`. Returns whether any changed."""
     changed = False
-    for candidate in entry.candidates:
+    for candidate in entry.candidates[:]:
         if blocks and any(is_blocked(candidate, block) for block in blocks):
             reason = pb.WITHHELD_BLOCKED
-        elif 0 < len(candidate.samples) <= 2 * failures(candidate):
+        elif (failed := failures(candidate)) and len(candidate.samples) <= 2 * failed:
             reason = pb.WITHHELD_FAILING
         else:
             reason = pb.WITHHELD_UNSPECIFIED
-        changed |= candidate.withheld != reason
-        candidate.withheld = reason
+        if candidate.withheld != reason:
+            candidate.withheld, changed = reason, True
     return changed
 
 
 def failures(candidate: pb.Candidate) -> int:
-    return [sample.outcome for sample in candidate.samples].count(pb.OUTCOME_FAILED)
+    return [sample.outcome for sample in candidate.samples[:]].count(pb.OUTCOME_FAILED)
 
 
 def is_blocked(candidate: pb.Candidate, block: pb.Selector) -> bool:

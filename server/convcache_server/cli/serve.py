@@ -1,7 +1,9 @@
 """`convcache-server serve`."""
 
+import gc
 import logging
 import signal
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -99,6 +101,7 @@ def serve(
         with serving(database, settings) as running, suppress(KeyboardInterrupt):
             if http != "off":
                 _serve_http(http_address, running.readiness)
+            _tune_python()
             log.info("using %s, schema %s", database, revision)
             click.echo(f"listening on {running.address}")
             _sleep_until_interrupted()
@@ -126,6 +129,14 @@ def _serve_http(address: Address | None, readiness: Readiness) -> None:
             raise
         # Whoever runs two servers on a host and never asked for HTTP should still get both.
         log.warning("serving no HTTP; --http chooses another port: %s", error)
+
+
+def _tune_python() -> None:
+    # A batch makes thousands of objects and no cycles, and would set the collector off often.
+    gc.freeze()
+    gc.set_threshold(50_000)
+    # A look-up needs the interpreter several times, and during an import waits this long for each.
+    sys.setswitchinterval(0.001)
 
 
 def _sleep_until_interrupted() -> None:

@@ -22,7 +22,10 @@ class Editor:
         """Returns whether the entry is new or changed. If this raises, it is as it was."""
         before = self.entries.get(key)
         entry = pb.Entry()
-        entry.CopyFrom(before or pb.Entry(problem=problem))
+        if before is None:
+            entry.problem.CopyFrom(problem)
+        else:
+            entry.CopyFrom(before)
         change(entry)
         withhold(entry, self._contents.blocks)
         try:

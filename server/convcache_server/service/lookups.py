@@ -1,88 +1,104 @@
 """Look-ups."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Iterable
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up
 from convcache._core.checks import InvalidInputError
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
+from convcache._core.reply import Reply, as_reply
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import PreconditionError
+from convcache_server.service.hot import HotResults
 from convcache_server.service.requests import key_of, limit_of, refusal, scope_of
-from convcache_server.store import Contents, Scope, Store, Usage
+from convcache_server.store import Contents, Found, Scope, Store, Usage
 from convcache_server.usage import UsageCounter
 
-Key = bytes | rpc.Status
-"""An item's fingerprint, or what is wrong with the item."""
+INVALID = b""
+"""Stands for the fingerprint of an item that has none."""
 
-_NOT_TUNED = look_up(pb.Entry()).SerializeToString()
-_UNKNOWN_ENVIRONMENT = rpc.LookupResult(
-    miss=rpc.MISS_UNKNOWN_ENVIRONMENT, wants_tuning=True
-).SerializeToString()
-
-
-class Lookups:
-    def __init__(self, store: Store, usage: UsageCounter) -> None:
-        self._store = store
-        self._usage = usage
-
-    def lookup(self, request: rpc.LookupRequest) -> rpc.LookupResponse:
-        query = Query.of(request)
-        with self._store.reading(query.scope) as contents:
-            response = query.run(contents)
-        counts_later = request.will_tune and not (contents and contents.frozen)
-        counted = (
-            (key, result)
-            for key, result in zip(query.keys, response.results, strict=False)
-            if not (counts_later and result.wants_tuning)
-        )
-        self._usage.add(query.scope, usage_of(counted))
-        return response
+_NOT_TUNED = as_reply(look_up(pb.Entry()))
+_UNKNOWN_ENVIRONMENT = as_reply(
+    rpc.LookupResult(miss=rpc.MISS_UNKNOWN_ENVIRONMENT, wants_tuning=True)
+)
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(NamedTuple):
     """A LookupRequest, checked."""
 
     scope: Scope
     limit: int | None
-    keys: list[Key]
+    keys: list[bytes]
+    refusals: dict[int, bytes]
+    """The replies to the items that are `INVALID`, by position."""
 
     @classmethod
     def of(cls, request: rpc.LookupRequest) -> "Query":
-        return cls(scope_of(request), limit_of(request), _keys(request))
-
-    def run(self, contents: Contents | None) -> rpc.LookupResponse:
-        """The results of as many keys as fit one reply."""
-        response = rpc.LookupResponse()
-        for serialized in next(limits.batches(self._serialized_results(contents), len), ()):
-            response.results.add().MergeFromString(serialized)
-        return response
-
-    def _serialized_results(self, contents: Contents | None) -> Iterator[bytes]:
-        found = self._found(contents) if contents else {}
-        for key in self.keys:
-            if isinstance(key, bytes):
-                yield found.get(key, _NOT_TUNED if contents else _UNKNOWN_ENVIRONMENT)
-            else:
-                yield rpc.LookupResult(error=key).SerializeToString()
-
-    def _found(self, contents: Contents) -> dict[bytes, bytes]:
-        fingerprints = (key for key in self.keys if isinstance(key, bytes))
-        if self.limit is None:
-            return contents.entries.unlimited_results(fingerprints)
-        return {
-            key: look_up(entry, self.limit).SerializeToString()
-            for key, entry in contents.entries.load(fingerprints).items()
-        }
+        return cls(scope_of(request), limit_of(request), *_keys(request))
 
 
-def usage_of(results: Iterable[tuple[Key, rpc.LookupResult]]) -> Usage:
+class Lookups:
+    """Results stay serialized from the database to the wire, each as a reply of its own."""
+
+    def __init__(self, store: Store, usage: UsageCounter) -> None:
+        self._store = store
+        self._usage = usage
+        self._hot = HotResults()
+
+    def lookup(self, request: rpc.LookupRequest) -> bytes:
+        """Gives a serialized LookupResponse."""
+        query = Query.of(request)
+        found = self._store.find(query.scope)
+        replies = self._recall(query, found) if found else []
+        if not (found and all(replies)):
+            with self._store.reading(query.scope) as contents:
+                replies = self.run(query, contents)
+        serialized = b"".join(replies := _fitting(replies))
+
+        if (reply := Reply(serialized)).is_all_hits:
+            used = query.keys[: len(replies)]
+            usage = Usage(len(used), seconds_saved=reply.tuning_seconds(), used=set(used))
+        else:
+            counts_later = request.will_tune and not (found and found.frozen)
+            usage = usage_of(
+                (key, result)
+                for key, result in zip(query.keys, reply.results(), strict=False)
+                if not (counts_later and result.wants_tuning)
+            )
+        self._usage.add(query.scope, usage)
+        return serialized
+
+    def run(self, query: Query, contents: Contents | None) -> list[bytes]:
+        """A reply for each of as many keys as fit one message."""
+        if contents is None:
+            replies = [_UNKNOWN_ENVIRONMENT] * len(query.keys)
+        else:
+            replies = self._find(query, contents)
+        for position, reply in query.refusals.items():
+            replies[position] = reply
+        return _fitting(replies)
+
+    def _recall(self, query: Query, where: Found | Contents) -> list[Any]:
+        """None for each that must be read."""
+        return list(map(self._hot.get((where.id, query.limit), where.revision).get, query.keys))
+
+    def _find(self, query: Query, contents: Contents) -> list[bytes]:
+        replies = self._recall(query, contents)
+        missing = {k: _NOT_TUNED for k, reply in zip(query.keys, replies, strict=True) if not reply}
+        missing.pop(INVALID, None)
+        read = missing | _read(contents, missing, query.limit)
+        self._hot.add((contents.id, query.limit), contents.revision, read)
+        return list(map(read.get, query.keys, replies))
+
+
+def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> Usage:
     usage = Usage()
     for key, result in results:
-        if not isinstance(key, bytes):
+        if key == INVALID:
             continue
         miss = result.miss
         if miss == rpc.MISS_UNKNOWN_ENVIRONMENT:
@@ -98,24 +114,49 @@ def usage_of(results: Iterable[tuple[Key, rpc.LookupResult]]) -> Usage:
     return usage
 
 
-def _keys(request: rpc.LookupRequest) -> list[Key]:
-    checks.at_most("problems", len(request.problems), limits.BATCH_ITEMS)
-    checks.at_most("fingerprints", len(request.fingerprints), limits.BATCH_ITEMS)
-    if not request.fingerprints:
-        return [_key_or_refusal(problem) for problem in request.problems]
-    if request.problems:
+def _fitting(replies: list[bytes]) -> list[bytes]:
+    """As many as fit one message, and at least one."""
+    if sum(map(len, replies)) <= limits.BATCH_BYTES:
+        return replies
+    return replies[: bisect_right(list(accumulate(map(len, replies))), limits.BATCH_BYTES) or 1]
+
+
+def _read(contents: Contents, keys: Iterable[bytes], limit: int | None) -> dict[bytes, bytes]:
+    if limit is None:
+        return contents.entries.unlimited_replies(keys)
+    entries = contents.entries.load(keys)
+    return {key: as_reply(look_up(entry, limit)) for key, entry in entries.items()}
+
+
+def _keys(request: rpc.LookupRequest) -> tuple[list[bytes], dict[int, bytes]]:
+    problems, fingerprints = request.problems, request.fingerprints
+    checks.at_most("problems", len(problems), limits.BATCH_ITEMS)
+    checks.at_most("fingerprints", len(fingerprints), limits.BATCH_ITEMS)
+    if fingerprints and problems:
         raise InvalidInputError("fingerprints cannot be given together with problems")
-    if request.fingerprint_version != FINGERPRINT_VERSION:
+    if fingerprints and request.fingerprint_version != FINGERPRINT_VERSION:
         raise PreconditionError(
             f"fingerprint_version is {request.fingerprint_version}, but this server uses"
             f" {FINGERPRINT_VERSION}; look up by problem"
         )
-    malformed = refusal(InvalidInputError(f"fingerprint must have {FINGERPRINT_BYTES} bytes"))
-    return [key if len(key) == FINGERPRINT_BYTES else malformed for key in request.fingerprints]
+    given = fingerprints[:]
+    if set(map(len, given)) == {FINGERPRINT_BYTES}:
+        return given, {}
+
+    keys, refusals = [], {}
+    items: Iterable[bytes | pb.Problem] = given or problems
+    for position, item in enumerate(items):
+        try:
+            keys.append(_key(item))
+        except InvalidInputError as error:
+            keys.append(INVALID)
+            refusals[position] = as_reply(rpc.LookupResult(error=refusal(error)))
+    return keys, refusals
 
 
-def _key_or_refusal(problem: pb.Problem) -> Key:
-    try:
-        return key_of(problem)
-    except InvalidInputError as error:
-        return refusal(error)
+def _key(item: bytes | pb.Problem) -> bytes:
+    if isinstance(item, pb.Problem):
+        return key_of(item)
+    if len(item) != FINGERPRINT_BYTES:
+        raise InvalidInputError(f"fingerprint must have {FINGERPRINT_BYTES} bytes")
+    return item

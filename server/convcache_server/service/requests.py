@@ -1,11 +1,12 @@
 """Reads the fields that many requests share."""
 
+import functools
 from typing import Protocol
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import checks
-from convcache._core.environment import DEFAULT_NAMESPACE, environment_from_proto
+from convcache._core.environment import DEFAULT_NAMESPACE, Environment, environment_from_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.normal_form import normalize_problem
 from convcache.v1 import cache_pb2 as pb
@@ -31,7 +32,13 @@ def namespace_of(request: _InNamespace) -> str:
 
 
 def scope_of(request: _InEnvironment) -> Scope:
-    return Scope(namespace_of(request), environment_from_proto(request.environment))
+    request.environment.DiscardUnknownFields()  # Or the cache would keep them.
+    return Scope(namespace_of(request), _environment(request.environment.SerializeToString()))
+
+
+@functools.lru_cache(256)
+def _environment(serialized: bytes) -> Environment:
+    return environment_from_proto(pb.Environment.FromString(serialized))
 
 
 def limit_of(

@@ -1,24 +1,37 @@
 """Leases, by which workers who need the same problems tune each of them once."""
 
-from collections.abc import Mapping
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 from convcache._core import checks
 from convcache._core.answer import look_up
 from convcache._core.entry import check_tuning_seconds, record
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
+from convcache._core.reply import Reply
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.editing import Editor
-from convcache_server.service.lookups import Query, usage_of
+from convcache_server.service.lookups import Lookups, Query, usage_of
 from convcache_server.service.requests import limit_of, now, scope_of
 from convcache_server.store import Contents, LeaseTerms, Store
 from convcache_server.usage import UsageCounter
 
 
+class _Plan(NamedTuple):
+    results: list[rpc.LookupResult]
+    leases: dict[bytes, rpc.Lease.ValueType]
+    """Of the fingerprints that want tuning."""
+    free: list[bytes]
+    """Those that must be granted to make that true."""
+
+
 class Tuning:
-    def __init__(self, store: Store, usage: UsageCounter, terms: LeaseTerms) -> None:
+    def __init__(
+        self, store: Store, lookups: Lookups, usage: UsageCounter, terms: LeaseTerms
+    ) -> None:
         self._store = store
+        self._lookups = lookups
         self._usage = usage
         self._terms = terms
 
@@ -29,21 +42,22 @@ class Tuning:
 
         # Most calls find everything tuned or taken, and those need no lock.
         with self._store.reading(query.scope) as contents:
-            results, free = _plan(query, contents, holder, request.max_leases)
-        if free:
+            plan = self._plan(query, contents, holder, request.max_leases)
+        if plan.free:
             with self._store.writing(query.scope) as contents:
-                results, free = _plan(query, contents, holder, request.max_leases)
-                contents.leases.grant(free, holder, self._terms)
+                plan = self._plan(query, contents, holder, request.max_leases)
+                contents.leases.grant(plan.free, holder, self._terms)
 
-        final = (
-            (key, result.lookup)
-            for key, result in zip(query.keys, results, strict=False)
-            if result.lease == rpc.LEASE_NOT_NEEDED
-        )
+        response = rpc.AcquireLeasesResponse(lease_seconds=self._terms.seconds)
+        final = []
+        for key, result in zip(query.keys, plan.results, strict=False):
+            response.results.add(lookup=result, lease=plan.leases.get(key, rpc.LEASE_NOT_NEEDED))
+            if key not in plan.leases:
+                final.append((key, result))
         usage = usage_of(final)
-        usage.misses += len(free)
+        usage.misses += len(plan.free)
         self._usage.add(query.scope, usage)
-        return rpc.AcquireLeasesResponse(results=results, lease_seconds=self._terms.seconds)
+        return response
 
     def renew_leases(self, request: rpc.RenewLeasesRequest) -> rpc.RenewLeasesResponse:
         holder = checks.required_text("holder", request.holder)
@@ -85,30 +99,15 @@ class Tuning:
             contents.leases.end(key)
         return rpc.RecordTuningResponse(result=look_up(editor.entries[key], limit))
 
+    def _plan(self, query: Query, contents: Contents | None, holder: str, most: int) -> _Plan:
+        results = Reply(b"".join(self._lookups.run(query, contents))).results()
+        wanted = (k for k, result in zip(query.keys, results, strict=False) if result.wants_tuning)
+        leases = dict.fromkeys(wanted, rpc.LEASE_AVAILABLE)
+        holders = contents.leases.holders() if contents and leases else {}
 
-def _plan(
-    query: Query, contents: Contents | None, holder: str, most: int
-) -> tuple[list[rpc.LeaseResult], list[bytes]]:
-    """The reply, and the fingerprints that must be granted to make it true."""
-    results = [
-        rpc.LeaseResult(lookup=result, lease=rpc.LEASE_NOT_NEEDED)
-        for result in query.run(contents).results
-    ]
-    wanted = [
-        (key, result)
-        for key, result in zip(query.keys, results, strict=False)
-        if isinstance(key, bytes) and result.lookup.wants_tuning
-    ]
-    holders: Mapping[bytes, str] = contents.leases.holders() if contents and wanted else {}
-
-    # A holder that retries, after a lost reply, gets the same leases again.
-    own = {key for key, _ in wanted if holders.get(key) == holder}
-    free = list(dict.fromkeys(key for key, _ in wanted if key not in holders))
-    free = free[: max(most - len(own), 0)]
-    granted = own.union(free)
-    for key, result in wanted:
-        if key in granted:
-            result.lease = rpc.LEASE_GRANTED
-        else:
-            result.lease = rpc.LEASE_TAKEN if key in holders else rpc.LEASE_AVAILABLE
-    return results, free
+        for key in leases.keys() & holders:
+            # A holder that retries, after a lost reply, gets the same leases again.
+            leases[key] = rpc.LEASE_GRANTED if holders[key] == holder else rpc.LEASE_TAKEN
+            most -= holders[key] == holder
+        free = list(islice((key for key in leases if key not in holders), max(most, 0)))
+        return _Plan(results, leases | dict.fromkeys(free, rpc.LEASE_GRANTED), free)

@@ -3,7 +3,7 @@
 from convcache_server.store.contents import Contents
 from convcache_server.store.copying import back_up, copy
 from convcache_server.store.database import Database, open_database
-from convcache_server.store.environments import Scope
+from convcache_server.store.environments import Found, Scope
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
 from convcache_server.store.store import Store
@@ -13,6 +13,7 @@ from convcache_server.store.usage import Usage
 __all__ = [
     "Contents",
     "Database",
+    "Found",
     "Grant",
     "LeaseTerms",
     "Role",

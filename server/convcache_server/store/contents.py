@@ -13,23 +13,25 @@ from convcache_server.store.schema import entries, environments
 class Contents:
     def __init__(self, database: Database, connection: sa.Connection, found: Found) -> None:
         self._connection = connection
-        self._id = found.id
+        self.id = found.id
+        self.revision = found.revision
+        """As it was found. While it stays the same, so do the entries."""
         self.frozen = found.frozen
         self.entries = Entries(database, connection, found.id)
         self.leases = Leases(database, connection, found.id)
-        self.blocks = list(pb.Blocks.FromString(found.blocks).selectors)
+        self.blocks = list(pb.Blocks.FromString(found.blocks).selectors) if found.blocks else []
 
     def set_blocks(self, blocks: list[pb.Selector]) -> None:
         self.blocks = blocks
         serialized = pb.Blocks(selectors=blocks).SerializeToString()
-        row = environments.update().where(environments.c.id == self._id)
+        row = environments.update().where(environments.c.id == self.id)
         self._connection.execute(row.values(blocks=serialized))
 
     def drop_if_empty(self) -> None:
         """An environment with no entry, block or lease would only clutter listings."""
         if self.blocks or self.leases.holders():
             return
-        has_entries = sa.exists().where(entries.c.environment_id == self._id)
+        has_entries = sa.exists().where(entries.c.environment_id == self.id)
         self._connection.execute(
-            environments.delete().where(environments.c.id == self._id, ~has_entries)
+            environments.delete().where(environments.c.id == self.id, ~has_entries)
         )

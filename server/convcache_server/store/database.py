@@ -1,9 +1,10 @@
 """Connections and transactions, and all that differs between SQLite and PostgreSQL."""
 
+import functools
 import sqlite3
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,16 +22,41 @@ _DISK_FULL, _READ_ONLY = "53100", "25006"  # SQLSTATEs.
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
 
+class _AsIs(sa.types.UserDefinedType[Any]):
+    """For values that the driver takes with no conversion."""
+
+    cache_ok = True
+
+
 class Database(ABC):
     _reader: sa.Engine
     _writer: sa.Engine
     _CLOCK: ClassVar[str]
+    MOST_AMONG: ClassVar[int]
+
+    def __init__(self) -> None:
+        self._spare: list[Any] = []  # A reader that stays out of the pool, for `read_row`.
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
         """A connection with no transaction: each statement sees the latest commit."""
         with _outages(), self._reader.connect() as connection:
             yield connection
+
+    def read_row(self, query: sa.SelectBase, parameters: Mapping[str, object]) -> Any:
+        """The first row, or None, straight from the driver.
+
+        For the one query that every look-up makes, where SQLAlchemy's own steps would cost several
+        times what the database does.
+        """
+        try:
+            return self._read_raw(_compiled(query, self._reader.dialect), parameters)
+        except sa.exc.TimeoutError as error:
+            raise DatabaseUnavailableError from error
+        except self._reader.dialect.loaded_dbapi.Error:
+            # SQLAlchemy knows which failures pass, and when to drop the pool's connections.
+            with self.read() as connection:
+                return connection.execute(query, parameters).first()
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
@@ -54,8 +80,26 @@ class Database(ABC):
 
     def close(self) -> None:
         # SQLite's last connection checkpoints as it closes, and only the writer may do that.
+        while self._spare:
+            self._spare.pop().close()
         self._reader.dispose()
         self._writer.dispose()
+
+    def _read_raw(self, sql: str, parameters: Mapping[str, object]) -> Any:
+        try:
+            pooled = self._spare.pop()
+        except IndexError:
+            pooled = self._reader.raw_connection()
+        try:
+            row = pooled.driver_connection.execute(sql, parameters).fetchone()
+        except BaseException:
+            pooled.invalidate()
+            raise
+        if self._spare:
+            pooled.close()
+        else:
+            self._spare.append(pooled)
+        return row
 
     def __str__(self) -> str:
         url = self._writer.url
@@ -64,13 +108,21 @@ class Database(ABC):
             hide_password=True
         )
 
+    def execute_many(
+        self, connection: sa.Connection, statement: sa.Insert, rows: list[dict[str, object]]
+    ) -> None:
+        """Past SQLAlchemy's conversions of each value, which plain values do not need."""
+        connection.exec_driver_sql(_compiled(statement, connection.dialect), rows)
+
+    @staticmethod
     @abstractmethod
-    def insert(self, table: sa.Table) -> sqlite.Insert | postgresql.Insert:
+    def insert(table: sa.Table) -> sqlite.Insert | postgresql.Insert:
         """An INSERT that can take ON CONFLICT."""
 
+    @staticmethod
     @abstractmethod
-    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
-        """Conditions, each for a statement of its own, that together match the values."""
+    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        """Matches the list in the parameter `among`, of at most `MOST_AMONG` values."""
 
     @abstractmethod
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -90,8 +142,10 @@ class Database(ABC):
 
 class SQLite(Database):
     _CLOCK = "SELECT (julianday('now') - julianday('1970-01-01')) * 86400"
+    MOST_AMONG = 900  # Before 3.32, a statement takes at most 999 parameters.
 
     def __init__(self, url: sa.URL) -> None:
+        super().__init__()
         if url.database in (None, "", ":memory:"):
             raise StartupError("a SQLite database needs a file, as in sqlite:///convcache.db")
         self.path = Path(url.database or "")
@@ -104,12 +158,13 @@ class SQLite(Database):
         # A transaction that reads before it writes fails at once if another committed meanwhile.
         sa.event.listen(self._writer, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
 
-    def insert(self, table: sa.Table) -> sqlite.Insert:
+    @staticmethod
+    def insert(table: sa.Table) -> sqlite.Insert:
         return sqlite.insert(table)
 
-    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
-        # Before 3.32, a statement takes at most 999 parameters.
-        return [column.in_(values[start : start + 900]) for start in range(0, len(values), 900)]
+    @staticmethod
+    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        return column.in_(sa.bindparam("among", expanding=True, type_=_AsIs()))
 
     def lock_schema(self, connection: sa.Connection) -> None:
         """BEGIN IMMEDIATE has locked the whole file."""
@@ -134,6 +189,10 @@ class SQLite(Database):
     def _set_up_writer(connection: sqlite3.Connection, _record: object) -> None:
         connection.execute("PRAGMA synchronous = FULL")
         connection.execute("PRAGMA foreign_keys = ON")
+        # Fingerprints are random, so each batch changes pages all over the index. It pays to keep
+        # those in memory, and to copy them from the WAL to the file less often.
+        connection.execute("PRAGMA cache_size = -32000")  # KiB.
+        connection.execute("PRAGMA wal_autocheckpoint = 10000")  # Pages.
         # Switching to WAL ignores the busy timeout, and servers may start together.
         give_up = time.monotonic() + _WAIT_SECONDS
         while True:
@@ -149,8 +208,10 @@ class SQLite(Database):
 class PostgreSQL(Database):
     # now() would be the start of the transaction, which may since have waited for a lock.
     _CLOCK = "SELECT extract(epoch FROM clock_timestamp())"
+    MOST_AMONG = 10_000
 
     def __init__(self, url: sa.URL) -> None:
+        super().__init__()
         url = url.set(drivername="postgresql+psycopg")
         # Without these, a call would wait many minutes for a host that has vanished.
         patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "15"}
@@ -167,11 +228,13 @@ class PostgreSQL(Database):
         sa.event.listen(self._writer, "begin", self._limit_waits)
         sa.event.listen(self._writer, "handle_error", self._leave_a_standby)
 
-    def insert(self, table: sa.Table) -> postgresql.Insert:
+    @staticmethod
+    def insert(table: sa.Table) -> postgresql.Insert:
         return postgresql.insert(table)
 
-    def among(self, column: sa.Column[Any], values: Sequence[Any]) -> list[sa.ColumnElement[bool]]:
-        return [column == sa.any_(sa.literal(list(values), postgresql.ARRAY(column.type)))]
+    @staticmethod
+    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        return column == sa.any_(sa.bindparam("among", type_=_AsIs()))
 
     def lock_schema(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # A migration may take long.
@@ -220,12 +283,19 @@ def open_database(url: str) -> Database:
     )
 
 
+@functools.lru_cache(64)
+def _compiled(statement: sa.ClauseElement, dialect: sa.Dialect) -> str:
+    named = sqlite.dialect(paramstyle="named") if dialect.name == "sqlite" else dialect
+    return str(statement.compile(dialect=named))
+
+
 def _pooled_engine(url: sa.URL, connections: int, **options: Any) -> sa.Engine:
     return sa.create_engine(
         url,
         pool_size=connections,
         max_overflow=0,
         pool_timeout=_WAIT_SECONDS,
+        pool_use_lifo=True,  # The connection last used has the pages last used.
         hide_parameters=True,
         **options,
     )

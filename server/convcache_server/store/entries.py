@@ -1,7 +1,9 @@
 """Rows of entries."""
 
+import functools
+import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -9,11 +11,16 @@ from convcache._core import limits
 from convcache._core.answer import look_up, scratch_size_of
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
 from convcache._core.pins import is_pinned
+from convcache._core.reply import as_reply
 from convcache._core.summary import describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
-from convcache_server.store.rows import EnvironmentRows
-from convcache_server.store.schema import entries
+from convcache_server.store.database import Database
+from convcache_server.store.rows import HERE, EnvironmentRows
+from convcache_server.store.schema import entries, environments
+
+_HERE = entries.c.environment_id == HERE
+_REVISE = environments.update().where(environments.c.id == HERE)
 
 
 class Page(NamedTuple):
@@ -24,12 +31,12 @@ class Page(NamedTuple):
 class Entries(EnvironmentRows):
     def load(self, fingerprints: Iterable[bytes]) -> dict[bytes, pb.Entry]:
         """The entry of each fingerprint that has one."""
-        stored = self._fetch(entries.c.entry, fingerprints)
+        stored = self._fetch("entry", fingerprints)
         return {key: pb.Entry.FromString(entry) for key, entry in stored.items()}
 
-    def unlimited_results(self, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        """The serialized LookupResult, under no limit, of each fingerprint that has an entry."""
-        return self._fetch(entries.c.lookup_result, fingerprints)
+    def unlimited_replies(self, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
+        """The serialized LookupResponse, under no limit, of each fingerprint that has an entry."""
+        return self._fetch("lookup_reply", fingerprints)
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
         """The next entries in order of fingerprint: at most `size`, and what fits one reply."""
@@ -42,13 +49,13 @@ class Entries(EnvironmentRows):
             entries.c.fingerprint > after if after >= lowest else entries.c.fingerprint >= lowest
         )
         query = sa.select(entries.c.fingerprint, sa.func.length(entries.c.entry))
-        query = query.where(self._here, start, entries.c.fingerprint <= highest)
+        query = query.where(_HERE, start, entries.c.fingerprint <= highest)
         for column in ("kind", "dtype", "algorithm"):
             if wanted := getattr(where, column):
                 query = query.where(entries.c[column] == wanted)
         # Sizes first, so that large entries are not read only to be left for the next page. One
         # more than fits tells whether there is such a page.
-        sizes = self.connection.execute(query.order_by(entries.c.fingerprint).limit(size + 1)).all()
+        sizes = self.execute(query.order_by(entries.c.fingerprint).limit(size + 1)).all()
         keys = [key for key, _ in next(limits.batches(sizes, lambda row: row[1], size), [])]
         found = self.load(keys)
         return Page(
@@ -68,20 +75,17 @@ class Entries(EnvironmentRows):
         if not changed:
             return
         rows = [self._row(fingerprint, entry) for fingerprint, entry in changed.items()]
-        insert = self.database.insert(entries)
-        replacing = {c.name: insert.excluded[c.name] for c in entries.c if not c.primary_key}
-        if not as_use:
-            del replacing["used_at"]
-        upsert = insert.on_conflict_do_update(index_elements=entries.primary_key, set_=replacing)
-        self.connection.execute(upsert, rows)
+        self.database.execute_many(self.connection, _upsert(type(self.database), as_use), rows)
+        self._revise()
 
     def mark_used(self, fingerprints: Iterable[bytes]) -> None:
-        update = entries.update().where(self._here).values(used_at=self.now)
-        for among in self._among(fingerprints):
-            self.connection.execute(update.where(among))
+        update = entries.update().where(_HERE, self.database.among(entries.c.fingerprint))
+        for run in self._runs(fingerprints):
+            self.execute(update, among=run, used_at=self.now)
 
     def delete(self, fingerprints: Iterable[bytes]) -> int:
-        return sum(map(self._delete, self._among(fingerprints)))
+        among = self.database.among(entries.c.fingerprint)
+        return sum(self._delete(among, among=run) for run in self._runs(fingerprints))
 
     def delete_all(self) -> int:
         return self._delete(sa.true())
@@ -90,27 +94,29 @@ class Entries(EnvironmentRows):
         return self._delete(self._unused(seconds))
 
     def count_unused(self, seconds: float) -> int:
-        query = sa.select(sa.func.count()).where(self._here, self._unused(seconds))
-        return self.connection.execute(query).scalar_one()
+        query = sa.select(sa.func.count()).where(_HERE, self._unused(seconds))
+        return int(self.execute(query).scalar_one())
 
-    @property
-    def _here(self) -> sa.ColumnElement[bool]:
-        return entries.c.environment_id == self.environment_id
-
-    def _among(self, fingerprints: Iterable[bytes]) -> list[sa.ColumnElement[bool]]:
-        return self.database.among(entries.c.fingerprint, list(set(fingerprints)))
+    def _runs(self, fingerprints: Iterable[bytes]) -> list[list[bytes]]:
+        # In order, each statement reads a part of the index of its own.
+        keys, most = sorted(set(fingerprints)), self.database.MOST_AMONG
+        return [keys[start : start + most] for start in range(0, len(keys), most)]
 
     def _unused(self, seconds: float) -> sa.ColumnElement[bool]:
         return (entries.c.used_at < self.now - seconds) & ~entries.c.has_pin
 
-    def _delete(self, condition: sa.ColumnElement[bool]) -> int:
-        return self.connection.execute(entries.delete().where(self._here, condition)).rowcount
+    def _delete(self, condition: sa.ColumnElement[bool], **parameters: object) -> int:
+        self._revise()
+        return int(self.execute(entries.delete().where(_HERE, condition), **parameters).rowcount)
 
-    def _fetch(self, column: sa.Column[bytes], fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        query = sa.select(entries.c.fingerprint, column).where(self._here)
-        found: dict[bytes, bytes] = {}
-        for among in self._among(fingerprints):
-            found.update(self.connection.execute(query.where(among)).all())
+    def _revise(self) -> None:
+        """Has every server drop what it remembers of these entries, once this write commits."""
+        self.execute(_REVISE, revision=secrets.randbits(63))
+
+    def _fetch(self, column: str, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
+        query, found = _select(type(self.database), column), dict[bytes, bytes]()
+        for run in self._runs(fingerprints):
+            found.update(self.execute(query, among=run).all())
         return found
 
     def _row(self, fingerprint: bytes, entry: pb.Entry) -> dict[str, object]:
@@ -122,7 +128,7 @@ class Entries(EnvironmentRows):
             "fingerprint_version": FINGERPRINT_VERSION,
             "used_at": self.now,
             "has_pin": is_pinned(entry),
-            "lookup_result": result.SerializeToString(),
+            "lookup_reply": as_reply(result),
             **summarize(entry.problem)._asdict(),
             "algorithm": describe_answer(answer) if served else None,
             "algo_id": answer.config.algorithm.algo_id if served else None,
@@ -130,3 +136,18 @@ class Entries(EnvironmentRows):
             "workspace": scratch_size_of(answer),
             "entry": entry.SerializeToString(),
         }
+
+
+@functools.cache
+def _select(database: type[Database], column: str) -> sa.Select[Any]:
+    among = database.among(entries.c.fingerprint)
+    return sa.select(entries.c.fingerprint, entries.c[column]).where(_HERE, among)
+
+
+@functools.cache
+def _upsert(database: type[Database], as_use: bool) -> sa.Insert:
+    insert = database.insert(entries)
+    replacing = {c.name: insert.excluded[c.name] for c in entries.c if not c.primary_key}
+    if not as_use:
+        del replacing["used_at"]
+    return insert.on_conflict_do_update(index_elements=entries.primary_key, set_=replacing)

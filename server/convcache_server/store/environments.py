@@ -1,5 +1,6 @@
 """Rows of environments."""
 
+import functools
 import hashlib
 import json
 from collections.abc import Mapping
@@ -21,12 +22,14 @@ class Scope(NamedTuple):
 
 class Found(NamedTuple):
     id: int
+    revision: int
     blocks: bytes
     frozen: bool
 
 
+_IS_FROZEN = namespaces.c.frozen_by.is_not(None)
 _FIND = (
-    sa.select(environments.c.id, environments.c.blocks, namespaces.c.frozen_by.is_not(None))
+    sa.select(environments.c.id, environments.c.revision, environments.c.blocks, _IS_FROZEN)
     .join(namespaces)
     .where(namespaces.c.name == sa.bindparam("namespace"))
     .where(environments.c.digest == sa.bindparam("digest"))
@@ -34,8 +37,8 @@ _FIND = (
 _LOCK = _FIND.with_for_update(of=environments)
 
 
-def find(connection: sa.Connection, scope: Scope) -> Found | None:
-    row = connection.execute(_FIND, _key(scope)).first()
+def find(database: Database, scope: Scope) -> Found | None:
+    row = database.read_row(_FIND, _key(scope))
     return Found(*row) if row else None
 
 
@@ -97,6 +100,7 @@ def _key(scope: Scope) -> Mapping[str, object]:
     return {"namespace": scope.namespace, "digest": _digest(scope.environment)}
 
 
+@functools.lru_cache(256)
 def _digest(environment: Environment) -> bytes:
     # Stored, so it can never change. No part can hold a NUL, which makes the join unambiguous.
     return hashlib.sha256("\0".join(_parts(environment)).encode()).digest()[:16]

@@ -5,8 +5,15 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from convcache_server.store.rows import EnvironmentRows
+from convcache_server.store.rows import HERE, EnvironmentRows
 from convcache_server.store.schema import leases
+
+_HERE = leases.c.environment_id == HERE
+_IS_LIVE = leases.c.expires_at > sa.bindparam("now")
+_HOLDERS = sa.select(leases.c.fingerprint, leases.c.holder).where(_HERE, _IS_LIVE)
+_GRANT = leases.insert()
+_SWEEP = leases.delete().where(_HERE, ~_IS_LIVE)
+_END = leases.delete().where(_HERE, leases.c.fingerprint == sa.bindparam("key"))
 
 
 class LeaseTerms(NamedTuple):
@@ -19,39 +26,32 @@ class LeaseTerms(NamedTuple):
 class Leases(EnvironmentRows):
     def holders(self) -> dict[bytes, str]:
         """By fingerprint. A worker holds only a few, so this reads them all."""
-        query = sa.select(leases.c.fingerprint, leases.c.holder)
-        live = query.where(self._here, leases.c.expires_at > self.now)
-        return dict(self.connection.execute(live).all())
+        return dict(self.execute(_HOLDERS, now=self.now).all())
 
     def grant(self, fingerprints: Sequence[bytes], holder: str, terms: LeaseTerms) -> None:
         """None of the fingerprints may have a holder."""
         if not fingerprints:
             return
-        self.connection.execute(leases.delete().where(self._here, leases.c.expires_at <= self.now))
+        self.execute(_SWEEP, now=self.now)
         row = {
             "environment_id": self.environment_id,
             "holder": holder,
             "granted_at": self.now,
             "expires_at": self.now + min(terms.seconds, terms.max_seconds),
         }
-        self.connection.execute(leases.insert(), [row | {"fingerprint": f} for f in fingerprints])
+        self.connection.execute(_GRANT, [row | {"fingerprint": f} for f in fingerprints])
 
     def renew(self, holder: str, terms: LeaseTerms) -> None:
         wanted, limit = self.now + terms.seconds, leases.c.granted_at + terms.max_seconds
-        self.connection.execute(
+        self.execute(
             leases.update()
-            .where(self._here, leases.c.holder == holder)
+            .where(_HERE, leases.c.holder == holder)
             .values(expires_at=sa.case((limit < wanted, limit), else_=wanted))
         )
 
     def release(self, holder: str) -> None:
-        self.connection.execute(leases.delete().where(self._here, leases.c.holder == holder))
+        self.execute(leases.delete().where(_HERE, leases.c.holder == holder))
 
     def end(self, fingerprint: bytes) -> None:
         """Whoever holds it."""
-        lease = leases.c.fingerprint == fingerprint
-        self.connection.execute(leases.delete().where(self._here, lease))
-
-    @property
-    def _here(self) -> sa.ColumnElement[bool]:
-        return leases.c.environment_id == self.environment_id
+        self.execute(_END, key=fingerprint)

@@ -9,7 +9,7 @@ from convcache.v1.service_pb2 import NamespaceInfo
 from convcache_server.store.database import Database
 from convcache_server.store.schema import entries, environments, namespaces
 
-_COPIED = ("digest", "device", "library", "version", "tags", "blocks")
+_COPIED = ("digest", "device", "library", "version", "tags", "blocks", "revision")
 
 
 def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:

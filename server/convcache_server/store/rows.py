@@ -1,21 +1,31 @@
 """What the tables that belong to an environment have in common."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from typing import Any
 
 import sqlalchemy as sa
 
 from convcache_server.store.database import Database
 
+# Building a statement costs several times what running it does, so those of frequent calls are
+# built once, around parameters.
+HERE = sa.bindparam("here", type_=sa.Integer)
+"""The environment's id."""
 
-@dataclass(frozen=True)
+
 class EnvironmentRows:
     """One environment's rows of a table, on one connection."""
 
-    database: Database
-    connection: sa.Connection
-    environment_id: int
+    def __init__(self, database: Database, connection: sa.Connection, environment_id: int) -> None:
+        self.database = database
+        self.connection = connection
+        self.environment_id = environment_id
+        self._now: float | None = None
 
-    @cached_property
+    @property
     def now(self) -> float:
-        return self.database.now(self.connection)
+        if self._now is None:
+            self._now = self.database.now(self.connection)
+        return self._now
+
+    def execute(self, statement: sa.Executable, **parameters: object) -> Any:
+        return self.connection.execute(statement, {HERE.key: self.environment_id, **parameters})

@@ -30,6 +30,8 @@ environments = sa.Table(
     sa.Column("version", sa.Text, nullable=False),
     sa.Column("tags", sa.Text, nullable=False),  # A JSON object.
     sa.Column("blocks", sa.LargeBinary, nullable=False),  # A Blocks message.
+    # Drawn anew whenever its entries change. A count could repeat after a restore or a failover.
+    sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("seconds_saved", sa.Double, nullable=False, server_default="0"),
@@ -48,8 +50,8 @@ entries = sa.Table(
     sa.Column("fingerprint_version", sa.Integer, nullable=False),
     sa.Column("used_at", sa.Double, nullable=False),  # Its latest change or look-up.
     sa.Column("has_pin", sa.Boolean, nullable=False),
-    # The LookupResult under no limit, ready to send.
-    sa.Column("lookup_result", sa.LargeBinary, nullable=False),
+    # The LookupResponse for this entry alone, under no limit, ready to send.
+    sa.Column("lookup_reply", sa.LargeBinary, nullable=False),
     # The problem's Summary.
     sa.Column("kind", sa.Text, nullable=False),
     sa.Column("variant", sa.Text, nullable=False),

@@ -9,18 +9,21 @@ from convcache_server.errors import FrozenError
 from convcache_server.store import environments, namespaces, usage
 from convcache_server.store.contents import Contents
 from convcache_server.store.database import Database
-from convcache_server.store.environments import Scope
+from convcache_server.store.environments import Found, Scope
 
 
 class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
 
+    def find(self, scope: Scope) -> Found | None:
+        return environments.find(self._database, scope)
+
     @contextmanager
     def reading(self, scope: Scope) -> Iterator[Contents | None]:
         """The environment, or None if it is unknown. Never waits for a writer."""
+        found = self.find(scope)
         with self._database.read() as connection:
-            found = environments.find(connection, scope)
             yield Contents(self._database, connection, found) if found else None
 
     @contextmanager

@@ -1,0 +1,57 @@
+"""Results that this server has lately given, since all of a job's workers ask the same."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from convcache._core import limits
+
+MOST_BYTES = 64 * limits.MiB
+
+# What Python needs beyond a result's own bytes.
+_RESULT_OVERHEAD, _TABLE_OVERHEAD = 160, 600
+
+
+@dataclass
+class _Table:
+    revision: int
+    results: dict[bytes, bytes] = field(default_factory=dict)
+    size: int = _TABLE_OVERHEAD
+
+
+class HotResults:
+    """Bounded and thread-safe.
+
+    It is never stale: a caller first reads the environment's revision from the database, and gets
+    only what was read under that same revision.
+    """
+
+    def __init__(self, most_bytes: int = MOST_BYTES) -> None:
+        self._most_bytes = most_bytes
+        self._tables: OrderedDict[Hashable, _Table] = OrderedDict()
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def get(self, scope: Hashable, revision: int) -> Mapping[bytes, bytes]:
+        """By fingerprint. Other threads may add to it, but none takes from it."""
+        with self._lock:
+            table = self._tables.get(scope)
+            if table is None or table.revision != revision:
+                return {}
+            self._tables.move_to_end(scope)
+            return table.results
+
+    def add(self, scope: Hashable, revision: int, results: Mapping[bytes, bytes]) -> None:
+        size = sum(map(len, results.values())) + _RESULT_OVERHEAD * len(results)
+        with self._lock:
+            table = self._tables.pop(scope, None)
+            self._size -= table.size if table else 0
+            if table is None or table.revision != revision:
+                table = _Table(revision)
+            table.results.update(results)
+            table.size += size
+            self._tables[scope] = table
+            self._size += table.size
+            while self._size > self._most_bytes:
+                self._size -= self._tables.popitem(last=False)[1].size

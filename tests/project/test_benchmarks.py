@@ -1,0 +1,32 @@
+"""That the benchmarks run. What they measure is no business of a test."""
+
+import os
+import shutil
+import sys
+
+import pytest
+
+from support.processes import run
+from support.samples import ROOT
+
+
+@pytest.mark.slow
+def test_the_speed_benchmark_reports_every_row():
+    if sys.platform != "linux" or not shutil.which("redis-server"):
+        pytest.skip("needs Linux and redis-server")
+    small = "--keys", 1600, "--rounds", 1, "--clients", 3, "--seconds", 1
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
+    done = run(sys.executable, "-m", "speed", *small, env=environment)
+    assert done.returncode == 0, done.stderr
+    for title in (
+        "Import into SQLite",
+        "Importing the module",
+        "A repeated look-up",
+        "One remote look-up, by the first client",
+        "1,600 problems, by a later client",
+        "16,000 entries",
+        "16 cold workers",
+        "SQLite, during an import",
+    ):
+        assert title in done.stdout
+    assert done.stdout.count(" errors") == done.stdout.count(" 0 errors")
