@@ -17,6 +17,7 @@ from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
+from convcache._core.suggestion import Suggestion
 from convcache._credentials import Credentials, PathArgument
 from convcache._link import Link
 from convcache._local import LocalEntries
@@ -129,6 +130,19 @@ class Client(Controls):
         """As `lookup`, for any number of problems at once. The answers are in the same order."""
         scope = env, check_scope(env, max_workspace)
         return self._look_up(scope, [problem.fingerprint for problem in problem_list(problems)])
+
+    def suggest(
+        self, env: Environment, problem: Problem, *, max_workspace: int | None = None
+    ) -> list[Suggestion]:
+        """Guesses for an untuned problem, from similar ones. Take the first that applies.
+
+        The list is empty if nothing is near. `max_workspace` is compared with an estimate, so ask
+        your library for the real size. Each call asks the server, and nothing is stored.
+        """
+        limit = check_scope(env, max_workspace)
+        checks.instance("problem", problem, Problem)
+        call = partial(self._connection.suggest, env, problem, limit)
+        return self._link.ask(call, problems=1) or []
 
     def get_or_tune(
         self,

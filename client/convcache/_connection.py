@@ -12,7 +12,9 @@ from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import FINGERPRINT_VERSION
+from convcache._core.problem import Problem
 from convcache._core.reply import Reply
+from convcache._core.suggestion import Suggestion, suggestion_from_proto
 from convcache._credentials import Credentials
 from convcache._errors import Error
 from convcache._replicas import Replicas, split_address
@@ -116,6 +118,13 @@ class Connection:
             request.will_tune = will_tune
             results += read(self.send(request))
         return results
+
+    def suggest(
+        self, environment: Environment, problem: Problem, max_workspace: int | None
+    ) -> list[Suggestion]:
+        asked = {"problems": [problem.to_proto()], "max_workspace": max_workspace}
+        [result] = self.call(rpc.SuggestRequest, environment, **asked).results
+        return [suggestion_from_proto(each, problem) for each in result.suggestions]
 
     def entries(
         self, environment: Environment, where: rpc.EntryFilter | None = None

@@ -26,9 +26,9 @@ _BEARER = re.compile(rf"(?i:bearer) +({_PREFIX}[\w-]{{43}})", re.ASCII)
 # Whatever is not listed needs an admin. That includes MergeEntries, since an entry can hold a pin.
 _LEAST_ROLE = {
     **dict.fromkeys(
-        ("Lookup", "ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks", "GetStats"),
-        Role.READ,
+        ("ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks", "GetStats"), Role.READ
     ),
+    **dict.fromkeys(("Lookup", "Suggest"), Role.READ),
     **dict.fromkeys(
         ("Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"), Role.WRITE
     ),

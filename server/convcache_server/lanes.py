@@ -10,13 +10,15 @@ from convcache_server import metrics
 T = TypeVar("T")
 
 _THREADS = 16
+# A search keeps a connection and a core busy, and must leave look-ups their share of both.
+_FEWER_THREADS = {"search": 2}
 
 
 class Lane(ThreadPoolExecutor):
     """Counts its tasks, and not handlers, since gRPC calls none for a call that was cancelled."""
 
     def __init__(self, name: str, most_calls: int) -> None:
-        super().__init__(_THREADS, name)
+        super().__init__(_FEWER_THREADS.get(name, _THREADS), name)
         self.name, self.most_calls = name, most_calls
         self._calls = 0
         self._counting = threading.Lock()

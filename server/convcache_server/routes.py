@@ -30,6 +30,7 @@ def routes(store: Store, usage: UsageCounter, terms: LeaseTerms) -> Routes:
             "ListEntries": catalog.list_entries,
             "ListBlocks": catalog.list_blocks,
         },
+        "search": {"Suggest": service.Suggestions(store).suggest},
         "lease": {
             "AcquireLeases": tuning.acquire_leases,
             "RenewLeases": tuning.renew_leases,

@@ -18,7 +18,8 @@ from support.processes import Server, administer, new_token, plain_channel, stat
 from support.samples import ENV, Tuner, conv, eventually, timed
 
 METHODS = list(rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods_by_name)
-READS = {"Lookup", "GetStats", "ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks"}
+LISTS = {"ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks"}
+READS = LISTS | {"Lookup", "Suggest", "GetStats"}
 WRITES = READS | {"Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"}
 DENIED = "PERMISSION_DENIED"
 

@@ -15,6 +15,7 @@ from convcache._cli import (
     record,
     run,
     show,
+    suggest,
     tune,
 )
 from convcache._cli.output import printable
@@ -76,6 +77,7 @@ for _command in (
     run.run,
     tune.tune,
     lookup.lookup,
+    suggest.suggest,
     record.record,
     browse.list_,
     browse.environments,

@@ -59,6 +59,15 @@ class EnvironmentFilter:
             warn(f"No environment matches, so this makes a new one: {new}")
             return new
 
+    def one_or_unknown(self, connection: Connection) -> Environment:
+        """One that holds nothing will do, if it was spelled out."""
+        try:
+            return self.one(connection)
+        except NoEnvironmentError:
+            if self.version is None or (unknown := self._spelled_out()) is None:
+                raise
+            return unknown
+
     def _spelled_out(self) -> Environment | None:
         if self.device is None or self.library is None:
             return None

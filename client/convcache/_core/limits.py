@@ -21,6 +21,8 @@ ENTRY_BYTES = 3 * MiB
 REQUEST_BYTES = 16 * MiB
 BATCH_ITEMS = 10_000
 PAGE_ITEMS = 1000
+SUGGEST_ITEMS = 100
+SUGGESTIONS = 32
 # Leaves room for framing under the 4 MiB that a gRPC client accepts by default.
 BATCH_BYTES = 3 * MiB
 

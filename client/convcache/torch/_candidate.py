@@ -65,7 +65,7 @@ class Runner:
 
     def unpacked(self) -> "Runner":
         """The same algorithm, with no weight yet."""
-        return Runner(type(self.candidate), self.conv, suits_training=self.suits_training)
+        return type(self)(type(self.candidate), self.conv, suits_training=self.suits_training)
 
     def repack(self, weight: Tensor) -> None:
         """What a new weight costs."""

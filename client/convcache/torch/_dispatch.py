@@ -1,7 +1,9 @@
 """Makes a layer run its served algorithms, and otherwise stay an ordinary layer."""
 
 import copy
-from contextlib import suppress
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import MethodType
 from typing import Any
 
@@ -12,6 +14,11 @@ from convcache.torch._candidate import Runner
 from convcache.torch._conv import Conv
 from convcache.torch._layer import HOOK, Layer, describe, operands, run_untuned
 
+Advise = Callable[[Conv], Runner | None]
+
+# Each may hold a packed copy of the weight, and shapes may never repeat.
+_ADVISED_RUNNERS = 4
+
 
 class Dispatcher:
     """Stands as a layer's `HOOK`."""
@@ -19,10 +26,17 @@ class Dispatcher:
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
         self.runners: dict[Conv, Runner] = {}
+        self.advise_with(None)
+
+    def advise_with(self, advisor: Advise | None) -> None:
+        self.advisor = advisor
+        self._advised = advisor and functools.lru_cache(_ADVISED_RUNNERS)(advisor)
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         conv = None if _is_being_transformed() else describe(self.layer, input, weight, bias)
         runner = self.runners.get(conv) if conv else None
+        if conv and runner is None and self._advised:
+            runner = self._advised(conv)
         has_gradients = torch.is_grad_enabled()
         is_training = has_gradients and self.layer.training and weight.requires_grad
         if runner is None or (is_training and not runner.suits_training):
@@ -34,6 +48,7 @@ class Dispatcher:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dispatcher":
         twin = Dispatcher(copy.deepcopy(self.layer, memo))
         twin.runners = {conv: runner.unpacked() for conv, runner in self.runners.items()}
+        twin.advise_with(self.advisor)
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -42,15 +57,29 @@ class Dispatcher:
 
 
 def set_runner(layer: Layer, conv: Conv, runner: Runner | None) -> None:
-    """None means the default. A layer that has only that pays nothing for being tuned."""
+    """None means the default."""
+    with _dispatcher_of(layer) as dispatcher:
+        dispatcher.runners.pop(conv, None)
+        if runner:
+            dispatcher.runners[conv] = runner
+
+
+def set_advisor(layer: Layer, advisor: Advise | None) -> None:
+    """It chooses for each convolution that has no runner."""
+    with _dispatcher_of(layer) as dispatcher:
+        dispatcher.advise_with(advisor)
+
+
+@contextmanager
+def _dispatcher_of(layer: Layer) -> Iterator[Dispatcher]:
+    """A layer that is left with only the default pays nothing for being tuned."""
     dispatcher = vars(layer).get(HOOK)
     if not isinstance(dispatcher, Dispatcher):
         dispatcher = Dispatcher(layer)
-    dispatcher.runners.pop(conv, None)
-    if runner:
-        dispatcher.runners[conv] = runner
-    vars(layer)[HOOK] = dispatcher
-    if not dispatcher.runners:
+    yield dispatcher
+    if dispatcher.runners or dispatcher.advisor:
+        vars(layer)[HOOK] = dispatcher
+    else:
         clear_runners(layer)
 
 

@@ -10,11 +10,12 @@ from torch import nn
 from convcache._client import Client, connect
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
-from convcache.torch._dispatch import clear_runners, set_runner
+from convcache.torch._dispatch import clear_runners, set_advisor, set_runner
 from convcache.torch._layer import HOOK, Layer
 from convcache.torch._report import LayerReport, Report
 from convcache.torch._serving import known_runners, serve
 from convcache.torch._tracing import Trace, trace
+from convcache.torch._unseen import Advisor
 
 _STOCK_HOOKS = {getattr(kind, HOOK) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}
 _NOT_TUNED = "not tuned"
@@ -27,6 +28,7 @@ def tune(
     max_workspace: int | None = None,
     retune: bool = False,
     progress: bool = False,
+    suggest: bool = False,
 ) -> Report:
     """Makes each convolution that `model(*example_inputs)` reaches run its best algorithm.
 
@@ -38,6 +40,8 @@ def tune(
         max_workspace: The most bytes that an algorithm may need beyond its output.
         retune: Measure here, whatever the cache holds.
         progress: Draw a bar on standard error.
+        suggest: From now on, on any other shape, run what the cache serves or else what it
+            suggests, and not the default. The model asks `cache` once for each new shape.
     """
     names = {m: name for name, m in checks.instance("model", model, nn.Module).named_modules()}
     if cache is not None:
@@ -54,6 +58,9 @@ def tune(
 
     for layer, conv in calls:
         set_runner(layer, conv, served[conv].runner())
+    advisor = Advisor(client, max_workspace) if suggest else None
+    for layer in layers:
+        set_advisor(layer, advisor)
     rows = [served[conv].report(names[layer]) for layer, conv in calls]
     return Report((*rows, *_untuned(names, found)))
 

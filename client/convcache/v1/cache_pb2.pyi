@@ -448,3 +448,83 @@ class Blocks(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["selectors", b"selectors"]) -> None: ...
 
 global___Blocks = Blocks
+
+@typing.final
+class Suggestion(google.protobuf.message.Message):
+    """A guess for a problem that nobody has tuned. It may not even apply to that problem."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    CONFIDENCE_FIELD_NUMBER: builtins.int
+    ESTIMATED_WORKSPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    NEIGHBOURS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    confidence: builtins.float
+    """From 0 to 1: roughly the chance that, if it applies, it is within 5% of the best."""
+    estimated_workspace: builtins.int
+    """Scaled from the neighbours' workspaces, and may be too low. Unset if theirs are unknown."""
+    @property
+    def config(self) -> convcache.v1.dnn_pb2.AlgorithmConfigProto:
+        """Only `algorithm` is set, without `workspace_size`: ask the library for that. Its `algo_id` is
+        -1 if the candidate has no algorithm, or comes from another version.
+        """
+
+    @property
+    def environment(self) -> global___Environment:
+        """The neighbours': that of the request, or one that differs from it in `version` alone."""
+
+    @property
+    def neighbours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Neighbour]:
+        """Those that have this candidate, nearest first. At most 16."""
+
+    def __init__(
+        self,
+        *,
+        config: convcache.v1.dnn_pb2.AlgorithmConfigProto | None = ...,
+        name: builtins.str = ...,
+        confidence: builtins.float = ...,
+        estimated_workspace: builtins.int | None = ...,
+        environment: global___Environment | None = ...,
+        neighbours: collections.abc.Iterable[global___Neighbour] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_estimated_workspace", b"_estimated_workspace", "config", b"config", "environment", b"environment", "estimated_workspace", b"estimated_workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_estimated_workspace", b"_estimated_workspace", "confidence", b"confidence", "config", b"config", "environment", b"environment", "estimated_workspace", b"estimated_workspace", "name", b"name", "neighbours", b"neighbours"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_estimated_workspace", b"_estimated_workspace"]) -> typing.Literal["estimated_workspace"] | None: ...
+
+global___Suggestion = Suggestion
+
+@typing.final
+class Neighbour(google.protobuf.message.Message):
+    """A tuned problem that is like another, and how one candidate did on it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: builtins.int
+    DISTANCE_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    SLOWDOWN_FIELD_NUMBER: builtins.int
+    distance: builtins.float
+    """0 for the same shapes. Twice the batch size is about 1."""
+    seconds: builtins.float
+    """0 means untimed."""
+    slowdown: builtins.float
+    """Its time over that of the candidate served there. 0 unless both were timed."""
+    @property
+    def problem(self) -> global___Problem:
+        """Without its `variant`, which is that of the other."""
+
+    def __init__(
+        self,
+        *,
+        problem: global___Problem | None = ...,
+        distance: builtins.float = ...,
+        seconds: builtins.float = ...,
+        slowdown: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["problem", b"problem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["distance", b"distance", "problem", b"problem", "seconds", b"seconds", "slowdown", b"slowdown"]) -> None: ...
+
+global___Neighbour = Neighbour

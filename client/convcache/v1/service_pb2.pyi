@@ -197,6 +197,82 @@ class LookupResult(google.protobuf.message.Message):
 global___LookupResult = LookupResult
 
 @typing.final
+class SuggestRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    MAX_WORKSPACE_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    max_workspace: builtins.int
+    """Leave out a guess unless its `estimated_workspace` is at most this. Unset means no limit."""
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment:
+        """It need not have any entries, if another version of its library does."""
+
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Problem]:
+        """At most 100."""
+
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problems: collections.abc.Iterable[convcache.v1.cache_pb2.Problem] | None = ...,
+        max_workspace: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "max_workspace", b"max_workspace"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_workspace", b"_max_workspace"]) -> typing.Literal["max_workspace"] | None: ...
+
+global___SuggestRequest = SuggestRequest
+
+@typing.final
+class SuggestResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RESULTS_FIELD_NUMBER: builtins.int
+    @property
+    def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___SuggestResult]:
+        """As in LookupResponse, they may cover only the first items."""
+
+    def __init__(
+        self,
+        *,
+        results: collections.abc.Iterable[global___SuggestResult] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["results", b"results"]) -> None: ...
+
+global___SuggestResponse = SuggestResponse
+
+@typing.final
+class SuggestResult(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUGGESTIONS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    @property
+    def suggestions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Suggestion]:
+        """Take the first that applies. Those of the request's environment come first, best first, and
+        then those of one other version. At most 32, and none if nothing is near.
+        """
+
+    @property
+    def error(self) -> global___Status: ...
+    def __init__(
+        self,
+        *,
+        suggestions: collections.abc.Iterable[convcache.v1.cache_pb2.Suggestion] | None = ...,
+        error: global___Status | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["error", b"error"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "suggestions", b"suggestions"]) -> None: ...
+
+global___SuggestResult = SuggestResult
+
+@typing.final
 class RecordRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -14,7 +14,7 @@ class ConvCacheServiceStub(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -39,6 +39,11 @@ class ConvCacheServiceStub(object):
                 '/convcache.v1.ConvCacheService/Lookup',
                 request_serializer=convcache_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.LookupResponse.FromString,
+                )
+        self.Suggest = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Suggest',
+                request_serializer=convcache_dot_v1_dot_service__pb2.SuggestRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.SuggestResponse.FromString,
                 )
         self.Record = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/Record',
@@ -146,7 +151,7 @@ class ConvCacheServiceServicer(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -166,6 +171,16 @@ class ConvCacheServiceServicer(object):
 
         Item status: INVALID_ARGUMENT. The call fails with FAILED_PRECONDITION if the server does
         not use the request's `fingerprint_version`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Suggest(self, request, context):
+        """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
+        Lookup never gives a guess.
+
+        Item status: INVALID_ARGUMENT.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -331,6 +346,11 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     request_deserializer=convcache_dot_v1_dot_service__pb2.LookupRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.LookupResponse.SerializeToString,
             ),
+            'Suggest': grpc.unary_unary_rpc_method_handler(
+                    servicer.Suggest,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.SuggestRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.SuggestResponse.SerializeToString,
+            ),
             'Record': grpc.unary_unary_rpc_method_handler(
                     servicer.Record,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.RecordRequest.FromString,
@@ -442,7 +462,7 @@ class ConvCacheService(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -471,6 +491,23 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Lookup',
             convcache_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.LookupResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Suggest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Suggest',
+            convcache_dot_v1_dot_service__pb2.SuggestRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.SuggestResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -26,7 +26,7 @@ class ConvCacheServiceStub:
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -50,6 +50,16 @@ class ConvCacheServiceStub:
 
     Item status: INVALID_ARGUMENT. The call fails with FAILED_PRECONDITION if the server does
     not use the request's `fingerprint_version`.
+    """
+
+    Suggest: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.SuggestRequest,
+        convcache.v1.service_pb2.SuggestResponse,
+    ]
+    """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
+    Lookup never gives a guess.
+
+    Item status: INVALID_ARGUMENT.
     """
 
     Record: grpc.UnaryUnaryMultiCallable[
@@ -203,7 +213,7 @@ class ConvCacheServiceAsyncStub:
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -226,6 +236,16 @@ class ConvCacheServiceAsyncStub:
 
     Item status: INVALID_ARGUMENT. The call fails with FAILED_PRECONDITION if the server does
     not use the request's `fingerprint_version`.
+    """
+
+    Suggest: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.SuggestRequest,
+        convcache.v1.service_pb2.SuggestResponse,
+    ]
+    """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
+    Lookup never gives a guess.
+
+    Item status: INVALID_ARGUMENT.
     """
 
     Record: grpc.aio.UnaryUnaryMultiCallable[
@@ -379,7 +399,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -404,6 +424,18 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
 
         Item status: INVALID_ARGUMENT. The call fails with FAILED_PRECONDITION if the server does
         not use the request's `fingerprint_version`.
+        """
+
+    @abc.abstractmethod
+    def Suggest(
+        self,
+        request: convcache.v1.service_pb2.SuggestRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.SuggestResponse, collections.abc.Awaitable[convcache.v1.service_pb2.SuggestResponse]]:
+        """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
+        Lookup never gives a guess.
+
+        Item status: INVALID_ARGUMENT.
         """
 
     @abc.abstractmethod

@@ -66,7 +66,33 @@ def upgrade() -> None:
         sa.Column("algo_id", sa.BigInteger),
         sa.Column("seconds", sa.Double),
         sa.Column("workspace", sa.BigInteger),
+        sa.Column("at_family", sa.BigInteger),
+        sa.Column("at_taps", sa.SmallInteger),
+        sa.Column("at_window", sa.BigInteger),
+        sa.Column("at_work", sa.SmallInteger),
+        sa.Column("at_batch", sa.SmallInteger),
+        sa.Column("at_in_channels", sa.SmallInteger),
+        sa.Column("at_out_channels", sa.SmallInteger),
+        sa.Column("at_area", sa.SmallInteger),
+        sa.Column("at_alignment", sa.SmallInteger),
         sa.Column("entry", sa.LargeBinary, nullable=False),
+    )
+    op.create_index(
+        "entries_nearby",
+        "entries",
+        [
+            "environment_id",
+            "at_family",
+            "at_taps",
+            "at_window",
+            "at_work",
+            "at_batch",
+            "at_in_channels",
+            "at_out_channels",
+            "at_area",
+            "at_alignment",
+            "fingerprint",
+        ],
     )
     op.create_table(
         "leases",

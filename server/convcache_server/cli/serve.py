@@ -53,7 +53,7 @@ _SECONDS = click.FloatRange(0.1, 86400)
     "--max-calls",
     type=click.IntRange(1, 1_000_000),
     default=1000,
-    help="How many reads may be in flight before more are refused. Likewise leases, and writes.",
+    help="How many reads may be in flight before more are refused. Likewise each other lane.",
 )
 @setting(
     "--lease-seconds",

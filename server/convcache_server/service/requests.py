@@ -42,7 +42,7 @@ def _environment(serialized: bytes) -> Environment:
 
 
 def limit_of(
-    request: rpc.LookupRequest | rpc.RecordRequest | rpc.RecordTuningRequest,
+    request: rpc.LookupRequest | rpc.SuggestRequest | rpc.RecordRequest | rpc.RecordTuningRequest,
 ) -> int | None:
     if not request.HasField("max_workspace"):
         return None

@@ -43,7 +43,7 @@ class Database(ABC):
         with _outages(), self._reader.connect() as connection:
             yield connection
 
-    def read_row(self, query: sa.SelectBase, parameters: Mapping[str, object]) -> Any:
+    def read_row(self, query: Any, parameters: Mapping[str, object]) -> Any:
         """The first row, or None, straight from the driver.
 
         For the one query that every look-up makes, where SQLAlchemy's own steps would cost several

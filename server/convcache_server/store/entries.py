@@ -3,6 +3,7 @@
 import functools
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -10,14 +11,17 @@ import sqlalchemy as sa
 from convcache._core import limits
 from convcache._core.answer import look_up, scratch_size_of
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
+from convcache._core.guessing import Near
 from convcache._core.pins import is_pinned
+from convcache._core.position import Position, position
 from convcache._core.reply import as_reply
 from convcache._core.summary import describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
+from convcache_server.store import nearby
 from convcache_server.store.database import Database
 from convcache_server.store.rows import HERE, EnvironmentRows
-from convcache_server.store.schema import entries, environments
+from convcache_server.store.schema import POSITION_COLUMNS, entries, environments
 
 _HERE = entries.c.environment_id == HERE
 _REVISE = environments.update().where(environments.c.id == HERE)
@@ -37,6 +41,9 @@ class Entries(EnvironmentRows):
     def unlimited_replies(self, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
         """The serialized LookupResponse, under no limit, of each fingerprint that has an entry."""
         return self._fetch("lookup_reply", fingerprints)
+
+    def nearest(self, where: Position) -> list[Near]:
+        return nearby.nearest(self, where)
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
         """The next entries in order of fingerprint: at most `size`, and what fits one reply."""
@@ -122,6 +129,7 @@ class Entries(EnvironmentRows):
     def _row(self, fingerprint: bytes, entry: pb.Entry) -> dict[str, object]:
         result = look_up(entry)
         answer, served = result.answer, result.HasField("answer")
+        where = position(entry.problem) if entry.candidates else None
         return {
             "environment_id": self.environment_id,
             "fingerprint": fingerprint,
@@ -134,6 +142,7 @@ class Entries(EnvironmentRows):
             "algo_id": answer.config.algorithm.algo_id if served else None,
             "seconds": answer.seconds or None,
             "workspace": scratch_size_of(answer),
+            **dict(zip_longest(POSITION_COLUMNS.values(), where or ())),
             "entry": entry.SerializeToString(),
         }
 

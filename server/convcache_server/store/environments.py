@@ -35,6 +35,13 @@ _FIND = (
     .where(environments.c.digest == sa.bindparam("digest"))
 )
 _LOCK = _FIND.with_for_update(of=environments)
+_VERSIONS = (
+    sa.select(*environments.c["device", "library", "version", "tags"])
+    .join(namespaces)
+    .where(namespaces.c.name == sa.bindparam("namespace"))
+    .where(environments.c.device == sa.bindparam("device"))
+    .where(environments.c.library == sa.bindparam("library"))
+)
 
 
 def find(database: Database, scope: Scope) -> Found | None:
@@ -75,6 +82,13 @@ def lock_or_create(database: Database, connection: sa.Connection, scope: Scope) 
 
 def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
     return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_parts)
+
+
+def versions(connection: sa.Connection, scope: Scope) -> list[Environment]:
+    """Those of its namespace, device and library."""
+    device, library = scope.environment.device, scope.environment.library
+    wanted = {"namespace": scope.namespace, "device": device, "library": library}
+    return list(map(_environment, connection.execute(_VERSIONS, wanted)))
 
 
 def stats(connection: sa.Connection, namespace: str) -> list[EnvironmentStats]:

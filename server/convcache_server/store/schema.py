@@ -5,6 +5,8 @@ Instants are seconds since 1970, by the database's clock, which all servers shar
 
 import sqlalchemy as sa
 
+from convcache._core.position import Position
+
 metadata = sa.MetaData()
 
 namespaces = sa.Table(
@@ -68,8 +70,26 @@ entries = sa.Table(
     sa.Column("algo_id", sa.BigInteger),
     sa.Column("seconds", sa.Double),
     sa.Column("workspace", sa.BigInteger),
+    # The problem's Position. NULL if it is opaque, or the entry has no candidate.
+    sa.Column("at_family", sa.BigInteger),
+    sa.Column("at_taps", sa.SmallInteger),
+    sa.Column("at_window", sa.BigInteger),
+    sa.Column("at_work", sa.SmallInteger),
+    sa.Column("at_batch", sa.SmallInteger),
+    sa.Column("at_in_channels", sa.SmallInteger),
+    sa.Column("at_out_channels", sa.SmallInteger),
+    sa.Column("at_area", sa.SmallInteger),
+    sa.Column("at_alignment", sa.SmallInteger),
     # Last, so that SQLite reaches the other columns without reading through it.
     sa.Column("entry", sa.LargeBinary, nullable=False),
+)
+
+POSITION_COLUMNS = {field: f"at_{field}" for field in Position._fields}
+
+# It has all that the search for neighbours reads, so that only those that are chosen cost a row.
+sa.Index(
+    "entries_nearby",
+    *(entries.c[name] for name in ("environment_id", *POSITION_COLUMNS.values(), "fingerprint")),
 )
 
 leases = sa.Table(

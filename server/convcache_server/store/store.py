@@ -53,6 +53,10 @@ class Store:
         with self._database.read() as connection:
             return environments.list_all(connection, namespace)
 
+    def versions(self, scope: Scope) -> list[Environment]:
+        with self._database.read() as connection:
+            return environments.versions(connection, scope)
+
     def stats(self, namespace: str) -> rpc.GetStatsResponse:
         with self._database.read() as connection:
             return rpc.GetStatsResponse(

@@ -1,0 +1,125 @@
+"""`convcache suggest`."""
+
+from typing import Any
+
+import click
+
+from convcache._cli import output, units
+from convcache._cli.environment_options import EnvironmentFilter, environment_options
+from convcache._cli.lookup import max_workspace_option
+from convcache._cli.problem_options import (
+    PROBLEM_HELP,
+    PROBLEM_SETTINGS,
+    ProblemArgument,
+    problem_options,
+)
+from convcache._connection import Connection
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
+from convcache._core.suggestion import Neighbour, Suggestion
+from convcache._core.summary import describe_algorithm
+from convcache._formats.native import to_json
+
+_NEIGHBOURS_SHOWN = 5
+
+
+@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_options
+@environment_options
+@max_workspace_option
+@output.json_option
+@click.pass_obj
+def suggest(
+    connection: Connection,
+    named: ProblemArgument,
+    where: EnvironmentFilter,
+    max_workspace: int | None,
+    as_json: bool,
+) -> None:
+    """Guess algorithms for a problem from similar ones. Take the first that applies.
+
+    For a version that has no entries yet, give --device, --library and --version. With no guess,
+    it exits with 1.
+    """
+    environment = where.one_or_unknown(connection)
+    problems = named.problems or named.all(connection, environment)
+    found = {p: connection.suggest(environment, p, max_workspace) for p in problems}
+    if as_json:
+        output.print_json([_as_json(environment, *pair) for pair in found.items()])
+    else:
+        for problem, suggestions in found.items():
+            output.say(str(problem), "bold")
+            if suggestions:
+                _print(environment, suggestions)
+            else:
+                limit = " and is likely to fit the limit" if max_workspace is not None else ""
+                output.say(
+                    f"  no guess: nothing that may be served was tuned on a similar problem{limit},"
+                    f" in {environment} or another version of it",
+                    "yellow",
+                )
+    if not all(found.values()):
+        raise SystemExit(1)
+
+
+def _print(environment: Environment, suggestions: list[Suggestion]) -> None:
+    numbers = map(output.number_column, ("confidence", "workspace (estimate)", "neighbours"))
+    output.print_table(
+        ["guess", *numbers, "from"],
+        (
+            [
+                _label(each),
+                f"{each.confidence:.0%}",
+                units.format_size(each.estimated_workspace),
+                len(each.neighbours),
+                "this environment"
+                if each.environment == environment
+                else f"version {each.environment.version!r}",
+            ]
+            for each in suggestions
+        ),
+    )
+    output.say(f"{_label(suggestions[0])} on its nearest neighbours:", "dim")
+    output.print_table(
+        ["problem", *map(output.number_column, ("distance", "time", "vs served"))],
+        map(_neighbour_row, suggestions[0].neighbours[:_NEIGHBOURS_SHOWN]),
+    )
+
+
+def _label(suggestion: Suggestion) -> str:
+    return suggestion.name or describe_algorithm(suggestion.config.algorithm)
+
+
+def _neighbour_row(near: Neighbour) -> list[output.Cell]:
+    slowdown = f"{near.slowdown:,.2f}x" if near.slowdown else ""
+    return [str(near.problem), f"{near.distance:.1f}", units.format_seconds(near.seconds), slowdown]
+
+
+def _as_json(
+    environment: Environment, problem: Problem, suggestions: list[Suggestion]
+) -> dict[str, Any]:
+    return {
+        "environment": output.environment_json(environment),
+        "problem": str(problem),
+        "fingerprint": problem.fingerprint.hex(),
+        "suggestions": [
+            {
+                "name": each.name or None,
+                "config": to_json(each.config),
+                "confidence": each.confidence,
+                "estimated_workspace": each.estimated_workspace,
+                "environment": output.environment_json(each.environment),
+                "neighbours": [
+                    {
+                        "problem": str(near.problem),
+                        "fingerprint": near.problem.fingerprint.hex(),
+                        "distance": near.distance,
+                        "seconds": near.seconds,
+                        "slowdown": near.slowdown,
+                    }
+                    for near in each.neighbours
+                ],
+            }
+            for each in suggestions
+        ],
+    }

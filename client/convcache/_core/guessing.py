@@ -1,0 +1,150 @@
+"""From the entries near a problem to ranked guesses. docs/suggest.md gives the reasons."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from convcache._core.answer import served_candidate
+from convcache._core.checks import INT64_MAX
+from convcache._core.measurement import Identity, identity
+from convcache._core.summary import NO_ALGO_ID
+from convcache._core.withholding import is_blocked
+from convcache.v1 import cache_pb2 as pb
+
+NEIGHBOURS = 16
+
+# A loss is the logarithm of a slowdown.
+_GOOD_LOSS = math.log(1.05)
+_WORST_LOSS = 2.0
+# Each candidate starts with this much of a vote for this loss, so that one far neighbour cannot
+# put it ahead of a candidate that many near ones know well.
+_PRIOR_VOTE, _PRIOR_LOSS = 0.02, 0.3
+# For confidence, as if there were also a neighbour this far away on which it did badly.
+_DOUBT_DISTANCE = 3.0
+_WORKSPACE_NEIGHBOURS = 3
+
+
+class Near(NamedTuple):
+    entry: pb.Entry
+    distance: float
+
+
+class _Vote(NamedTuple):
+    near: Near
+    candidate: pb.Candidate
+    weight: float
+    slowdown: float
+    """0 if it is unknown."""
+    loss: float
+    rank: int
+
+
+class Guesser:
+    """Gathers guesses for one problem, from one environment after another."""
+
+    def __init__(
+        self, problem: pb.Problem, blocks: Sequence[pb.Selector], max_workspace: int | None
+    ) -> None:
+        self._problem = problem
+        self._blocks = blocks
+        self._max_workspace = max_workspace
+        self._decided: set[Identity] = set()
+
+    def rule_out(self, entries: Iterable[pb.Entry]) -> None:
+        """What went wrong on a similar shape is no safe guess, however well it did on others."""
+        self._decided.update(identity(c) for e in entries for c in e.candidates[:] if c.withheld)
+
+    def guess(self, nearest: Sequence[Near], *, same_version: bool) -> list[pb.Suggestion]:
+        """Best first. Leaves out what an earlier call gave, or refused."""
+        self.rule_out(near.entry for near in nearest)
+        total = sum(_weight(near.distance) for near in nearest)
+        ballots = {
+            key: votes
+            for key, votes in _votes(nearest).items()
+            if key not in self._decided and self._may_guess(votes[0].candidate, same_version)
+        }
+        self._decided.update(ballots)
+        ranked = sorted(ballots.values(), key=lambda votes: _expectation(votes, total))
+        return list(filter(self._fits, (self._describe(votes, same_version) for votes in ranked)))
+
+    def _may_guess(self, candidate: pb.Candidate, same_version: bool) -> bool:
+        # A number means nothing in another version, nor native bytes for another problem.
+        carries_over = candidate.name or (same_version and candidate.HasField("algorithm"))
+        return bool(carries_over) and not any(is_blocked(candidate, b) for b in self._blocks)
+
+    def _fits(self, suggestion: pb.Suggestion) -> bool:
+        return self._max_workspace is None or (
+            suggestion.HasField("estimated_workspace")
+            and suggestion.estimated_workspace <= self._max_workspace
+        )
+
+    def _describe(self, votes: list[_Vote], same_version: bool) -> pb.Suggestion:
+        candidate = votes[0].candidate
+        good = sum(vote.weight for vote in votes if vote.loss <= _GOOD_LOSS)
+        suggestion = pb.Suggestion(
+            name=candidate.name,
+            confidence=good / (sum(vote.weight for vote in votes) + _weight(_DOUBT_DISTANCE)),
+            estimated_workspace=self._estimate_workspace(votes),
+        )
+        if same_version and candidate.HasField("algorithm"):
+            suggestion.config.algorithm.CopyFrom(candidate.algorithm)
+        else:
+            suggestion.config.algorithm.algo_id = NO_ALGO_ID
+        for vote in votes:
+            suggestion.neighbours.add(
+                problem=vote.near.entry.problem,
+                distance=vote.near.distance,
+                seconds=vote.candidate.seconds,
+                slowdown=vote.slowdown,
+            ).problem.ClearField("variant")
+        return suggestion
+
+    def _estimate_workspace(self, votes: list[_Vote]) -> int | None:
+        """Errs on the large side: it grows as whichever tensor grows the most."""
+        known = [vote for vote in votes if vote.candidate.HasField("workspace")]
+        estimates = (
+            max(
+                -(-vote.candidate.workspace * ours // theirs)
+                for ours, theirs in zip(
+                    _elements(self._problem), _elements(vote.near.entry.problem), strict=True
+                )
+            )
+            if vote.candidate.workspace
+            else 0
+            for vote in known[:_WORKSPACE_NEIGHBOURS]
+        )
+        return min(max(estimates), INT64_MAX) if known else None
+
+
+def _votes(nearest: Sequence[Near]) -> dict[Identity, list[_Vote]]:
+    """A neighbour that lacks a candidate says nothing of it: most likely it did not apply there."""
+    votes = defaultdict(list)
+    for near in nearest:
+        if (served := served_candidate(near.entry)) is None:
+            continue
+        weight, best = _weight(near.distance), served.seconds
+        for rank, candidate in enumerate(near.entry.candidates[:], 1):
+            slowdown = candidate.seconds / best if best else 0
+            if candidate is served:
+                loss, rank = 0.0, 0
+            else:
+                loss = min(math.log(max(slowdown, 1)), _WORST_LOSS) if slowdown else _WORST_LOSS
+            votes[identity(candidate)].append(_Vote(near, candidate, weight, slowdown, loss, rank))
+    return votes
+
+
+def _expectation(votes: list[_Vote], total: float) -> tuple[float, float]:
+    """Its likely loss and, to break a tie as the neighbours did, its rank."""
+    prior = _PRIOR_VOTE * total
+    weight = prior + sum(vote.weight for vote in votes)
+    loss = prior * _PRIOR_LOSS + sum(vote.weight * vote.loss for vote in votes)
+    return loss / weight, sum(vote.weight * vote.rank for vote in votes) / weight
+
+
+def _weight(distance: float) -> float:
+    return (1 + distance) ** -3
+
+
+def _elements(problem: pb.Problem) -> list[int]:
+    return [math.prod(t.dimensions[:]) for t in (problem.input, problem.filter, problem.output)]

@@ -1,0 +1,97 @@
+"""Where a convolution lies among others. docs/suggest.md gives the reasons."""
+
+import functools
+import hashlib
+from math import log2, prod
+from typing import NamedTuple
+
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+
+STEPS = 16
+"""Of a coordinate, in one doubling."""
+
+# What a doubling adds to a distance. These were chosen on the validation split of
+# benchmarks/suggestions.py.
+WEIGHTS = {
+    "taps": 2.0,
+    "work": 0.25,
+    "batch": 1.0,
+    "in_channels": 0.5,
+    "out_channels": 1.0,
+    "area": 0.7,
+    "alignment": 0.4,
+}
+OTHER_WINDOW = 2.0
+FARTHEST = 8.0
+
+
+class Position(NamedTuple):
+    """Stored beside each entry, so a change to how one is found needs a migration."""
+
+    family: int
+    """A hash of all that a neighbour must share."""
+    taps: int
+    """This and all after `window` are base-2 logarithms, in `STEPS`."""
+    window: int
+    """A hash of the filter's extent, the stride, the dilation, and whether there is padding."""
+    work: int
+    batch: int
+    in_channels: int
+    out_channels: int
+    area: int
+    alignment: int
+    """Of the largest power of two, up to 8, that divides the area. Vectorised kernels care."""
+
+
+def position(problem: pb.Problem) -> Position | None:
+    """Of a normalized problem. An opaque one has none."""
+    if problem.kind == dnn.INVALID:
+        return None
+    input, filter, output, conv = problem.input, problem.filter, problem.output, problem.conv
+    batch, channels, *extent = output.dimensions[:]
+    _, group_channels, *window = filter.dimensions[:]
+    groups, area, taps = conv.group_count, prod(extent), prod(window)
+    family = _hash(
+        problem.kind,
+        len(window),
+        groups > 1,
+        groups > 1 and group_channels == 1,
+        input.data_type,
+        filter.data_type,
+        output.data_type,
+        input.data_layout if input.HasField("data_layout") else -1,
+        filter.filter_layout if filter.HasField("filter_layout") else -1,
+        output.data_layout if output.HasField("data_layout") else -1,
+        conv.compute_mode,
+        conv.convolution_mode,
+        problem.activation,
+        bool(problem.side_input_scale),
+    )
+    if variant := problem.variant:
+        family ^= _digest(variant)
+    return Position(
+        family,
+        _steps(taps),
+        _hash(*window, *conv.strides[:], *conv.dilations[:], any(conv.paddings[:])),
+        _steps(batch * channels * area * group_channels * taps),
+        _steps(batch),
+        _steps(group_channels),
+        _steps(channels // groups),
+        _steps(area),
+        _steps(min(area & -area, 8)),
+    )
+
+
+@functools.lru_cache(4096)
+def _steps(size: int) -> int:
+    return round(log2(size) * STEPS)
+
+
+@functools.lru_cache(4096)
+def _hash(*numbers: int) -> int:
+    return _digest(",".join(str(int(number)) for number in numbers))
+
+
+def _digest(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big", signed=True)

@@ -1,0 +1,77 @@
+"""Guesses for problems that nobody has tuned. They are neither stored nor counted as look-ups."""
+
+import re
+from collections.abc import Iterable
+
+from convcache._core import checks, limits
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment, environment_to_proto
+from convcache._core.guessing import Guesser
+from convcache._core.position import Position, position
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service.requests import key_of, limit_of, refusal, scope_of
+from convcache_server.store import Scope, Store
+
+_MOST_VERSIONS = 4
+
+
+class Suggestions:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def suggest(self, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
+        checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
+        scope, limit = scope_of(request), limit_of(request)
+        others = other_versions(scope.environment, self._store.versions(scope))
+        results = (self._result(problem, scope, others, limit) for problem in request.problems)
+        fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
+        return rpc.SuggestResponse(results=fitting)
+
+    def _result(
+        self, problem: pb.Problem, scope: Scope, others: list[Environment], limit: int | None
+    ) -> rpc.SuggestResult:
+        try:
+            key = key_of(problem)
+        except InvalidInputError as error:
+            return rpc.SuggestResult(error=refusal(error))
+        if (where := position(problem)) is None:
+            return rpc.SuggestResult()
+
+        with self._store.reading(scope) as contents:
+            guesser = Guesser(problem, contents.blocks if contents else (), limit)
+            nearest = contents.entries.nearest(where) if contents else []
+            if contents:  # Others of the same shapes could crowd its own entry out.
+                guesser.rule_out(contents.entries.load([key]).values())
+        found = _from(scope.environment, guesser.guess(nearest, same_version=True))
+        found += self._borrow(guesser, where, scope.namespace, others)
+        return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
+
+    def _borrow(
+        self, guesser: Guesser, where: Position, namespace: str, others: list[Environment]
+    ) -> list[pb.Suggestion]:
+        """From the first of the other versions that has anything near."""
+        for other in others[:_MOST_VERSIONS]:
+            with self._store.reading(Scope(namespace, other)) as contents:
+                if contents and (nearest := contents.entries.nearest(where)):
+                    return _from(other, guesser.guess(nearest, same_version=False))
+        return []
+
+
+def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
+    """Those that differ from it in version alone: the closest first, and on a tie the older."""
+    siblings = {other for other in known if other.tags == environment.tags} | {environment}
+    in_order = sorted(siblings, key=lambda each: (_natural_order(each.version), each.version))
+    ours = in_order.index(environment)
+    return [in_order[i] for i in sorted(range(len(in_order)), key=lambda i: abs(i - ours))[1:]]
+
+
+def _natural_order(version: str) -> list[str | int]:
+    """So that 9.10 follows 9.9."""
+    return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", version))]
+
+
+def _from(environment: Environment, suggestions: list[pb.Suggestion]) -> list[pb.Suggestion]:
+    for suggestion in suggestions:
+        suggestion.environment.CopyFrom(environment_to_proto(environment))
+    return suggestions
