@@ -15,7 +15,7 @@ class Neighbour:
 
     problem: Problem
     distance: float
-    """0 for the same shapes. Twice the batch size is about 1."""
+    """0 for the same shapes. Twice the batch size is 1.25."""
     seconds: float | None
     """None if it was not timed."""
     slowdown: float | None

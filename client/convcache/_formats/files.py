@@ -7,6 +7,7 @@ import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -44,7 +45,9 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     A byte that is not UTF-8 spoils only its own line, where it stands as a lone surrogate.
     """
     with _reading(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        for number, line in enumerate(iter(lambda: file.readline(limits.LINE_LENGTH + 1), ""), 1):
+        # In runs, since bz2 is three times as slow if the caller's work keeps evicting its tables.
+        runs = limits.batches(iter(lambda: file.readline(limits.LINE_LENGTH + 1), ""), len)
+        for number, line in enumerate(chain.from_iterable(runs), 1):
             if len(line) > limits.LINE_LENGTH:
                 raise InvalidInputError(
                     f"line {number} is longer than the limit, {limits.LINE_LENGTH:,} characters"

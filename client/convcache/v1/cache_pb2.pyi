@@ -507,7 +507,7 @@ class Neighbour(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
     distance: builtins.float
-    """0 for the same shapes. Twice the batch size is about 1."""
+    """0 for the same shapes. Twice the batch size is 1.25."""
     seconds: builtins.float
     """0 means untimed."""
     slowdown: builtins.float

@@ -1,0 +1,111 @@
+"""`tune(..., suggest=True)`."""
+
+import copy
+import gc
+import pickle
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="needs PyTorch")
+
+from torch import nn
+
+from convcache import Measurement, Problem
+from convcache.torch import environment, restore, tune
+from convcache.torch._candidate import Runner
+from convcache.torch._candidates import CANDIDATES
+
+
+def image(side):
+    return torch.randn(1, 16, side, side)
+
+
+def teach(cache, side, *names):
+    problem = Problem.convolution((1, 16, side, side), (16, 16, 3, 3), variant="bias")
+    runs = [Measurement(name=name, seconds=n, workspace=n * 100) for n, name in enumerate(names, 1)]
+    cache.record(environment(), problem, runs)
+
+
+@pytest.fixture
+def layer():
+    return nn.Conv2d(16, 16, 3).eval()
+
+
+@pytest.fixture
+def ran(runs):
+    def ran(layer, side):
+        stock, input = copy.deepcopy(layer), image(side)
+        restore(stock)
+        runs.clear()
+        torch.testing.assert_close(layer(input), stock(input), atol=1e-4, rtol=0)
+        return runs[:]
+
+    return ran
+
+
+def test_an_unseen_shape_runs_the_first_suggestion_that_applies(cache, layer, ran):
+    teach(cache, 16, "from_a_later_release", "matmul", "im2col", "default")
+    tune(layer, image(16), cache=cache)
+    assert ran(layer, 20) == []
+
+    tune(layer, image(16), cache=cache, suggest=True)
+    assert ran(layer, 20) == ran(copy.deepcopy(layer), 24) == ["im2col"]
+    assert ran(pickle.loads(pickle.dumps(layer)), 20) == []
+    assert (cache.stats.tuned, cache._connection.count_entries([environment()])) == (0, 1)
+
+    tune(layer, image(16), cache=cache)
+    assert ran(layer, 20) == []
+
+
+def test_an_answer_beats_a_guess_and_the_default_can_be_either(cache, layer, ran):
+    teach(cache, 16, "default", "im2col")
+    teach(cache, 200, "im2col", "default")
+    teach(cache, 201, "channels_last")
+    tune(layer, image(16), cache=cache, suggest=True)
+    assert [ran(layer, side) for side in (16, 18, 208, 201)] == [
+        [],
+        [],
+        ["im2col"],
+        ["channels_last"],
+    ]
+
+
+def test_a_shape_keeps_its_algorithm_and_few_keep_a_packed_weight(cache, layer, ran):
+    teach(cache, 16, "winograd")
+    tune(layer, image(16), cache=cache, suggest=True)
+    sides = range(17, 37)
+    assert [ran(layer, side) for side in sides] == [["winograd"]] * len(sides)
+    cache.block(environment(), "winograd")
+    assert (ran(layer, 17), ran(layer, 40)) == (["winograd"], [])
+    gc.collect()
+    packed = [x for x in gc.get_objects() if issubclass(type(x), Runner) and x._packed]
+    assert len(packed) <= 5
+
+
+def test_the_limit_holds_for_guesses(cache, layer, ran):
+    teach(cache, 16, "im2col")
+    tune(layer, image(16), cache=cache, max_workspace=150, suggest=True)
+    assert (ran(layer, 17), ran(layer, 32)) == (["im2col"], [])
+
+
+def test_a_guess_that_raises_gives_way_to_the_default(cache, layer, ran, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("not for this shape")
+
+    teach(cache, 16, "im2col")
+    tune(layer, image(16), cache=cache, suggest=True)
+    monkeypatch.setattr(CANDIDATES["im2col"], "run", refuse)
+    assert (ran(layer, 20), ran(layer, 20)) == (["im2col"], [])
+
+
+def test_training_runs_no_guess_that_must_pack(cache, layer, ran):
+    teach(cache, 16, "winograd")
+    tune(layer, image(16), cache=cache, suggest=True)
+    assert (ran(layer.train(), 20), ran(layer.eval(), 20)) == ([], ["winograd"])
+
+
+def test_with_no_server_or_a_bad_shape_it_is_an_ordinary_layer(connect, nobody, layer, ran):
+    tune(layer, image(8), cache=connect(nobody, strict=False), suggest=True)
+    assert ran(layer, 20) == []
+    with pytest.raises(RuntimeError, match="Kernel size can't be greater"):
+        layer(image(2))
