@@ -20,7 +20,7 @@ def import_command(address: str, path: Path, namespace: str = "default") -> list
 
 
 def load_file(servers: Mapping[str, Running], path: Path) -> None:
-    """Once into each empty server, between two plain parses."""
+    """Once into each empty server, between two plain parses, of which the faster counts."""
     for name, server in servers.items():
         before = seconds(partial(parse_plainly, path))
         began, peak = time.perf_counter(), 0
@@ -32,7 +32,7 @@ def load_file(servers: Mapping[str, Running], path: Path) -> None:
         took = time.perf_counter() - began
         if process.returncode:
             raise RuntimeError("the import failed")
-        parse = (before + seconds(partial(parse_plainly, path))) / 2
+        parse = min(before, seconds(partial(parse_plainly, path)))
         report(f"Import into {name}", {name: [took], "a plain parse": [parse]}, "a plain parse")
         print(f"  peak memory: command {peak} MB, server {megabytes(server.pid)} MB")
 

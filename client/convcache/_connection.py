@@ -1,5 +1,6 @@
 """Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
 
+import copy
 import functools
 import uuid
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
@@ -57,6 +58,12 @@ class Connection:
         if not (targets := split_address(address)):
             raise InvalidInputError("address must be HOST:PORT, or several with commas between")
         self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
+
+    def in_namespace(self, namespace: str) -> "Connection":
+        """On the same channels."""
+        other = copy.copy(self)
+        other.namespace = checks.required_text("namespace", namespace)
+        return other
 
     def request(self, kind: type[M], environment: Environment, **fields: Any) -> M:
         fields["namespace"], fields["environment"] = self.namespace, _as_proto(environment)

@@ -28,7 +28,7 @@ _LEAST_ROLE = {
     **dict.fromkeys(
         ("ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks", "GetStats"), Role.READ
     ),
-    **dict.fromkeys(("Lookup", "Suggest"), Role.READ),
+    **dict.fromkeys(("Lookup", "Suggest", "Diff"), Role.READ),
     **dict.fromkeys(
         ("Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"), Role.WRITE
     ),
@@ -98,6 +98,8 @@ def check_namespaces(grant: Grant, request: Message) -> None:
 def namespaces_in(request: Message) -> Iterator[str]:
     if isinstance(request, rpc.AcquireLeasesRequest):
         request = request.lookup
+    if isinstance(request, rpc.DiffRequest):
+        yield from (side.namespace or DEFAULT_NAMESPACE for side in (request.before, request.after))
     if hasattr(request, "namespace"):
         yield request.namespace or DEFAULT_NAMESPACE
     if isinstance(request, rpc.FreezeRequest):

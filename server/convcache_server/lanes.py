@@ -10,8 +10,8 @@ from convcache_server import metrics
 T = TypeVar("T")
 
 _THREADS = 16
-# A search keeps a connection and a core busy, and must leave look-ups their share of both.
-_FEWER_THREADS = {"search": 2}
+# Each of these keeps a connection and a core busy, and must leave look-ups their share of both.
+_FEWER_THREADS = {"search": 2, "survey": 1}
 
 
 class Lane(ThreadPoolExecutor):

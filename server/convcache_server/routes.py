@@ -5,32 +5,27 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from convcache_server import service
-from convcache_server.store import LeaseTerms, Store
-from convcache_server.usage import UsageCounter
+from convcache_server.service import Services
 
 Method = Callable[[Any], Message | bytes]
 """From a request to its response, which may be serialized already."""
 Routes = dict[str, dict[str, Method]]
 
 
-def routes(store: Store, usage: UsageCounter, terms: LeaseTerms) -> Routes:
+def routes(services: Services) -> Routes:
     """Each lane has its own threads, so that writers who wait their turn starve no look-up."""
-    writes = service.Writes(store)
-    lookups = service.Lookups(store, usage)
-    tuning = service.Tuning(store, lookups, usage, terms)
-    controls = service.Controls(store)
-    deletions = service.Deletions(store, usage)
-    catalog = service.Catalog(store, usage)
+    writes, tuning, catalog = services.writes, services.tuning, services.catalog
+    controls, deletions = services.controls, services.deletions
     return {
         "read": {
-            "Lookup": lookups.lookup,
+            "Lookup": services.lookups.lookup,
             "ListNamespaces": catalog.list_namespaces,
             "ListEnvironments": catalog.list_environments,
             "ListEntries": catalog.list_entries,
             "ListBlocks": catalog.list_blocks,
         },
-        "search": {"Suggest": service.Suggestions(store).suggest},
+        "search": {"Suggest": services.suggestions.suggest},
+        "survey": {"Diff": services.comparisons.diff},
         "lease": {
             "AcquireLeases": tuning.acquire_leases,
             "RenewLeases": tuning.renew_leases,

@@ -16,6 +16,7 @@ from convcache_server.addresses import Address
 from convcache_server.edge import SERVICE_NAME, Edge, Reflection
 from convcache_server.readiness import Readiness
 from convcache_server.routes import routes
+from convcache_server.service import Services
 from convcache_server.store import Database, LeaseTerms, Store, Tokens
 from convcache_server.usage import UsageCounter
 
@@ -45,6 +46,8 @@ class Settings(NamedTuple):
 class Running(NamedTuple):
     address: Address
     readiness: Readiness
+    services: Services
+    gate: Gate
 
 
 @contextmanager
@@ -53,7 +56,8 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     store = Store(database)
     usage, readiness = UsageCounter(store), Readiness(store)
     gate = Gate(Tokens(database) if settings.needs_tokens else None)
-    lanes = routes(store, usage, settings.terms)
+    services = Services(store, usage, settings.terms)
+    lanes = routes(services)
 
     server = grpc.server(
         ThreadPoolExecutor(_THREADS),
@@ -73,13 +77,13 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     try:
         readiness.start()
         server.start()
-        yield Running(address, readiness)
+        yield Running(address, readiness, services, gate)
     finally:
         readiness.stop()
         server.stop(_GRACE_SECONDS).wait()
         stopping.set()
         saver.join()
-        usage.save()
+        usage.save(stopping)
 
 
 def _bind(server: grpc.Server, settings: Settings) -> Address:

@@ -2,8 +2,9 @@
 
 import logging
 import threading
-from collections import defaultdict
+from collections import defaultdict, deque
 
+from convcache._core.fingerprint import FINGERPRINT_BYTES
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.store import Scope, Store, Usage
@@ -13,10 +14,18 @@ log = logging.getLogger(__name__)
 SAVE_EVERY_SECONDS = 5
 
 
+# Once so many entries of a scope wait to be marked as used, their fingerprints are packed, which
+# takes a sixth of the memory. If the database cannot keep up even so, the oldest packs are lost.
+_PACK_FROM, _MOST_PACKS = 100_000, 40
+# Other writers wait for each transaction.
+_MARKS_AT_ONCE = 2000
+
+
 class UsageCounter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: defaultdict[Scope, Usage] = defaultdict(Usage)
+        self._packs: deque[tuple[Scope, bytes]] = deque(maxlen=_MOST_PACKS)
         self._counting = threading.Lock()
         self._saving = threading.Lock()
 
@@ -33,15 +42,22 @@ class UsageCounter:
                 metric.inc(amount)
         self._keep(scope, usage)
 
-    def save(self) -> None:
-        """On return, all that was counted before the call is saved, unless the database is down."""
+    def save(self, stop: threading.Event | None = None) -> None:
+        """On return, all that was counted before the call is saved, unless the database is down.
+
+        Packs can take minutes, so once `stop` is set they are left.
+        """
         with self._saving:
             with self._counting:
                 batch, self._unsaved = self._unsaved, defaultdict(Usage)
             try:
-                for scope in list(batch):
-                    self._store.add_usage(scope, batch[scope])
+                for scope, usage in list(batch.items()):
+                    self._mark_used(scope, b"".join(usage.used))
+                    self._store.add_usage(scope, usage)
                     del batch[scope]
+                for _ in range(len(self._packs)):
+                    if not (stop and stop.is_set()):
+                        self._save_oldest_pack()
             except DatabaseUnavailableError as error:
                 log.warning("could not save statistics: %s", error.__cause__)
                 for scope, usage in batch.items():
@@ -50,10 +66,28 @@ class UsageCounter:
     def save_until(self, stop: threading.Event) -> None:
         while not stop.wait(SAVE_EVERY_SECONDS):
             try:
-                self.save()
+                self.save(stop)
             except Exception:
                 log.exception("could not save statistics")
 
     def _keep(self, scope: Scope, usage: Usage) -> None:
         with self._counting:
-            self._unsaved[scope].add(usage)
+            unsaved = self._unsaved[scope]
+            unsaved.add(usage)
+            if len(unsaved.used) >= _PACK_FROM:
+                self._packs.append((scope, b"".join(unsaved.used)))
+                unsaved.used = set()
+
+    def _save_oldest_pack(self) -> None:
+        pack = self._packs.popleft()
+        try:
+            self._mark_used(*pack)
+        except DatabaseUnavailableError:
+            self._packs.append(pack)
+            raise
+
+    def _mark_used(self, scope: Scope, packed: bytes) -> None:
+        size = FINGERPRINT_BYTES
+        for start in range(0, len(packed), _MARKS_AT_ONCE * size):
+            some = packed[start : start + _MARKS_AT_ONCE * size]
+            self._store.mark_used(scope, [some[i : i + size] for i in range(0, len(some), size)])

@@ -73,3 +73,9 @@ def test_a_bad_file_is_named_and_takes_no_job_down(connect, files, caplog):
     assert key[40:80] not in refusal(connect(tls_cert=files("client"), tls_key=key))
     assert connect(tls_ca=files("missing"), strict=False).lookup(ENV, conv()) is None
     assert "missing, for TLS" in caplog.text
+
+
+@pytest.mark.parametrize(("options", "status"), [([], 403), (["--pages", "on"], 200)])
+def test_the_pages_are_no_way_round_mutual_tls(sqlite_url, tls, files, options, status):
+    with Server(sqlite_url, *tls, "--tls-client-ca", files("ca"), *options) as server:
+        assert server.get("/")[0] == status

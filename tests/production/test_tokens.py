@@ -19,7 +19,7 @@ from support.samples import ENV, Tuner, conv, eventually, timed
 
 METHODS = list(rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods_by_name)
 LISTS = {"ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks"}
-READS = LISTS | {"Lookup", "Suggest", "GetStats"}
+READS = LISTS | {"Lookup", "Suggest", "Diff", "GetStats"}
 WRITES = READS | {"Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"}
 DENIED = "PERMISSION_DENIED"
 
@@ -49,6 +49,8 @@ def walk(channel, token, namespace="a", frozen_as="a"):
         scoped = request.lookup if name == "AcquireLeases" else request
         if hasattr(scoped, "namespace"):
             scoped.namespace = namespace
+        if name == "Diff":
+            request.before.namespace = request.after.namespace = namespace
         if name == "Freeze":
             request.name = frozen_as
         statuses[name] = status_of(getattr(ConvCacheServiceStub(channel), name), request, token)
@@ -183,3 +185,10 @@ def test_the_sdk_keeps_to_that(connect, guarded, url, monkeypatch):
         connect(guarded.address, token=token).lookup(ENV, conv())
     monkeypatch.setenv("CONVCACHE_CLEARTEXT_TOKEN", "1")
     assert connect(guarded.address, token=token).lookup(ENV, conv()) is None
+
+
+@pytest.mark.parametrize("sides", [("a", "b"), ("b", "a"), ("a", "")])
+def test_a_diff_needs_both_namespaces(url, channel, sides):
+    request = rpc.DiffRequest(before={"namespace": sides[0]}, after={"namespace": sides[1]})
+    token = new_token(url, "read", "a")
+    assert status_of(ConvCacheServiceStub(channel).Diff, request, token) == DENIED

@@ -27,8 +27,7 @@ class Harness:
         database.now = lambda connection: real_now(connection) + self.skipped
         self.store = Store(database)
         usage = UsageCounter(self.store)
-        lookups = service.Lookups(self.store, usage)
-        self.tuning = service.Tuning(self.store, lookups, usage, LeaseTerms(100, 250))
+        self.tuning = service.Services(self.store, usage, LeaseTerms(100, 250)).tuning
 
     def acquire(self, holder, batches=(1,), most=1):
         lookup = rpc.LookupRequest(**WHERE, problems=[conv(n).to_proto() for n in batches])

@@ -12,8 +12,9 @@ from convcache._core.answer import look_up
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import DatabaseUnavailableError
-from convcache_server.service import Writes
+from convcache_server.service.writes import Writes
 from convcache_server.store import Scope, Store, Usage, migrate, open_database
+from convcache_server.usage import UsageCounter
 from support.entries import entry_of
 from support.samples import ENV, conv, timed
 
@@ -199,3 +200,19 @@ def test_commits_wait_for_the_disk(database, database_url):
     query = "PRAGMA synchronous" if on_sqlite else "SHOW synchronous_commit"
     with database.write() as connection:
         assert connection.exec_driver_sql(query).scalar() == (2 if on_sqlite else "on")
+
+
+def test_each_entry_of_a_long_sweep_is_marked_as_used(store, database, monkeypatch):
+    monkeypatch.setattr("convcache_server.usage._PACK_FROM", 4)
+    monkeypatch.setattr("convcache_server.usage._MARKS_AT_ONCE", 3)
+    problems = [conv(batch) for batch in range(1, 12)]
+    record(store, [(problem, []) for problem in problems])
+    with database.write() as connection:
+        connection.exec_driver_sql("UPDATE entries SET used_at = 0")
+    counter = UsageCounter(store)
+    for problem in problems[1:]:
+        counter.add(SCOPE, Usage(hits=1, used={problem.fingerprint}))
+    assert len(counter._unsaved[SCOPE].used) < 4
+    counter.save()
+    with store.reading(SCOPE) as contents:
+        assert contents.entries.count_unused(3600) == 1

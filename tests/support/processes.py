@@ -83,11 +83,14 @@ class Server:
         self._log.seek(0)
         return self._log.read()
 
-    def get(self, path):
+    @property
+    def http(self):
+        return re.findall(r"HTTP on ([\d.:]+)", self.log)[-1]
+
+    def get(self, path, method="GET", **headers):
         """The status and text of a page on its HTTP port."""
-        address = re.findall(r"HTTP on ([\d.:]+)", self.log)[-1]
-        with closing(HTTPConnection(address, timeout=60)) as connection:
-            connection.request("GET", path)
+        with closing(HTTPConnection(self.http, timeout=60)) as connection:
+            connection.request(method, path, headers=headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
 

@@ -8,6 +8,7 @@ import click
 from convcache._cli import (
     browse,
     deleting,
+    diff,
     exporting,
     importing,
     lookup,
@@ -84,6 +85,7 @@ for _command in (
     browse.stats,
     browse.namespaces,
     show.show,
+    diff.diff,
     overrides.pin,
     overrides.unpin,
     overrides.block,

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from convcache._cli import output, units
+from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.output import fixed_column, number_column
 from convcache._cli.problem_options import ID_DIGITS
@@ -22,6 +22,7 @@ from convcache._core.summary import (
     describe_selector,
     summarize,
 )
+from convcache._core.units import format_age, format_seconds, format_size
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 
@@ -166,7 +167,7 @@ def _stats_row(
     label: str, entries: int, hits: int, misses: int, seconds_saved: float
 ) -> list[output.Cell]:
     rate = f"{hits / (hits + misses):.1%}" if hits + misses else "-"
-    return [label, entries, hits, misses, rate, units.format_age(seconds_saved)]
+    return [label, entries, hits, misses, rate, format_age(seconds_saved)]
 
 
 def _entry_json(entry: pb.Entry) -> dict[str, Any]:
@@ -188,5 +189,5 @@ def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
     row = [entry["fingerprint"][:ID_DIGITS], entry["problem"]]
     if entry["algorithm"] is None:
         return [*row, "(nothing is served)"]
-    time, workspace = units.format_seconds(entry["seconds"]), units.format_size(entry["workspace"])
+    time, workspace = format_seconds(entry["seconds"]), format_size(entry["workspace"])
     return [*row, entry["algorithm"] + " (pinned)" * entry["pinned"], time, workspace]

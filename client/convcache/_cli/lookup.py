@@ -23,6 +23,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.summary import NO_ALGO_ID, describe_algorithm, describe_candidate
+from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -86,7 +87,7 @@ def explain_miss(
             sizes = [workspace_of(c) for c in entry.candidates if not c.withheld]
             least = min((size for size in sizes if size is not None), default=None)
             return (
-                f"nothing fits in {units.format_size(limit)}:"
+                f"nothing fits in {format_size(limit)}:"
                 f" the smallest workspace is {_exact_size(least)}"
             )
     return None
@@ -106,7 +107,7 @@ def _print(problem: Problem, result: rpc.LookupResult, entry: pb.Entry, reason: 
         algorithm += ", pinned"
     fallback = served_candidate(entry, max_workspace=0)
     output.say(f"  algorithm   {algorithm}", "green")
-    output.say(f"  time        {units.format_seconds(answer.seconds)}")
+    output.say(f"  time        {format_seconds(answer.seconds)}")
     output.say(f"  workspace   {_exact_size(scratch_size_of(answer))}")
     output.say(f"  no scratch  {describe_candidate(fallback) if fallback else 'none'}")
     if result.wants_tuning:
@@ -135,5 +136,5 @@ def _as_json(
 
 
 def _exact_size(size: int | None) -> str:
-    rounded = units.format_size(size)
+    rounded = format_size(size)
     return f"{rounded} ({size:,} bytes)" if size and size >= 1024 else rounded

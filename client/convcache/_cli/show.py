@@ -6,7 +6,7 @@ from typing import Any
 import click
 from rich.text import Text
 
-from convcache._cli import output, units
+from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.lookup import max_workspace_option
 from convcache._cli.problem_options import (
@@ -18,12 +18,12 @@ from convcache._cli.problem_options import (
     problem_options,
 )
 from convcache._connection import Connection
-from convcache._core.answer import fits, served_candidate, workspace_of
+from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import Environment
+from convcache._core.explanation import describe_tuning, status_of
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
-from convcache._core.tuning_limits import tuned_under
-from convcache._core.withholding import failures
+from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache.v1 import cache_pb2 as pb
 
@@ -68,7 +68,7 @@ def _print(environment: Environment, problem: Problem, entry: pb.Entry, limit: i
     output.say(f"{environment}, id {problem.fingerprint.hex()[:ID_DIGITS]}", "dim")
     if problem.variant not in str(problem):
         output.say(f"variant: {problem.variant}", "dim")
-    output.say(_tuned_under(entry), "dim")
+    output.say(describe_tuning(entry), "dim")
     served = served_candidate(entry, limit)
     times = [candidate.seconds for candidate in entry.candidates if candidate.seconds]
     longest = min(max(times), min(times) * _LONGEST_BAR) if times else 0
@@ -79,8 +79,8 @@ def _print(environment: Environment, problem: Problem, entry: pb.Entry, limit: i
     rows: list[list[output.Cell]] = []
     for name, candidate in zip(names, entry.candidates, strict=True):
         bar = _bar(candidate.seconds, longest, "green" if candidate == served else "blue")
-        time, status = units.format_seconds(candidate.seconds), _status(candidate, served, limit)
-        workspace, sources = units.format_size(workspace_of(candidate)), len(candidate.samples)
+        time, status = format_seconds(candidate.seconds), status_of(candidate, served, limit)
+        workspace, sources = format_size(workspace_of(candidate)), len(candidate.samples)
         if stacked:
             label = Text("\n").join([Text(output.printable(name)), bar, Text(status, "dim")])
             rows.append([label, time, workspace, sources])
@@ -104,37 +104,6 @@ def _bar(seconds: float, longest: float, style: str) -> Text:
     return Text(block * math.ceil(seconds / longest * _BAR_WIDTH) if seconds else "", style)
 
 
-def _status(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
-    if candidate == served:
-        return "served: pinned" if candidate.pinned else "served"
-    return ("pinned, but " if candidate.pinned else "") + _why_not(candidate, served, limit)
-
-
-def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
-    if candidate.withheld == pb.WITHHELD_BLOCKED:
-        return "withheld: blocked"
-    if candidate.withheld:
-        sources = output.plural(len(candidate.samples), "source")
-        return f"withheld: failed for {failures(candidate)} of {sources}"
-    if served is None or not fits(candidate, limit):
-        return "over the limit" if candidate.HasField("workspace") else "may not fit the limit"
-    if served.pinned:
-        return "behind the pin"
-    if not candidate.seconds:
-        return "untimed" if served.seconds else "recorded later"
-    if candidate.seconds <= served.seconds:
-        return "within 3%, and came later"
-    return f"{candidate.seconds / served.seconds:,.2f}x the time"
-
-
-def _tuned_under(entry: pb.Entry) -> str:
-    if not entry.HasField("tuned_under"):
-        return "never tuned"
-    limits = ["no limit" if x is None else units.format_size(x) for x in tuned_under(entry)]
-    took = f", in {units.format_seconds(entry.tuning_seconds)}" if entry.tuning_seconds else ""
-    return f"tuned under {' and '.join(dict.fromkeys(limits))}{took}"
-
-
 def _as_json(
     environment: Environment, problem: Problem, entry: pb.Entry, limit: int | None
 ) -> dict[str, Any]:
@@ -150,7 +119,7 @@ def _as_json(
                 "workspace": workspace_of(candidate),
                 "served": candidate == served,
                 "pinned": candidate.pinned,
-                "status": _status(candidate, served, limit),
+                "status": status_of(candidate, served, limit),
             }
             for candidate in entry.candidates
         ],

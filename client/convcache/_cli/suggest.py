@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from convcache._cli import output, units
+from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.lookup import max_workspace_option
 from convcache._cli.problem_options import (
@@ -18,6 +18,7 @@ from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._core.summary import describe_algorithm
+from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
 
 _NEIGHBOURS_SHOWN = 5
@@ -70,7 +71,7 @@ def _print(environment: Environment, suggestions: list[Suggestion]) -> None:
             [
                 _label(each),
                 f"{each.confidence:.0%}",
-                units.format_size(each.estimated_workspace),
+                format_size(each.estimated_workspace),
                 len(each.neighbours),
                 "this environment"
                 if each.environment == environment
@@ -92,7 +93,7 @@ def _label(suggestion: Suggestion) -> str:
 
 def _neighbour_row(near: Neighbour) -> list[output.Cell]:
     slowdown = f"{near.slowdown:,.2f}x" if near.slowdown else ""
-    return [str(near.problem), f"{near.distance:.1f}", units.format_seconds(near.seconds), slowdown]
+    return [str(near.problem), f"{near.distance:.1f}", format_seconds(near.seconds), slowdown]
 
 
 def _as_json(

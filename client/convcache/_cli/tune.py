@@ -8,13 +8,14 @@ from typing import Any
 
 import click
 
-from convcache._cli import output, units
+from convcache._cli import output
 from convcache._cli.lookup import max_workspace_option
 from convcache._client import Client, default_source
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
+from convcache._core.units import format_seconds
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in
@@ -127,4 +128,4 @@ def _override(problem: Problem, batch: int | None, dtype: str | None) -> Problem
 def _cells(row: dict[str, Any]) -> list[output.Cell]:
     speedup = f"{row['speedup']:.2f}x" if row["speedup"] else ""
     status = ": ".join(filter(None, (row["status"], row["note"])))
-    return [row["problem"], row["algorithm"], units.format_seconds(row["seconds"]), speedup, status]
+    return [row["problem"], row["algorithm"], format_seconds(row["seconds"]), speedup, status]

@@ -29,3 +29,8 @@ def fingerprint(problem: pb.Problem) -> bytes:
         floats = [conv_scale(problem), problem.side_input_scale, problem.leakyrelu_alpha]
     numbers = struct.pack(f"<{len(integers)}q{len(floats)}d", *integers, *floats)
     return hashlib.sha256(numbers + problem.variant.encode()).digest()[:FINGERPRINT_BYTES]
+
+
+def short_hash(data: bytes) -> int:
+    """For a column of SQL, where it is only ever compared with a few others."""
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "big", signed=True)

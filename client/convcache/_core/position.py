@@ -1,10 +1,10 @@
 """Where a convolution lies among others. docs/suggest.md gives the reasons."""
 
 import functools
-import hashlib
 from math import log2, prod
 from typing import NamedTuple
 
+from convcache._core.fingerprint import short_hash
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
@@ -69,7 +69,7 @@ def position(problem: pb.Problem) -> Position | None:
         bool(problem.side_input_scale),
     )
     if variant := problem.variant:
-        family ^= _digest(variant)
+        family ^= short_hash(variant.encode())
     return Position(
         family,
         _steps(taps),
@@ -90,8 +90,4 @@ def _steps(size: int) -> int:
 
 @functools.lru_cache(4096)
 def _hash(*numbers: int) -> int:
-    return _digest(",".join(str(int(number)) for number in numbers))
-
-
-def _digest(text: str) -> int:
-    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8], "big", signed=True)
+    return short_hash(",".join(str(int(number)) for number in numbers).encode())

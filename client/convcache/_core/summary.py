@@ -47,7 +47,7 @@ def summarize(problem: pb.Problem) -> Summary:
         kind=KINDS.name(problem.kind),
         variant=variant,
         dtype=DTYPES.name(input.data_type),
-        layout=_layout(input),
+        layout=layout_of(input),
         input_shape=format_shape(input.dimensions[:]),
         filter_shape=format_shape(problem.filter.dimensions[:]),
         padding=format_shape(conv.paddings[:]),
@@ -73,8 +73,8 @@ def describe_problem(problem: pb.Problem) -> str:
         ("groups", conv.group_count, conv.group_count > 1),
         ("filter_dtype", DTYPES.name(filter.data_type), filter.data_type != input.data_type),
         ("output_dtype", DTYPES.name(output.data_type), output.data_type != input.data_type),
-        ("filter_layout", _layout(filter), _layout(filter) != _layout(usual_filter)),
-        ("output_layout", _layout(output), _layout(output) != summary.layout),
+        ("filter_layout", layout_of(filter), layout_of(filter) != layout_of(usual_filter)),
+        ("output_layout", layout_of(output), layout_of(output) != summary.layout),
         ("compute_mode", DTYPES.name(conv.compute_mode), conv.compute_mode),
         ("convolution_mode", conv.convolution_mode, conv.convolution_mode),
         ("activation", ACTIVATIONS.name(problem.activation), problem.activation),
@@ -116,7 +116,7 @@ def _shorten(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 3] + "..."
 
 
-def _layout(tensor: dnn.TensorDescriptorProto) -> str | None:
+def layout_of(tensor: dnn.TensorDescriptorProto) -> str | None:
     if tensor.HasField("data_layout"):
         return LAYOUTS.name(tensor.data_layout)
     if tensor.HasField("filter_layout"):

@@ -1145,6 +1145,142 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
 global___ListEnvironmentsResponse = ListEnvironmentsResponse
 
 @typing.final
+class DiffRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Side(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAMESPACE_FIELD_NUMBER: builtins.int
+        ENVIRONMENT_FIELD_NUMBER: builtins.int
+        namespace: builtins.str
+        @property
+        def environment(self) -> convcache.v1.cache_pb2.Environment:
+            """Give it on both sides, or on neither."""
+
+        def __init__(
+            self,
+            *,
+            namespace: builtins.str = ...,
+            environment: convcache.v1.cache_pb2.Environment | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace"]) -> None: ...
+
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    ONLY_CHANGED_WINNERS_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    only_changed_winners: builtins.bool
+    """Otherwise the differences also include times that moved by more than 3%."""
+    offset: builtins.int
+    """How many differences to skip."""
+    page_size: builtins.int
+    """As in ListEntriesRequest."""
+    @property
+    def before(self) -> global___DiffRequest.Side: ...
+    @property
+    def after(self) -> global___DiffRequest.Side: ...
+    def __init__(
+        self,
+        *,
+        before: global___DiffRequest.Side | None = ...,
+        after: global___DiffRequest.Side | None = ...,
+        only_changed_winners: builtins.bool = ...,
+        offset: builtins.int = ...,
+        page_size: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "offset", b"offset", "only_changed_winners", b"only_changed_winners", "page_size", b"page_size"]) -> None: ...
+
+global___DiffRequest = DiffRequest
+
+@typing.final
+class DiffResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DIFFERENCES_FIELD_NUMBER: builtins.int
+    TOTAL_FIELD_NUMBER: builtins.int
+    IN_BOTH_FIELD_NUMBER: builtins.int
+    CHANGED_WINNERS_FIELD_NUMBER: builtins.int
+    SLOWER_FIELD_NUMBER: builtins.int
+    FASTER_FIELD_NUMBER: builtins.int
+    ONLY_BEFORE_FIELD_NUMBER: builtins.int
+    ONLY_AFTER_FIELD_NUMBER: builtins.int
+    total: builtins.int
+    """How many differences there are on all pages."""
+    in_both: builtins.int
+    """Problems that have an entry on both sides, and the next three are among them."""
+    changed_winners: builtins.int
+    slower: builtins.int
+    """By more than 3%."""
+    faster: builtins.int
+    only_before: builtins.int
+    only_after: builtins.int
+    @property
+    def differences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Difference]:
+        """Those that no longer serve anything, then by falling `slowdown`. An unknown one counts as 1."""
+
+    def __init__(
+        self,
+        *,
+        differences: collections.abc.Iterable[global___Difference] | None = ...,
+        total: builtins.int = ...,
+        in_both: builtins.int = ...,
+        changed_winners: builtins.int = ...,
+        slower: builtins.int = ...,
+        faster: builtins.int = ...,
+        only_before: builtins.int = ...,
+        only_after: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changed_winners", b"changed_winners", "differences", b"differences", "faster", b"faster", "in_both", b"in_both", "only_after", b"only_after", "only_before", b"only_before", "slower", b"slower", "total", b"total"]) -> None: ...
+
+global___DiffResponse = DiffResponse
+
+@typing.final
+class Difference(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    BEFORE_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    CHANGED_WINNER_FIELD_NUMBER: builtins.int
+    SLOWDOWN_FIELD_NUMBER: builtins.int
+    changed_winner: builtins.bool
+    """They are not the same candidate."""
+    slowdown: builtins.float
+    """The time after over the time before. 0 unless both are known."""
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment:
+        """That of the `after` side."""
+
+    @property
+    def problem(self) -> convcache.v1.cache_pb2.Problem: ...
+    @property
+    def before(self) -> convcache.v1.cache_pb2.Answer:
+        """Without `native`. Unset where nothing is served."""
+
+    @property
+    def after(self) -> convcache.v1.cache_pb2.Answer: ...
+    def __init__(
+        self,
+        *,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problem: convcache.v1.cache_pb2.Problem | None = ...,
+        before: convcache.v1.cache_pb2.Answer | None = ...,
+        after: convcache.v1.cache_pb2.Answer | None = ...,
+        changed_winner: builtins.bool = ...,
+        slowdown: builtins.float = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before", "environment", b"environment", "problem", b"problem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "changed_winner", b"changed_winner", "environment", b"environment", "problem", b"problem", "slowdown", b"slowdown"]) -> None: ...
+
+global___Difference = Difference
+
+@typing.final
 class GetStatsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

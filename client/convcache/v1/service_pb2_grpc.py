@@ -14,7 +14,7 @@ class ConvCacheServiceStub(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -135,6 +135,11 @@ class ConvCacheServiceStub(object):
                 request_serializer=convcache_dot_v1_dot_service__pb2.ListEnvironmentsRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.ListEnvironmentsResponse.FromString,
                 )
+        self.Diff = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/Diff',
+                request_serializer=convcache_dot_v1_dot_service__pb2.DiffRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.DiffResponse.FromString,
+                )
         self.GetStats = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/GetStats',
                 request_serializer=convcache_dot_v1_dot_service__pb2.GetStatsRequest.SerializeToString,
@@ -151,7 +156,7 @@ class ConvCacheServiceServicer(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -331,6 +336,15 @@ class ConvCacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Diff(self, request, context):
+        """Compares what two environments serve under no limit, or two namespaces, each environment with
+        its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
+        come between two pages can move a difference from one to the other.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
         """Counts a namespace's entries and look-ups.
         """
@@ -441,6 +455,11 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     request_deserializer=convcache_dot_v1_dot_service__pb2.ListEnvironmentsRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.ListEnvironmentsResponse.SerializeToString,
             ),
+            'Diff': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diff,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.DiffRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.DiffResponse.SerializeToString,
+            ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.GetStatsRequest.FromString,
@@ -462,7 +481,7 @@ class ConvCacheService(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -814,6 +833,23 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListEnvironments',
             convcache_dot_v1_dot_service__pb2.ListEnvironmentsRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.ListEnvironmentsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Diff(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Diff',
+            convcache_dot_v1_dot_service__pb2.DiffRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.DiffResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -26,7 +26,7 @@ class ConvCacheServiceStub:
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -198,6 +198,15 @@ class ConvCacheServiceStub:
     ]
     """Gives a namespace's environments, sorted."""
 
+    Diff: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.DiffRequest,
+        convcache.v1.service_pb2.DiffResponse,
+    ]
+    """Compares what two environments serve under no limit, or two namespaces, each environment with
+    its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
+    come between two pages can move a difference from one to the other.
+    """
+
     GetStats: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.GetStatsRequest,
         convcache.v1.service_pb2.GetStatsResponse,
@@ -213,7 +222,7 @@ class ConvCacheServiceAsyncStub:
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -384,6 +393,15 @@ class ConvCacheServiceAsyncStub:
     ]
     """Gives a namespace's environments, sorted."""
 
+    Diff: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.DiffRequest,
+        convcache.v1.service_pb2.DiffResponse,
+    ]
+    """Compares what two environments serve under no limit, or two namespaces, each environment with
+    its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
+    come between two pages can move a difference from one to the other.
+    """
+
     GetStats: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.GetStatsRequest,
         convcache.v1.service_pb2.GetStatsResponse,
@@ -399,7 +417,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, GetStats and those that list. The role "write"
+    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
     may also call Record, RecordTuning and those for leases. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
@@ -609,6 +627,17 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListEnvironmentsResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListEnvironmentsResponse]]:
         """Gives a namespace's environments, sorted."""
+
+    @abc.abstractmethod
+    def Diff(
+        self,
+        request: convcache.v1.service_pb2.DiffRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.DiffResponse, collections.abc.Awaitable[convcache.v1.service_pb2.DiffResponse]]:
+        """Compares what two environments serve under no limit, or two namespaces, each environment with
+        its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
+        come between two pages can move a difference from one to the other.
+        """
 
     @abc.abstractmethod
     def GetStats(

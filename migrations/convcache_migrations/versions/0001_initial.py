@@ -63,6 +63,7 @@ def upgrade() -> None:
         sa.Column("dilation", sa.Text),
         sa.Column("group_count", sa.Integer),
         sa.Column("algorithm", sa.Text),
+        sa.Column("winner", sa.BigInteger),
         sa.Column("algo_id", sa.BigInteger),
         sa.Column("seconds", sa.Double),
         sa.Column("workspace", sa.BigInteger),

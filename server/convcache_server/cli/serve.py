@@ -14,11 +14,10 @@ from convcache_server import logs
 from convcache_server.addresses import Address
 from convcache_server.cli.options import database_option, opened, setting
 from convcache_server.errors import StartupError
-from convcache_server.readiness import Readiness
-from convcache_server.server import Settings, serving
+from convcache_server.server import Running, Settings, serving
 from convcache_server.store import LeaseTerms, migrate
 from convcache_server.tls import server_credentials
-from convcache_server.web import start_http
+from convcache_server.web import Pages, start_http
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,12 @@ _SECONDS = click.FloatRange(0.1, 86400)
 @setting(
     "--http",
     metavar="HOST:PORT|off",
-    help=f"For /metrics, /healthz and /readyz. The default is {_DEFAULT_HTTP}, if that is free.",
+    help=f"For pages, metrics and health. The default is {_DEFAULT_HTTP}, if that is free.",
+)
+@setting(
+    "--pages",
+    type=click.Choice(["on", "off"]),
+    help="The web pages. By default they are on, unless they would be easier to reach than gRPC.",
 )
 @setting(
     "--auth",
@@ -72,6 +76,7 @@ def serve(
     url: str,
     listen: str,
     http: str | None,
+    pages: str | None,
     auth: str | None,
     cert: Path | None,
     key: Path | None,
@@ -89,6 +94,11 @@ def serve(
         raise click.UsageError("TLS needs both --tls-cert and --tls-key")
     if auth == "token" and not (cert or address.is_loopback):
         log.warning("without TLS, here or in a proxy, tokens cross the network in clear text")
+    http_is_open = bool(http_address and not http_address.is_loopback)
+    bypasses_grpc = bool(client_ca) or (http_is_open and address.is_loopback and auth != "token")
+    shown = _pages(pages, auth, bypasses_grpc)
+    if auth == "token" and http_is_open and shown is not Pages.OFF:
+        log.warning("the pages have no TLS; behind no proxy, their tokens travel in clear text")
 
     # Both signals now raise KeyboardInterrupt, also in a background job, which ignores SIGINT.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -100,7 +110,7 @@ def serve(
         revision = migrate(database)
         with serving(database, settings) as running, suppress(KeyboardInterrupt):
             if http != "off":
-                _serve_http(http_address, running.readiness)
+                _serve_http(http_address, running, shown)
             _tune_python()
             log.info("using %s, schema %s", database, revision)
             click.echo(f"listening on {running.address}")
@@ -121,9 +131,17 @@ def _address(option: str, text: str, auth: str | None) -> Address:
     return address
 
 
-def _serve_http(address: Address | None, readiness: Readiness) -> None:
+def _pages(choice: str | None, auth: str | None, bypasses_grpc: bool) -> Pages:
+    if choice:
+        return Pages[choice.upper()]
+    if bypasses_grpc:
+        return Pages.OFF
+    return Pages.ON if auth else Pages.LOCAL
+
+
+def _serve_http(address: Address | None, running: Running, pages: Pages) -> None:
     try:
-        log.info("HTTP on %s", start_http(address or _DEFAULT_HTTP, readiness))
+        log.info("HTTP on %s", start_http(address or _DEFAULT_HTTP, running, pages))
     except StartupError as error:
         if address:
             raise

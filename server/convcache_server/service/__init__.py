@@ -1,11 +1,26 @@
-"""What each call means. Messages go in and out; there is no gRPC and no SQL here."""
+"""What each call means. Messages go in and out; there is no gRPC, HTTP or SQL here."""
 
+from convcache_server.service.browsing import Browsing
 from convcache_server.service.catalog import Catalog
+from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
 from convcache_server.service.deletions import Deletions
 from convcache_server.service.lookups import Lookups
 from convcache_server.service.suggestions import Suggestions
 from convcache_server.service.tuning import Tuning
 from convcache_server.service.writes import Writes
+from convcache_server.store import LeaseTerms, Store
+from convcache_server.usage import UsageCounter
 
-__all__ = ["Catalog", "Controls", "Deletions", "Lookups", "Suggestions", "Tuning", "Writes"]
+
+class Services:
+    def __init__(self, store: Store, usage: UsageCounter, terms: LeaseTerms) -> None:
+        self.lookups = Lookups(store, usage)
+        self.suggestions = Suggestions(store)
+        self.writes = Writes(store)
+        self.tuning = Tuning(store, self.lookups, usage, terms)
+        self.controls = Controls(store)
+        self.deletions = Deletions(store, usage)
+        self.catalog = Catalog(store, usage)
+        self.comparisons = Comparisons(store)
+        self.browsing = Browsing(store)

@@ -7,11 +7,9 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service.requests import namespace_of, scope_of
+from convcache_server.service.requests import namespace_of, page_size_of, scope_of
 from convcache_server.store import Store
 from convcache_server.usage import UsageCounter
-
-_DEFAULT_PAGE = 100
 
 
 class Catalog:
@@ -25,12 +23,11 @@ class Catalog:
         if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
             raise InvalidInputError("page_token did not come from a previous page")
         after = bytes.fromhex(request.page_token)
-        size = min(request.page_size or _DEFAULT_PAGE, limits.PAGE_ITEMS)
 
         with self._store.reading(scope_of(request)) as contents:
             if contents is None:
                 return rpc.ListEntriesResponse()
-            page = contents.entries.page(request.filter, after, size)
+            page = contents.entries.page(request.filter, after, page_size_of(request))
         token = page.continues_after.hex() if page.continues_after else ""
         return rpc.ListEntriesResponse(entries=page.entries.values(), next_page_token=token)
 
@@ -42,7 +39,11 @@ class Catalog:
 
     def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
         self._usage.save()
-        return self._store.stats(namespace_of(request))
+        return self.saved_stats(namespace_of(request))
+
+    def saved_stats(self, namespace: str) -> rpc.GetStatsResponse:
+        """Without the last few seconds' look-ups, and so without a wait for any writer."""
+        return self._store.stats(namespace)
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
         with self._store.reading(scope_of(request)) as contents:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from convcache._core import checks
+from convcache._core import checks, limits
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment, environment_from_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.normal_form import normalize_problem
@@ -16,6 +16,8 @@ from convcache_server.store import Scope
 # gRPC's status codes.
 INVALID_ARGUMENT = 3
 OUT_OF_RANGE = 11
+
+_DEFAULT_PAGE = 100
 
 
 class _InNamespace(Protocol):
@@ -47,6 +49,10 @@ def limit_of(
     if not request.HasField("max_workspace"):
         return None
     return checks.integer("max_workspace", request.max_workspace)
+
+
+def page_size_of(request: rpc.ListEntriesRequest | rpc.DiffRequest) -> int:
+    return min(request.page_size or _DEFAULT_PAGE, limits.PAGE_ITEMS)
 
 
 def key_of(problem: pb.Problem) -> bytes:

@@ -8,6 +8,7 @@ from convcache_server.store.entries import Entries
 from convcache_server.store.environments import Found
 from convcache_server.store.leases import Leases
 from convcache_server.store.schema import entries, environments
+from convcache_server.store.surveys import Surveys
 
 
 class Contents:
@@ -18,6 +19,7 @@ class Contents:
         """As it was found. While it stays the same, so do the entries."""
         self.frozen = found.frozen
         self.entries = Entries(database, connection, found.id)
+        self.surveys = Surveys(database, connection, found.id)
         self.leases = Leases(database, connection, found.id)
         self.blocks = list(pb.Blocks.FromString(found.blocks).selectors) if found.blocks else []
 

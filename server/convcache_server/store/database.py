@@ -17,7 +17,7 @@ from convcache_server.errors import DatabaseUnavailableError, StartupError
 _WAIT_SECONDS = 30
 _LOCK_SECONDS = 10
 _STALL_SECONDS = 30
-_READERS = 8
+_READERS = 12
 _DISK_FULL, _READ_ONLY = "53100", "25006"  # SQLSTATEs.
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
@@ -124,6 +124,11 @@ class Database(ABC):
     def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         """Matches the list in the parameter `among`, of at most `MOST_AMONG` values."""
 
+    @staticmethod
+    @abstractmethod
+    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+        """For a condition that an index answers with many rows: reads them as they lie on disk."""
+
     @abstractmethod
     def lock_schema(self, connection: sa.Connection) -> None:
         """Keeps other servers from migrating until this write ends."""
@@ -165,6 +170,11 @@ class SQLite(Database):
     @staticmethod
     def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         return column.in_(sa.bindparam("among", expanding=True, type_=_AsIs()))
+
+    @staticmethod
+    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+        rowid = sa.literal_column("rowid", sa.Integer)
+        return rowid.in_(sa.select(rowid).select_from(table).where(where).correlate(None))
 
     def lock_schema(self, connection: sa.Connection) -> None:
         """BEGIN IMMEDIATE has locked the whole file."""
@@ -235,6 +245,10 @@ class PostgreSQL(Database):
     @staticmethod
     def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         return column == sa.any_(sa.bindparam("among", type_=_AsIs()))
+
+    @staticmethod
+    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
+        return where  # Its planner sees to that.
 
     def lock_schema(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # A migration may take long.

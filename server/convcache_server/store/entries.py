@@ -10,12 +10,12 @@ import sqlalchemy as sa
 
 from convcache._core import limits
 from convcache._core.answer import look_up, scratch_size_of
-from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
+from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION, short_hash
 from convcache._core.guessing import Near
 from convcache._core.pins import is_pinned
 from convcache._core.position import Position, position
 from convcache._core.reply import as_reply
-from convcache._core.summary import describe_answer, summarize
+from convcache._core.summary import NO_ALGO_ID, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.store import nearby
@@ -139,12 +139,20 @@ class Entries(EnvironmentRows):
             "lookup_reply": as_reply(result),
             **summarize(entry.problem)._asdict(),
             "algorithm": describe_answer(answer) if served else None,
+            "winner": _winner(answer) if served else None,
             "algo_id": answer.config.algorithm.algo_id if served else None,
             "seconds": answer.seconds or None,
             "workspace": scratch_size_of(answer),
             **dict(zip_longest(POSITION_COLUMNS.values(), where or ())),
             "entry": entry.SerializeToString(),
         }
+
+
+def _winner(answer: pb.Answer) -> int:
+    """Of one that has neither name nor algorithm, only the native bytes say which it is."""
+    if answer.name or answer.config.algorithm.algo_id != NO_ALGO_ID:
+        return short_hash(describe_answer(answer).encode())
+    return short_hash(answer.native)
 
 
 @functools.cache

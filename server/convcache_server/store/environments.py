@@ -20,6 +20,13 @@ class Scope(NamedTuple):
     environment: Environment
 
 
+class Place(NamedTuple):
+    id: int
+    """Never used again, even once the environment is gone."""
+    scope: Scope
+    frozen: bool
+
+
 class Found(NamedTuple):
     id: int
     revision: int
@@ -84,6 +91,14 @@ def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
     return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_parts)
 
 
+def places(connection: sa.Connection) -> list[Place]:
+    """Those of every namespace."""
+    columns = environments.c["id", "device", "library", "version", "tags"]
+    rows = connection.execute(sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces))
+    found = (Place(row.id, Scope(row.name, _environment(row)), row[-1]) for row in rows)
+    return sorted(found, key=lambda place: (place.scope.namespace, _parts(place.scope.environment)))
+
+
 def versions(connection: sa.Connection, scope: Scope) -> list[Environment]:
     """Those of its namespace, device and library."""
     device, library = scope.environment.device, scope.environment.library
@@ -125,5 +140,5 @@ def _parts(environment: Environment) -> tuple[str, ...]:
     return (environment.device, environment.library, environment.version, *tags)
 
 
-def _environment(row: sa.Row[Any]) -> Environment:
+def _environment(row: Any) -> Environment:
     return Environment(row.device, row.library, row.version, json.loads(row.tags))

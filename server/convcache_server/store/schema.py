@@ -67,6 +67,7 @@ entries = sa.Table(
     sa.Column("group_count", sa.Integer),
     # What is served under no limit.
     sa.Column("algorithm", sa.Text),
+    sa.Column("winner", sa.BigInteger),  # A hash of its identity.
     sa.Column("algo_id", sa.BigInteger),
     sa.Column("seconds", sa.Double),
     sa.Column("workspace", sa.BigInteger),

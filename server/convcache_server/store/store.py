@@ -9,7 +9,7 @@ from convcache_server.errors import FrozenError
 from convcache_server.store import environments, namespaces, usage
 from convcache_server.store.contents import Contents
 from convcache_server.store.database import Database
-from convcache_server.store.environments import Found, Scope
+from convcache_server.store.environments import Found, Place, Scope
 
 
 class Store:
@@ -53,6 +53,10 @@ class Store:
         with self._database.read() as connection:
             return environments.list_all(connection, namespace)
 
+    def places(self) -> list[Place]:
+        with self._database.read() as connection:
+            return environments.places(connection)
+
     def versions(self, scope: Scope) -> list[Environment]:
         with self._database.read() as connection:
             return environments.versions(connection, scope)
@@ -65,8 +69,15 @@ class Store:
             )
 
     def add_usage(self, scope: Scope, counted: usage.Usage) -> None:
+        """Its counts. `mark_used` takes the rest."""
         with self._database.write() as connection:
             usage.add(self._database, connection, scope, counted)
+
+    def mark_used(self, scope: Scope, fingerprints: list[bytes]) -> None:
+        """In a frozen namespace too."""
+        with self._database.write() as connection:
+            if found := environments.lock(connection, scope):
+                Contents(self._database, connection, found).entries.mark_used(fingerprints)
 
     def namespaces(self) -> list[rpc.NamespaceInfo]:
         with self._database.read() as connection:

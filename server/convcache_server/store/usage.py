@@ -7,7 +7,6 @@ import sqlalchemy as sa
 from convcache_server.store import environments as environment_rows
 from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
-from convcache_server.store.entries import Entries
 from convcache_server.store.environments import Scope
 from convcache_server.store.schema import environments, namespaces
 
@@ -50,7 +49,6 @@ def add(database: Database, connection: sa.Connection, scope: Scope, usage: Usag
                 seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
             )
         )
-        Entries(database, connection, found.id).mark_used(usage.used)
 
 
 def unknown_environment_misses(connection: sa.Connection, namespace: str) -> int:

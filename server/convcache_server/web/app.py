@@ -1,4 +1,4 @@
-"""The HTTP port: metrics and health checks."""
+"""The web server, and the routes that need no token."""
 
 import socket
 import threading
@@ -8,10 +8,14 @@ import prometheus_client
 from waitress.server import create_server
 
 from convcache_server.addresses import Address
-from convcache_server.readiness import Readiness
+from convcache_server.server import Running
+from convcache_server.web import guard, views, words
+
+# More than the pages may take, so that a health check never waits for one.
+_THREADS = guard.MOST_ADMITTED + 4
 
 
-def start_http(address: Address, readiness: Readiness) -> Address:
+def start_http(address: Address, running: Running, pages: guard.Pages) -> Address:
     """Serves until the process ends, so that it can say "stopping". Gives the address it took."""
     host = address.host.strip("[]")
     try:
@@ -19,13 +23,21 @@ def start_http(address: Address, readiness: Readiness) -> Address:
         listener = socket.create_server((host, address.port), family=family)
     except OSError:
         raise address.cannot_listen() from None
-    server = create_server(_application(readiness), sockets=[listener], max_request_body_size=1024)
+    application = _application(running, pages)
+    server = create_server(
+        application, sockets=[listener], threads=_THREADS, max_request_body_size=1024
+    )
     threading.Thread(target=server.run, name="http", daemon=True).start()
     return address._replace(port=listener.getsockname()[1])
 
 
-def _application(readiness: Readiness) -> flask.Flask:
-    app = flask.Flask(__name__, static_folder=None)
+def _application(running: Running, pages: guard.Pages) -> flask.Flask:
+    app = flask.Flask(__name__)
+    app.jinja_options = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
+    app.jinja_env.filters |= words.FILTERS
+    blueprint = views.blueprint(running)
+    guard.protect(app, blueprint, running.gate, pages)
+    app.register_blueprint(blueprint)
 
     @app.get("/healthz")
     def healthz() -> flask.Response:
@@ -33,7 +45,7 @@ def _application(readiness: Readiness) -> flask.Flask:
 
     @app.get("/readyz")
     def readyz() -> flask.Response:
-        obstacle = readiness.obstacle
+        obstacle = running.readiness.obstacle
         return flask.Response(
             f"{obstacle or 'ok'}\n", 503 if obstacle else 200, mimetype="text/plain"
         )

@@ -1,0 +1,38 @@
+"""Why an entry serves what it does, in a few words."""
+
+from convcache._core.answer import fits
+from convcache._core.tuning_limits import tuned_under
+from convcache._core.units import format_seconds, format_size
+from convcache._core.withholding import failures
+from convcache.v1 import cache_pb2 as pb
+
+
+def status_of(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
+    if candidate == served:
+        return "served: pinned" if candidate.pinned else "served"
+    return ("pinned, but " if candidate.pinned else "") + _why_not(candidate, served, limit)
+
+
+def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
+    if candidate.withheld == pb.WITHHELD_BLOCKED:
+        return "withheld: blocked"
+    if candidate.withheld:
+        sources = f"{len(candidate.samples)} source" + "s" * (len(candidate.samples) > 1)
+        return f"withheld: failed for {failures(candidate)} of {sources}"
+    if served is None or not fits(candidate, limit):
+        return "over the limit" if candidate.HasField("workspace") else "may not fit the limit"
+    if served.pinned:
+        return "behind the pin"
+    if not candidate.seconds:
+        return "untimed" if served.seconds else "recorded later"
+    if candidate.seconds <= served.seconds:
+        return "within 3%, and came later"
+    return f"{candidate.seconds / served.seconds:,.2f}x the time"
+
+
+def describe_tuning(entry: pb.Entry) -> str:
+    if not entry.HasField("tuned_under"):
+        return "never tuned"
+    limits = ["no limit" if x is None else format_size(x) for x in tuned_under(entry)]
+    took = f", in {format_seconds(entry.tuning_seconds)}" if entry.tuning_seconds else ""
+    return f"tuned under {' and '.join(dict.fromkeys(limits))}{took}"

@@ -1,0 +1,46 @@
+"""What the web pages ask that no RPC does."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from convcache._core import checks, limits
+from convcache.v1 import cache_pb2 as pb
+from convcache_server.store import Place, Scope, Search, Store
+
+
+class Listing(NamedTuple):
+    entries: dict[bytes, pb.Entry]
+    """One page of those that match."""
+    wins: Counter[str | None]
+    """Of all that match, how many each algorithm serves. None stands for nothing served."""
+    choices: dict[str, list[str]]
+    """The kinds, types and algorithms that there are to search for."""
+
+
+class Browsing:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def places(self) -> list[Place]:
+        return self._store.places()
+
+    def search(self, scope: Scope, search: Search, offset: int, count: int) -> Listing:
+        wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
+        for field, text in wanted.items():
+            checks.text(field, text, limits.VARIANT_BYTES)
+        with self._store.reading(scope) as contents:
+            groups = contents.surveys.groups(search) if contents else []
+            wins: Counter[str | None] = Counter()
+            for group in groups:
+                if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
+                    wins[group.algorithm] += group.entries
+            page = {}
+            if contents and offset < wins.total():
+                keys = contents.surveys.slowest(search, offset, count)
+                found = contents.entries.load(keys)
+                page = {key: found[key] for key in keys if key in found}
+        choices = {
+            field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
+            for field, text in wanted.items()
+        }
+        return Listing(page, wins, choices)

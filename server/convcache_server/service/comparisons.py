@@ -1,0 +1,98 @@
+"""What differs between two environments, or two namespaces."""
+
+import heapq
+import sys
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from convcache._core import checks, limits
+from convcache._core.answer import look_up
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import environment_to_proto
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service.requests import namespace_of, page_size_of, scope_of
+from convcache_server.store import Change, Scope, Store, Tally
+
+
+class _Pair(NamedTuple):
+    before: Scope
+    after: Scope
+
+
+class Comparisons:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def diff(self, request: rpc.DiffRequest) -> rpc.DiffResponse:
+        response, end = rpc.DiffResponse(), request.offset + page_size_of(request)
+        worst: list[tuple[Change, _Pair]] = []
+        for pair in self._pairs(request):
+            changes = self._compare(pair, request.only_changed_winners, end, response)
+            merged = heapq.merge(worst, ((c, pair) for c in changes), key=lambda each: each[0])
+            worst = list(islice(merged, end))
+        differences = filter(None, (self._describe(*each) for each in worst[request.offset :]))
+        response.differences.extend(next(limits.batches(differences, rpc.Difference.ByteSize), ()))
+        return response
+
+    def _pairs(self, request: rpc.DiffRequest) -> Iterator[_Pair]:
+        sides = {"before": request.before, "after": request.after}
+        if request.before.HasField("environment") != request.after.HasField("environment"):
+            raise InvalidInputError("environment must be given on both sides, or on neither")
+        names, scopes = [], []
+        for field, side in sides.items():
+            with checks.within(field):
+                names.append(namespace_of(side))
+                scopes += [scope_of(side)] if side.HasField("environment") else []
+        if scopes:
+            yield _Pair(*scopes)
+            return
+        for environment in dict.fromkeys(e for n in names for e in self._store.environments(n)):
+            yield _Pair(*(Scope(name, environment) for name in names))
+
+    def _compare(
+        self, pair: _Pair, only_winners: bool, most: int, counts: rpc.DiffResponse
+    ) -> list[Change]:
+        """Adds to the counts, and gives the worst changes."""
+        with self._store.reading(pair.after) as after:
+            after_count = after.surveys.count() if after else 0
+        with self._store.reading(pair.before) as before:
+            before_count = before.surveys.count() if before else 0
+            tally = before.surveys.tally(after.id) if before and after else Tally()
+            listed = tally.changed_winners if only_winners else tally.different
+            changes = []
+            if before and after and listed:
+                changes = before.surveys.changes(after.id, most, only_winners=only_winners)
+
+        counts.in_both += tally.in_both
+        counts.changed_winners += tally.changed_winners
+        counts.slower += tally.slower
+        counts.faster += tally.faster
+        counts.total += listed
+        # Writers go on meanwhile, so a count may be older than the tally.
+        counts.only_before += max(before_count - tally.in_both, 0)
+        counts.only_after += max(after_count - tally.in_both, 0)
+        return changes
+
+    def _describe(self, change: Change, pair: _Pair) -> rpc.Difference | None:
+        before, after = (self._load(scope, change.fingerprint) for scope in pair)
+        if before is None or after is None:
+            return None
+        difference = rpc.Difference(
+            environment=environment_to_proto(pair.after.environment),
+            problem=after.problem,
+            changed_winner=bool(change.changed_winner),
+        )
+        for entry, answer in ((before, difference.before), (after, difference.after)):
+            if (result := look_up(entry)).HasField("answer"):
+                answer.CopyFrom(result.answer)
+                answer.ClearField("native")
+        if difference.before.seconds:
+            slowdown = difference.after.seconds / difference.before.seconds
+            difference.slowdown = min(slowdown, sys.float_info.max)
+        return difference
+
+    def _load(self, scope: Scope, key: bytes) -> pb.Entry | None:
+        with self._store.reading(scope) as contents:
+            return contents.entries.load([key]).get(key) if contents else None

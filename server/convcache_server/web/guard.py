@@ -1,0 +1,108 @@
+"""Who may see the pages, how many at once, and what they are told when something is wrong."""
+
+import enum
+import logging
+import threading
+from contextlib import ExitStack
+from http import HTTPStatus
+from urllib.parse import urlsplit
+
+import flask
+from werkzeug.exceptions import HTTPException
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.hosts import is_loopback
+from convcache_server.access import Gate
+from convcache_server.errors import DatabaseUnavailableError, UnauthenticatedError
+
+log = logging.getLogger(__name__)
+
+# A page can read a whole environment, and must leave look-ups their connections and cores.
+MOST_ADMITTED, _MOST_WORKING = 12, 2
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self';"
+        " base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+_SIGN_IN = (
+    "These pages need a valid token. Reload, leave the user name empty, and give the token as the"
+    " password. `convcache-server token create NAME --role read` makes one."
+)
+
+
+class Pages(enum.Enum):
+    OFF = enum.auto()
+    LOCAL = enum.auto()
+    """Only under a loopback name. Any web site can point a name of its own at this machine."""
+    ON = enum.auto()
+
+
+def protect(app: flask.Flask, views: flask.Blueprint, gate: Gate, pages: Pages) -> None:
+    """Each view then finds the caller's `Grant` in `flask.g.grant`."""
+    admitted, working = threading.Semaphore(MOST_ADMITTED), threading.Semaphore(_MOST_WORKING)
+
+    @views.before_request
+    def admit() -> None:
+        if pages is Pages.OFF:
+            flask.abort(403, "This server shows no pages. `--pages on` turns them on.")
+        if pages is Pages.LOCAL and not _is_local(flask.request.host):
+            flask.abort(403, "Open this as localhost, or start the server with `--pages on`.")
+        if not admitted.acquire(blocking=False):
+            flask.abort(503, "Too many pages are being made. Try again in a moment.")
+        flask.g.held = held = ExitStack()
+        held.callback(admitted.release)
+        flask.g.grant = gate.identify(_authorization())
+        held.enter_context(working)
+
+    @views.teardown_request
+    def leave(_error: BaseException | None) -> None:
+        flask.g.pop("held", ExitStack()).close()
+
+    @app.after_request
+    def add_headers(response: flask.Response) -> flask.Response:
+        response.headers.update(_HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    app.register_error_handler(Exception, _error_page)
+
+
+def _is_local(host: str) -> bool:
+    try:
+        return is_loopback(urlsplit(f"//{host}").hostname or "")
+    except ValueError:
+        return False
+
+
+def _authorization() -> str:
+    """A browser sends a password only to the port that asked. A cookie would go to them all."""
+    given = flask.request.authorization
+    token = given and (given.token or given.password or given.username)
+    return f"Bearer {token.strip()}" if token else ""
+
+
+def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
+    headers = []
+    match error:
+        case HTTPException(code=404):
+            status, message = 404, "There is nothing at this address."
+        case HTTPException():
+            status, message = error.code or 500, error.description or ""
+            headers = error.get_headers()
+        case UnauthenticatedError():
+            status, message = 401, _SIGN_IN
+            headers = [("WWW-Authenticate", 'Basic realm="convcache: a token is the password"')]
+        case InvalidInputError():
+            status, message = 400, str(error)
+        case DatabaseUnavailableError():
+            log.error("a page failed: %s", error.__cause__)
+            status, message = 503, str(error)
+        case _:
+            log.error("a page failed", exc_info=error)
+            status, message = 500, "The server's log has the details."
+    title = HTTPStatus(status).phrase
+    return flask.render_template("error.html", title=title, message=message), status, headers

@@ -1,0 +1,91 @@
+"""Lays out an entry's plot. Places are percentages, so that it fits any width with no script."""
+
+import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from convcache._core import units
+from convcache._core.answer import workspace_of
+from convcache.v1 import cache_pb2 as pb
+
+_MOST_TICKS = 4
+# No logarithm places a workspace of 0, or an unknown one, so each has a column of its own.
+_ZERO_AT, _UNKNOWN_AT = 4.0, 96.0
+# Marks that are closer than this, across and down, would hide each other's labels.
+_CROWDED = 7.0, 6.0
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Mark(NamedTuple):
+    rank: int
+    candidate: pb.Candidate
+    state: str
+    x: float
+    y: float
+    samples: list[float]
+    """Down the plot, each source's time."""
+    crowd: int
+    """How many earlier marks stand in its place."""
+
+
+class Plot(NamedTuple):
+    across: list[Tick]
+    down: list[Tick]
+    marks: list[Mark]
+
+
+class _Scale:
+    """Logarithmic, from one round value to another."""
+
+    def __init__(self, values: Iterable[float], base: int, start: float, end: float) -> None:
+        exponents = [math.log(value, base) for value in values]
+        self._base, self._start, self._end = base, start, end
+        self._low = math.floor(min(exponents) + 1e-9)
+        span = max(math.ceil(max(exponents) - 1e-9) - self._low, 1)
+        self._step = math.ceil(span / (_MOST_TICKS - 1))
+        self._span = math.ceil(span / self._step) * self._step
+
+    def place(self, value: float) -> float:
+        return self._at(math.log(value, self._base))
+
+    def ticks(self, spell: Callable[[float], str]) -> list[Tick]:
+        exponents = range(self._low, self._low + self._span + 1, self._step)
+        return [Tick(self._at(e), spell(float(self._base) ** e)) for e in exponents if abs(e) < 99]
+
+    def _at(self, exponent: float) -> float:
+        share = (exponent - self._low) / self._span
+        return round(self._start + share * (self._end - self._start), 2)
+
+
+def time_against_workspace(entry: pb.Entry, served: pb.Candidate | None) -> Plot | None:
+    """None if no candidate was timed."""
+    timed = {rank: c for rank, c in enumerate(entry.candidates, 1) if c.seconds}
+    if not timed:
+        return None
+    down = _Scale((time for c in timed.values() for time in _times(c)), 10, 96, 4)
+    sizes = set(map(workspace_of, timed.values()))
+    columns = {0: Tick(_ZERO_AT, "none"), None: Tick(_UNKNOWN_AT, "unknown")}
+    across = [tick for size, tick in columns.items() if size in sizes]
+    places = {size: tick.at for size, tick in columns.items()}
+    if positive := [size for size in sizes if size]:
+        scale = _Scale(positive, 4, 24 if 0 in sizes else 8, 74 if None in sizes else 92)
+        across += scale.ticks(lambda size: units.format_size(int(size)))
+        places |= {size: scale.place(size) for size in positive}
+
+    marks: list[Mark] = []
+    for rank, candidate in timed.items():
+        x, y = places[workspace_of(candidate)], down.place(candidate.seconds)
+        state = "served" if candidate == served else "withheld" if candidate.withheld else "other"
+        crowd = sum(abs(m.x - x) < _CROWDED[0] and abs(m.y - y) < _CROWDED[1] for m in marks)
+        marks.append(
+            Mark(rank, candidate, state, x, y, [*map(down.place, _times(candidate))], crowd)
+        )
+    return Plot(across, down.ticks(units.format_seconds), marks)
+
+
+def _times(candidate: pb.Candidate) -> list[float]:
+    return [s.seconds for s in candidate.samples if s.seconds and s.outcome == pb.OUTCOME_OK]

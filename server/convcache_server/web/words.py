@@ -1,0 +1,121 @@
+"""How the pages say things."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import urlencode
+
+import flask
+
+from convcache._core import summary, units
+from convcache._core.answer import workspace_of
+from convcache._core.normal_form import conv_scale
+from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1.service_pb2 import EnvironmentStats
+
+_PASSES = {
+    dnn.FORWARD: "The forward pass",
+    dnn.BACKWARD_DATA: "The gradient for the input",
+    dnn.BACKWARD_FILTER: "The gradient for the filter",
+    dnn.FORWARD_BIAS_ACTIVATION: "The forward pass, fused with bias and activation,",
+    dnn.FORWARD_GRAPH: "The forward pass, fused with other operations,",
+}
+_LAYOUTS = {"NCHW": "channels first", "NHWC": "channels last"}
+
+
+def total(rows: Sequence[EnvironmentStats], more_misses: int = 0) -> EnvironmentStats:
+    return EnvironmentStats(
+        entries=sum(row.entries for row in rows),
+        hits=sum(row.hits for row in rows),
+        misses=sum(row.misses for row in rows) + more_misses,
+        seconds_saved=sum(row.seconds_saved for row in rows),
+    )
+
+
+def hit_rate(stats: EnvironmentStats) -> str:
+    lookups = stats.hits + stats.misses
+    return f"{stats.hits / lookups:.1%}" if lookups else "\N{EN DASH}"
+
+
+def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
+    """Headings, and what stands under each."""
+    if problem.kind == dnn.INVALID:
+        yield "What", "Not described as a convolution: it is known only by its framework's key"
+        yield "Key", problem.variant
+        return
+    conv, (filters, channels, *window) = problem.conv, problem.filter.dimensions
+    sort = "" if conv.group_count == 1 else "depthwise " if channels == 1 else "grouped "
+    what = _PASSES.get(problem.kind) or f"The kind {KINDS.name(problem.kind)}"
+    yield "What", f"{what} of a {sort}{len(window)}-D convolution"
+    yield "Input", _data(problem.input)
+    each = f"of {_by(window)}, each over {_count(channels, 'channel')}"
+    yield "Filter", f"{_count(filters, 'filter')} {each}; {_storage(problem.filter)}"
+    yield "Output", _data(problem.output)
+    padding = f"padding {_by(conv.paddings)} on each side"
+    yield "Window", f"Stride {_by(conv.strides)}, {padding}, dilation {_by(conv.dilations)}"
+    for heading, text, is_unusual in (
+        ("Groups", f"{conv.group_count:,}", conv.group_count > 1),
+        ("Accumulates in", DTYPES.name(conv.compute_mode), conv.compute_mode),
+        ("Mode", "The filter is flipped, as in a true convolution", conv.convolution_mode),
+        ("Activation", ACTIVATIONS.name(problem.activation), problem.activation),
+        ("Slope below zero", f"{problem.leakyrelu_alpha:g}", problem.leakyrelu_alpha),
+        ("Scale", f"{conv_scale(problem):g}", conv_scale(problem) != 1),
+        ("Side input's scale", f"{problem.side_input_scale:g}", problem.side_input_scale),
+        ("Variant", problem.variant, problem.variant),
+    ):
+        if is_unusual:
+            yield heading, text
+
+
+def this_page(changes: dict[str, object]) -> str:
+    """A link to the page at hand, with other parameters."""
+    given = {**flask.request.args, "page": "", **changes}
+    return "?" + urlencode({name: value for name, value in given.items() if value})
+
+
+def slowdown_bar(slowdown: float) -> float:
+    """A share of the longest bar, which stands for 4 times as slow, or as fast."""
+    return min(abs(math.log2(slowdown)) / 2, 1)
+
+
+def _data(tensor: dnn.TensorDescriptorProto) -> str:
+    batch, channels, *extent = tensor.dimensions
+    sizes = f"{_count(channels, 'channel')} of {_by(extent)}"
+    return f"A batch of {batch:,}, with {sizes}; {_storage(tensor)}"
+
+
+def _storage(tensor: dnn.TensorDescriptorProto) -> str:
+    layout = summary.layout_of(tensor) or "no stated layout"
+    gloss = f" ({_LAYOUTS[layout]})" if layout in _LAYOUTS else ""
+    return f"{DTYPES.name(tensor.data_type)}, {layout}{gloss}"
+
+
+def _by(sizes: Sequence[int]) -> str:
+    return "\N{MULTIPLICATION SIGN}".join(map(str, sizes))
+
+
+def _count(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
+FILTERS: dict[str, Callable[..., Any]] = {
+    "age": units.format_age,
+    "algorithm": summary.describe_algorithm,
+    "answer": summary.describe_answer,
+    "candidate": summary.describe_candidate,
+    "counted": _count,
+    "hit_rate": hit_rate,
+    "in_plain_words": in_plain_words,
+    "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
+    "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
+    "number": "{:,}".format,
+    "problem": summary.describe_problem,
+    "selector": summary.describe_selector,
+    "size": units.format_size,
+    "slowdown_bar": slowdown_bar,
+    "this_page": this_page,
+    "time": units.format_seconds,
+    "workspace": lambda owner: units.format_size(workspace_of(owner)),
+}

@@ -1,0 +1,210 @@
+"""What the pages say, and to whom, on both databases."""
+
+import base64
+import re
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from urllib.parse import urlencode
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from convcache import Measurement, Problem
+from convcache_server.store import open_database
+from convcache_server.web.guard import MOST_ADMITTED
+from convcache_server.web.plot import time_against_workspace
+from support.entries import entry_of
+from support.processes import Server, administer, new_token
+from support.samples import ENV, conv, eventually, timed
+
+ENTRY = f"/entries/{conv(dtype='f16').fingerprint.hex()}"
+
+
+@pytest.fixture
+def old(site):
+    return site.environments()[2]
+
+
+def numbers(*paths):
+    return [path.rpartition("/")[2] for path in paths]
+
+
+def test_the_overview_counts(site):
+    text = site.text("/")
+    assert text.startswith("Overview Entries 248 Look-ups 6 Hit rate 50.0%")
+    assert f"Namespace {site.hostile} frozen" in text
+    assert f"{site.old} 62 5 60.0%" in text
+
+
+@pytest.mark.parametrize(
+    ("search", "found"),
+    [
+        ({}, "62 entries"),
+        ({"kind": "opaque"}, "1 entry"),
+        ({"dtype": "f32", "algorithm": "2"}, "20 entries"),
+        ({"input": "32x64"}, "2 entries"),
+        ({"input": " (2, 64) "}, "1 entry"),
+        ({"input": "56\N{MULTIPLICATION SIGN}56", "filter": "3x3", "dtype": "f16"}, "1 entry"),
+        ({"filter": "6"}, "No entry matches"),
+        ({"algorithm": "%"}, "No entry matches"),
+        ({"input": "56 by 56"}, "'56 by 56' is not whole numbers"),
+    ],
+)
+def test_a_search(site, old, search, found):
+    assert f" {found}" in site.text(f"{old}?{urlencode(search)}")
+
+
+def test_pages_hold_each_entry_once_slowest_first(site, old):
+    pages = [site.get(f"{old}?kind=forward&page={n}") for n in (1, 2)]
+    problems = [conv(dtype="f16"), *map(conv, range(60, 0, -1))]
+    assert re.findall(r"/entries/(\w+)", "".join(pages)) == [p.fingerprint.hex() for p in problems]
+    assert 'href="?kind=forward&amp;page=2"' in pages[0]
+
+
+def test_the_chart_follows_the_search(site, old):
+    assert "win 0 20 33.3% 1 20 33.3% 2 20 33.3% 60 entries" in site.text(f"{old}?dtype=f32")
+
+
+def test_an_entry_says_what_it_serves_and_why(site, old):
+    text = site.text(old + ENTRY)
+    for expected in (
+        "With no limit on the workspace, it serves gemm : 1 ms, workspace 1 MiB.",
+        "The forward pass of a 2-D convolution",
+        "A batch of 32, with 64 channels of 56\N{MULTIPLICATION SIGN}56; f16, NCHW",
+        f"1. crashes 100 us 64 B withheld: failed for 1 of 2 sources {site.hostile} failed",
+        f"3. {site.hostile} 2 ms 0 B 2.00x the time host-a 2 ms",
+    ):
+        assert expected in text
+    limited = site.text(f"{old}{ENTRY[:21]}?max_workspace=1KiB")
+    assert f"Under a limit of 1 KiB, it serves {site.hostile}" in limited
+    assert "gemm 1 ms 1 MiB over the limit" in limited
+
+
+def test_a_comparison(site):
+    frozen, _, old, new = numbers(*site.environments())
+    text = site.text(f"/diff?before={old}&after={new}")
+    assert "Problems in both 62 Changed winner 1 Over 3% slower 1 Over 3% faster 0" in text
+    assert f"1 ms gemm 2 ms {site.hostile} 2.00" in text
+    assert "No winner changed" in site.text(f"/diff?before={old}&after={frozen}")
+    whole = urlencode({"before_namespace": site.hostile, "after_namespace": "vision"})
+    assert "Problems in both 124 Changed winner 0" in site.text(f"/diff?{whole}")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/nowhere",
+        "/environments/999",
+        "/environments/" + "9" * 30,
+        "{old}?page=3",
+        "{old}?page=-1",
+        "{old}/entries/ffffffff",
+        "{old}/entries/not-hex",
+        "/diff?before=1&after=999",
+        "/diff?before_namespace=vision&after_namespace=%00",
+        "/static/../app.py",
+    ],
+)
+def test_an_unknown_address_is_a_plain_404(site, old, path):
+    assert site.text(path.format(old=old), 404) == "Not Found There is nothing at this address."
+
+
+def test_bad_input_and_writes_are_refused(site, old):
+    assert "kind holds a NUL" in site.text(f"{old}?kind=%00", 400)
+    assert site.server.get(old, "POST", Authorization=f"Bearer {site.reader}")[0] == 405
+
+
+def test_every_page_needs_a_token_and_health_does_not(site, old):
+    basic = "Basic " + base64.b64encode(f":{site.reader}".encode()).decode()
+    for path in ("/", old, old + ENTRY, "/diff", "/environments/999"):
+        for headers in ({}, {"Authorization": basic[:-8]}, {"Authorization": "Bearer cct_x"}):
+            status, page = site.server.get(path, **headers)
+            assert (status, "vision" in page) == (401, False)
+    assert site.server.get("/", Authorization=basic)[0] == site.server.get("/readyz")[0] == 200
+
+
+def test_a_token_sees_only_its_namespaces_until_it_is_revoked(site):
+    token = new_token(site.url, "read", "vis*", name="limited")
+    hidden, _, old, _ = site.environments()
+    for path in ("/", "/diff"):
+        assert "frozen" not in site.text(path, token=token)
+        assert f"{site.hostile}:" not in site.text(path, token=token)
+    site.get(old + ENTRY, token=token)
+    for path in (
+        hidden,
+        hidden + ENTRY,
+        "/diff?before={}&after={}".format(*numbers(old, hidden)),
+        "/diff?" + urlencode({"before_namespace": site.hostile, "after_namespace": "vision"}),
+    ):
+        site.get(path, 404, token)
+    assert "covers: other" in site.text("/", token=new_token(site.url, "read", "other"))
+
+    administer("token", "revoke", "limited", "--database", site.url)
+    eventually(lambda: site.server.get("/", Authorization=f"Bearer {token}")[0] == 401)
+
+
+def test_an_empty_cache_says_how_to_fill_it_and_odd_entries_still_show(sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        status, page = server.get("/")
+        assert (status, f"HOST:{server.address.split(':')[1]}" in page) == (200, True)
+        assert "convcache run -- " in page
+        assert "takes two environments" in server.get("/diff")[1]
+
+        fused = {"kind": "forward_bias_activation", "activation": "relu", "conv_scale": 2}
+        odd = {
+            Problem.opaque("k" * 2**20): [Measurement(native=b"\xff")],
+            Problem.convolution((1, 4, 9), (4, 1, 3), groups=4, **fused): [],
+            conv(kind=99, dtype=99): [timed(1, 5e-324, 2**63 - 1), timed(2, 1e308, None)],
+            conv(): [Measurement(name="a", failed=True)],
+        }
+        connect(server.address).record_many(ENV, odd.items())
+        paths = [f"/entries/{problem.fingerprint.hex()}" for problem in odd]
+        assert [server.get(f"/environments/1{path}")[0] for path in ("", *paths)] == [200] * 5
+
+
+@pytest.mark.parametrize(
+    ("options", "as_localhost", "by_another_name"),
+    [([], 200, 403), (["--auth", "none"], 200, 200), (["--pages", "off"], 403, 403)],
+)
+def test_who_gets_pages_with_no_tokens(sqlite_url, options, as_localhost, by_another_name):
+    with Server(sqlite_url, *options) as server:
+        assert server.get("/", Host="localhost:7412")[0] == as_localhost
+        assert server.get("/", Host="cache.example")[0] == by_another_name
+        assert server.get("/metrics", Host="cache.example")[0] == 200
+
+
+def test_slow_pages_leave_room_for_health_checks_and_lookups(postgres, connect):
+    url = postgres.new_database()
+    with Server(url) as server, closing(open_database(url)) as database:
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        assert cache.lookup(ENV, conv())
+        cache.refresh()
+        with ThreadPoolExecutor(MOST_ADMITTED + 1) as pool:
+            with database.write() as connection:
+                connection.exec_driver_sql("LOCK TABLE entries")
+                pages = [pool.submit(server.get, "/") for _ in range(MOST_ADMITTED + 1)]
+                eventually(lambda: any(page.done() for page in pages))
+                assert server.get("/healthz")[0] == 200
+                assert cache.lookup(ENV, conv())
+            assert sorted(page.result()[0] for page in pages) == [200] * MOST_ADMITTED + [503]
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(
+        st.tuples(st.floats(5e-324, 1e308), st.none() | st.integers(0, 2**63 - 1)),
+        min_size=1,
+        max_size=5,
+    )
+)
+def test_a_plot_keeps_its_marks_inside_and_in_order(runs):
+    entry = entry_of([timed(number, *run) for number, run in enumerate(runs)])
+    marks = time_against_workspace(entry, entry.candidates[0]).marks
+    assert all(0 <= mark.x <= 100 and 0 <= mark.y <= 100 for mark in marks)
+    assert [mark.state for mark in marks] == ["served"] + ["other"] * (len(runs) - 1)
+    down = [mark.y for mark in sorted(marks, key=lambda mark: -mark.candidate.seconds)]
+    known = (mark for mark in marks if mark.candidate.HasField("workspace"))
+    across = [mark.x for mark in sorted(known, key=lambda mark: mark.candidate.workspace)]
+    assert (down, across) == (sorted(down), sorted(across))
