@@ -1,5 +1,6 @@
 """Whether look-ups slow down, or the server swells, as an environment grows tenfold."""
 
+import os
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -22,24 +23,29 @@ _RANDOM_KEY = {"sqlite": "randomblob(16)", "postgresql": "uuid_send(gen_random_u
 def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds: int) -> None:
     _fill(url, empty_url)
     small, large = (f"{len(problems) * times:,} entries" for times in (1, _GROWTH))
+    # First, since it also brings both databases into the operating system's cache.
+    memory = {small: _read_everything(url), large: _read_everything(empty_url)}
+    os.sync()
     with convcache_server(url) as one, convcache_server(empty_url) as other:
-        servers = {small: one, large: other}
-        sides = {size: Ours(server.address) for size, server in servers.items()}
+        sides = {small: Ours(one.address), large: Ours(other.address)}
         ways = {size: first_reading(x, x.many, problems, MODEL) for size, x in sides.items()}
         report(f"{MODEL} problems as {name} grows", interleave(ways, 5 * rounds), small)
-        for (size, server), source in zip(servers.items(), (url, empty_url), strict=True):
-            before = megabytes(server.pid)
-            _read_everything(server.address, source)
-            after = megabytes(server.pid)
-            print(f"  the server with {size}: {before} MB, and {after} MB once all were read")
+    for size, (before, after) in memory.items():
+        print(f"  the server with {size}: {before} MB, and {after} MB once it has given them all")
 
 
-def _read_everything(address: str, url: str) -> None:
+def _read_everything(url: str) -> tuple[int, int]:
+    """A new server's peak memory, before and after."""
     with closing(open_database(url)) as database, database.read() as connection:
         keys = connection.scalars(sa.select(entries.c.fingerprint)).all()
-    with closing(Connection(address, "default", timeout=60)) as client:
+    with (
+        convcache_server(url) as server,
+        closing(Connection(server.address, "default", timeout=60)) as client,
+    ):
+        before = megabytes(server.pid)
         for start in range(0, len(keys), 10_000):
             client.answers(ENVIRONMENT, keys[start : start + 10_000], None)
+        return before, megabytes(server.pid)
 
 
 def _fill(url: str, empty_url: str) -> None:

@@ -18,7 +18,7 @@ from convcache.v1 import dnn_pb2 as dnn
 OPAQUE = "opaque"
 NO_ALGO_ID = -1
 
-_UNNAMED = "(unnamed)"
+UNNAMED = "(unnamed)"
 _VARIANT_CHARACTERS = 200
 _VARIANT_CHARACTERS_BESIDE_SHAPES = 64
 
@@ -95,7 +95,7 @@ def describe_answer(answer: pb.Answer) -> str:
 
 def describe_candidate(candidate: pb.Candidate) -> str:
     if candidate.name or not candidate.HasField("algorithm"):
-        return candidate.name or _UNNAMED
+        return candidate.name or UNNAMED
     return describe_algorithm(candidate.algorithm)
 
 
@@ -106,7 +106,7 @@ def describe_selector(selector: pb.Selector) -> str:
 def describe_algorithm(algorithm: dnn.AlgorithmProto) -> str:
     """Its number and knobs: `28{k2=4,k3=0}`."""
     if algorithm.algo_id == NO_ALGO_ID:
-        return _UNNAMED
+        return UNNAMED
     knobs = ",".join(f"k{knob}={value}" for knob, value in sorted(algorithm.tuning_knobs.items()))
     tensor_ops = "#TC" if algorithm.math_type == dnn.AlgorithmProto.TENSOR_OP_MATH else ""
     return f"{algorithm.algo_id}{tensor_ops}" + (f"{{{knobs}}}" if knobs else "")

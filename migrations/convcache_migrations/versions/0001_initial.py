@@ -95,6 +95,20 @@ def upgrade() -> None:
             "fingerprint",
         ],
     )
+    op.create_index(
+        "entries_survey",
+        "entries",
+        [
+            "environment_id",
+            "fingerprint",
+            "winner",
+            "seconds",
+            "kind",
+            "dtype",
+            "input_shape",
+            "filter_shape",
+        ],
+    )
     op.create_table(
         "leases",
         sa.Column(

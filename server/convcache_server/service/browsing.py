@@ -36,7 +36,7 @@ class Browsing:
                     wins[group.algorithm] += group.entries
             page = {}
             if contents and offset < wins.total():
-                keys = contents.surveys.slowest(search, offset, count)
+                keys = contents.surveys.slowest(search, offset, offset + count, wins.total())
                 found = contents.entries.load(keys)
                 page = {key: found[key] for key in keys if key in found}
         choices = {

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
 from convcache_server.errors import DatabaseUnavailableError, StartupError
 
@@ -26,6 +27,13 @@ class _AsIs(sa.types.UserDefinedType[Any]):
     """For values that the driver takes with no conversion."""
 
     cache_ok = True
+
+
+class _WithHints(SQLiteCompiler):
+    """SQLAlchemy leaves out SQLite's, which is INDEXED BY."""
+
+    def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
+        return text
 
 
 class Database(ABC):
@@ -126,8 +134,8 @@ class Database(ABC):
 
     @staticmethod
     @abstractmethod
-    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-        """For a condition that an index answers with many rows: reads them as they lie on disk."""
+    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+        """An aggregate: one of a group's values."""
 
     @abstractmethod
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -172,9 +180,8 @@ class SQLite(Database):
         return column.in_(sa.bindparam("among", expanding=True, type_=_AsIs()))
 
     @staticmethod
-    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-        rowid = sa.literal_column("rowid", sa.Integer)
-        return rowid.in_(sa.select(rowid).select_from(table).where(where).correlate(None))
+    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+        return sa.func.min(column)
 
     def lock_schema(self, connection: sa.Connection) -> None:
         """BEGIN IMMEDIATE has locked the whole file."""
@@ -193,7 +200,9 @@ class SQLite(Database):
     def _engine(url: sa.URL, connections: int) -> sa.Engine:
         # With no isolation level, the driver leaves BEGIN to us, and so DDL rolls back too.
         driver_options = {"isolation_level": None, "timeout": _WAIT_SECONDS}
-        return _pooled_engine(url, connections, connect_args=driver_options)
+        engine = _pooled_engine(url, connections, connect_args=driver_options)
+        engine.dialect.statement_compiler = _WithHints
+        return engine
 
     @staticmethod
     def _set_up_writer(connection: sqlite3.Connection, _record: object) -> None:
@@ -247,8 +256,9 @@ class PostgreSQL(Database):
         return column == sa.any_(sa.bindparam("among", type_=_AsIs()))
 
     @staticmethod
-    def in_storage_order(table: sa.Table, where: sa.ColumnElement[bool]) -> sa.ColumnElement[bool]:
-        return where  # Its planner sees to that.
+    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+        as_text = sa.func.encode(column, "hex").collate("C")  # Before 18, it has no min of bytes.
+        return sa.func.decode(sa.func.min(as_text), "hex")
 
     def lock_schema(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # A migration may take long.

@@ -92,6 +92,12 @@ sa.Index(
     "entries_nearby",
     *(entries.c[name] for name in ("environment_id", *POSITION_COLUMNS.values(), "fingerprint")),
 )
+# Likewise for the pages and for comparisons, which read a whole environment.
+SURVEY_INDEX = sa.Index(
+    "entries_survey",
+    *entries.c["environment_id", "fingerprint", "winner", "seconds"],
+    *entries.c["kind", "dtype", "input_shape", "filter_shape"],
+)
 
 leases = sa.Table(
     "leases",

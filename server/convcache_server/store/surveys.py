@@ -1,13 +1,18 @@
 """Questions that read a whole environment: what wins there, and how it differs from another."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from convcache._core.fingerprint import short_hash
 from convcache._core.geometry import format_shape
 from convcache._core.ranking import TOLERANCE
+from convcache._core.summary import UNNAMED
 from convcache_server.store.rows import HERE, EnvironmentRows
-from convcache_server.store.schema import entries
+from convcache_server.store.schema import SURVEY_INDEX, entries
+
+_HERE = entries.c.environment_id == HERE
 
 
 class Search(NamedTuple):
@@ -49,19 +54,28 @@ class Change(NamedTuple):
 class Surveys(EnvironmentRows):
     def groups(self, search: Search) -> list[Group]:
         """Counts the entries that have the search's shapes, whatever else it asks for."""
-        by = entries.c["kind", "dtype", "algorithm"]
+        by = entries.c["kind", "dtype", "winner"]
         shapes = Search(input=search.input, filter=search.filter)
-        query = sa.select(*by, sa.func.count()).where(*self._matching(shapes)).group_by(*by)
+        # The index has no names, so one entry of each group gives it its own.
+        example = self.database.any_value(entries.c.fingerprint).label("example")
+        counted = sa.select(*by, example, sa.func.count().label("entries"))
+        groups = _by_index(counted.where(*_matching(shapes)), entries).group_by(*by).subquery().c
+        name = sa.select(entries.c.algorithm).where(_HERE, entries.c.fingerprint == groups.example)
+        query = sa.select(groups.kind, groups.dtype, name.scalar_subquery(), groups.entries)
         return [Group(*row) for row in self.execute(query)]
 
-    def slowest(self, search: Search, offset: int, count: int) -> list[bytes]:
-        """The fingerprints of those that match, by the time of what they serve."""
-        query = sa.select(entries.c.fingerprint).where(*self._matching(search))
-        query = query.order_by(sa.func.coalesce(entries.c.seconds, 0).desc(), entries.c.fingerprint)
-        return list(self.execute(query.offset(offset).limit(count)).scalars())
+    def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
+        """The fingerprints of a slice of the `total` that match, by the time of what they serve."""
+        query = _by_index(sa.select(entries.c.fingerprint).where(*_matching(search)), entries)
+        order = -sa.func.coalesce(entries.c.seconds, 0), entries.c.fingerprint
+        if start <= total // 2:
+            return list(self.execute(query.order_by(*order).slice(start, stop)).scalars())
+        # A database sorts all that it skips, so come from the nearer end.
+        query = query.order_by(*map(sa.desc, order)).slice(max(total - stop, 0), total - start)
+        return list(self.execute(query).scalars())[::-1]
 
     def count(self) -> int:
-        query = sa.select(sa.func.count()).where(entries.c.environment_id == HERE)
+        query = sa.select(sa.func.count()).where(_HERE)
         return int(self.execute(query).scalar_one())
 
     def tally(self, after_id: int) -> Tally:
@@ -71,16 +85,26 @@ class Surveys(EnvironmentRows):
         query = _CHANGES.where(_CHANGED_WINNER if only_winners else _DIFFERENT).limit(count)
         return [Change(*row) for row in self.execute(query, after=after_id)]
 
-    def _matching(self, search: Search) -> list[sa.ColumnElement[bool]]:
-        conditions = [self.database.in_storage_order(entries, entries.c.environment_id == HERE)]
-        for field in ("kind", "dtype", "algorithm"):
-            if wanted := getattr(search, field):
-                conditions.append(entries.c[field] == wanted)
-        for field in ("input", "filter"):
-            if sizes := getattr(search, field):
-                shape = "x" + entries.c[f"{field}_shape"] + "x"
-                conditions.append(shape.contains(f"x{format_shape(sizes)}x"))
-        return conditions
+
+def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
+    yield _HERE
+    for field in ("kind", "dtype"):
+        if wanted := getattr(search, field):
+            yield entries.c[field] == wanted
+    if search.algorithm == UNNAMED:
+        yield entries.c.algorithm == UNNAMED
+    elif search.algorithm:
+        yield entries.c.winner == short_hash(search.algorithm.encode())
+    for field in ("input", "filter"):
+        if sizes := getattr(search, field):
+            yield ("x" + entries.c[f"{field}_shape"] + "x").contains(f"x{format_shape(sizes)}x")
+
+
+def _by_index(query: Any, *tables: sa.FromClause) -> Any:
+    """Left to itself, SQLite takes the primary key, and reads each row at a random place."""
+    for table in tables:
+        query = query.with_hint(table, f"INDEXED BY {SURVEY_INDEX.name}", "sqlite")
+    return query
 
 
 def _pairs() -> Any:
@@ -90,18 +114,17 @@ def _pairs() -> Any:
         sa.case((time < 1e-100, 1e-100), (time > 1e100, 1e100), else_=time)
         for time in (before.c.seconds, after.c.seconds)
     )
-    return (
-        sa.select(
-            before.c.fingerprint,
-            before.c.winner.is_distinct_from(after.c.winner).label("changed_winner"),
-            (before.c.winner.is_not(None) & after.c.winner.is_(None)).label("lost"),
-            (later / earlier).label("slowdown"),
-        )
-        .where(before.c.environment_id == HERE, after.c.environment_id == sa.bindparam("after"))
-        .where(before.c.fingerprint == after.c.fingerprint)
-        .subquery()
-        .c
+    pairs = sa.select(
+        before.c.fingerprint,
+        before.c.winner.is_distinct_from(after.c.winner).label("changed_winner"),
+        (before.c.winner.is_not(None) & after.c.winner.is_(None)).label("lost"),
+        (later / earlier).label("slowdown"),
+    ).where(
+        before.c.environment_id == HERE,
+        after.c.environment_id == sa.bindparam("after"),
+        before.c.fingerprint == after.c.fingerprint,
     )
+    return _by_index(pairs, before, after).subquery().c
 
 
 _PAIR = _pairs()

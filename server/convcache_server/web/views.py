@@ -143,11 +143,13 @@ class _Views:
             by_number = {str(place.id): place for place in places}
             sides = [by_number.get(given[side]) or flask.abort(404) for side in ("before", "after")]
             facts |= self._compare(places, *map(_scope, sides))
+            facts["sides"] = [f"{side.scope.namespace}: {side.scope.environment}" for side in sides]
         elif "before_namespace" in given and "after_namespace" in given:
             names = given["before_namespace"], given["after_namespace"]
             if not set(names) <= set(facts["namespaces"]):
                 flask.abort(404)
             facts |= self._compare(places, *({"namespace": name} for name in names))
+            facts["sides"] = names
         return flask.render_template("diff.html", **facts)
 
     def _compare(self, places: list[Place], before: Any, after: Any) -> dict[str, Any]:
