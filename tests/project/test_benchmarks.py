@@ -1,13 +1,14 @@
-"""That the benchmarks run. What they measure is no business of a test."""
+"""That the benchmarks run. How long things take is no business of a test."""
 
 import os
+import re
 import shutil
 import sys
 
 import pytest
 
 from support.processes import run
-from support.samples import ROOT
+from support.samples import ROOT, shared
 
 
 @pytest.mark.slow
@@ -30,3 +31,12 @@ def test_the_speed_benchmark_reports_every_row():
     ):
         assert title in done.stdout
     assert done.stdout.count(" errors") == done.stdout.count(" 0 errors")
+
+
+@pytest.mark.slow
+def test_suggestions_beat_a_guess_that_ignores_the_shape():
+    path = shared("data/miopen/gfx942130.HIP.fdb.txt.bz2")
+    done = run(sys.executable, ROOT / "benchmarks/suggestions.py", path, "--split", "validation")
+    assert done.returncode == 0, done.stderr
+    blind, ours = map(float, re.findall(r"mean slowdown (\S+)", done.stdout))
+    assert ours - 1 < (blind - 1) / 2

@@ -44,6 +44,8 @@ def test_an_install_serves_imports_and_looks_up(request, tmp_path, sqlite_url, s
     programs = install(tmp_path, f"convcache[server] @ {url}")
     with Server(sqlite_url, command=[programs / "convcache-server"]) as server:
         import_and_look_up(programs, server, tmp_path)
+        assert WINNER in server.get("/environments/1")[1]
+        assert server.get("/static/style.css")[0] == 200
     assert list(programs.parent.glob("lib/*/site-packages/convcache/py.typed"))
     without_driver = run(programs / "convcache-server", "migrate", "--database", "postgresql:///x")
     assert "the extra 'postgres'" in without_driver.stderr
