@@ -9,13 +9,14 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import convcache
 from convcache import Measurement, Problem
+from convcache._connection import Connection
 from speed.data import ENVIRONMENT
 from speed.imports import import_command
 from speed.sides import Ours, Redis
@@ -71,9 +72,16 @@ def mixed_load(
 
 @contextmanager
 def importing(address: str, path: Path) -> Iterator[None]:
-    command = import_command(address, path, namespace=uuid.uuid4().hex)
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    """Into another namespace. It is under way when the block begins."""
+    namespace = uuid.uuid4().hex
+    command = import_command(address, path, namespace)
+    with (
+        subprocess.Popen(command, stdout=subprocess.DEVNULL) as process,
+        closing(Connection(address, namespace, timeout=60)) as watcher,
+    ):
         try:
+            while process.poll() is None and not watcher.environments():
+                time.sleep(0.1)
             yield
             if process.poll() is not None:
                 print("  the import ended before that load did")

@@ -1,6 +1,7 @@
 """Whether look-ups slow down, or the server swells, as an environment grows tenfold."""
 
 import os
+import random
 from collections.abc import Sequence
 from contextlib import closing
 
@@ -12,9 +13,9 @@ from convcache_server.store import copy, open_database
 from convcache_server.store.schema import entries
 from servers import convcache_server
 from speed.data import ENVIRONMENT
-from speed.lookups import MODEL, first_reading
+from speed.lookups import MODEL
 from speed.sides import Ours
-from speed.timing import interleave, megabytes, report
+from speed.timing import Way, Work, interleave, megabytes, report
 
 _GROWTH = 10
 _RANDOM_KEY = {"sqlite": "randomblob(16)", "postgresql": "uuid_send(gen_random_uuid())"}
@@ -23,21 +24,40 @@ _RANDOM_KEY = {"sqlite": "randomblob(16)", "postgresql": "uuid_send(gen_random_u
 def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds: int) -> None:
     _fill(url, empty_url)
     small, large = (f"{len(problems) * times:,} entries" for times in (1, _GROWTH))
+    urls = {small: url, large: empty_url}
+    keys = {size: _fingerprints(source) for size, source in urls.items()}
     # First, since it also brings both databases into the operating system's cache.
-    memory = {small: _read_everything(url), large: _read_everything(empty_url)}
+    memory = {size: _read_everything(source, keys[size]) for size, source in urls.items()}
     os.sync()
     with convcache_server(url) as one, convcache_server(empty_url) as other:
-        sides = {small: Ours(one.address), large: Ours(other.address)}
-        ways = {size: first_reading(x, x.many, problems, MODEL) for size, x in sides.items()}
+        ways = {
+            size: _reading_any(server.address, keys[size], problems[0])
+            for size, server in ((small, one), (large, other))
+        }
         report(f"{MODEL} problems as {name} grows", interleave(ways, 5 * rounds), small)
     for size, (before, after) in memory.items():
         print(f"  the server with {size}: {before} MB, and {after} MB once it has given them all")
 
 
-def _read_everything(url: str) -> tuple[int, int]:
-    """A new server's peak memory, before and after."""
+def _reading_any(address: str, keys: Sequence[bytes], written: Problem) -> Way:
+    """By fingerprint, since the copies have no problems of their own, and after a write."""
+    writer, reader = Ours(address), Connection(address, "default", timeout=60)
+
+    def prepare() -> Work:
+        writer.write(written, random.uniform(1, 2))
+        drawn = random.sample(keys, MODEL)
+        return lambda: [each and each.config for each in reader.answers(ENVIRONMENT, drawn, None)]
+
+    return prepare
+
+
+def _fingerprints(url: str) -> Sequence[bytes]:
     with closing(open_database(url)) as database, database.read() as connection:
-        keys = connection.scalars(sa.select(entries.c.fingerprint)).all()
+        return connection.scalars(sa.select(entries.c.fingerprint)).all()
+
+
+def _read_everything(url: str, keys: Sequence[bytes]) -> tuple[int, int]:
+    """A new server's peak memory, before and after."""
     with (
         convcache_server(url) as server,
         closing(Connection(server.address, "default", timeout=60)) as client,

@@ -2,6 +2,7 @@
 
 import random
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ def first_reading(
 
     def prepare() -> Work:
         side.write(problems[0], random.uniform(1, 2))
+        time.sleep(0.01)  # Or this side alone would find its server awake.
         return reading(side, read, problems, count, calls)()
 
     return prepare

@@ -6,14 +6,12 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
-from itertools import compress, filterfalse
-from typing import Any
 
 from convcache._arguments import Results, check_scope, problem_list, record_items
 from convcache._connection import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
 from convcache._controls import Controls
 from convcache._core import checks, limits
-from convcache._core.answer import Answer
+from convcache._core.answer import Answer, is_provisional
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
@@ -141,8 +139,7 @@ class Client(Controls):
         """
         limit = check_scope(env, max_workspace)
         checks.instance("problem", problem, Problem)
-        call = partial(self._connection.suggest, env, problem, limit)
-        return self._link.ask(call, problems=1) or []
+        return self._link.ask_aside(partial(self._connection.suggest, env, problem, limit)) or []
 
     def get_or_tune(
         self,
@@ -182,7 +179,7 @@ class Client(Controls):
         pending = {problem.fingerprint: problem for problem in problems}
         answers: dict[bytes, Answer | None] = {}
         for key, answer in self._memory.recall((env, limit), () if retune else pending).items():
-            if not answer._wants_tuning:
+            if not is_provisional(answer):
                 answers[key] = answer
                 del pending[key]
         self._counters.add(hits=len(answers))
@@ -283,16 +280,20 @@ class Client(Controls):
 
     def _look_up(self, scope: Scope, keys: list[bytes]) -> list[Answer | None]:
         known = self._memory.recall(scope, keys)
-        missing = list(dict.fromkeys(filterfalse(known.__contains__, keys) if known else keys))
-        fetched = self._fetch(scope, missing) if missing else {}
-        self._counters.add(hits=len(known) + len(fetched))
-        return list(map((known | fetched if known else fetched).get, keys))
+        missing = dict.fromkeys(keys)
+        for key in known:
+            del missing[key]
+        answers = self._fetch(scope, list(missing)) if missing else {}
+        answers |= known
+        self._counters.add(hits=len(answers))
+        return list(map(answers.get, keys))
 
     def _fetch(self, scope: Scope, keys: list[bytes]) -> dict[bytes, Answer]:
-        with self._memory.fetching(scope) as fetch:
-            call = partial(self._connection.answers, scope[0], keys, scope[1])
-            answers: list[Any] = self._link.ask(call, problems=len(keys)) or []
-            found = fetch.keep(dict(compress(zip(keys, answers, strict=False), answers)))
+        environment, limit = scope
+        with self._memory.fetching(scope) as keep:
+            call = partial(self._connection.answers, environment, keys, limit)
+            answers = self._link.ask(call, problems=len(keys)) or []
+            found = keep({k: answer for k, answer in zip(keys, answers, strict=False) if answer})
         if misses := len(answers) - len(found):
             self._counters.add(misses=misses)
         return found

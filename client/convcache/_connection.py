@@ -131,6 +131,8 @@ class Connection:
     ) -> list[Suggestion]:
         asked = {"problems": [problem.to_proto()], "max_workspace": max_workspace}
         [result] = self.call(rpc.SuggestRequest, environment, **asked).results
+        if result.HasField("error"):
+            raise Error(f"the convcache server refused the problem: {result.error.message}")
         return [suggestion_from_proto(each, problem) for each in result.suggestions]
 
     def entries(

@@ -7,6 +7,7 @@ import multiprocessing.util
 import os
 import random
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ T = TypeVar("T")
 # A server that answers a probe and then fails the job again earns twice the cool-down each time.
 _FIRST_COOL_DOWN, _LONGEST_COOL_DOWN = 1.0, 60.0
 _PROBE_EVERY = 1.0
+_ASIDES_PAUSE = 30.0
 _MOST_WARNINGS = 100
 
 _links: weakref.WeakSet["Link"] = weakref.WeakSet()
@@ -60,6 +62,7 @@ class Link:
         self._recovery: _Recovery | None = None
         self._can_read = True
         self._cool_down = self._next_wait = _FIRST_COOL_DOWN
+        self._asides_resume_at = 0.0
         self._warned_of: set[str] = set()
 
     @property
@@ -81,6 +84,23 @@ class Link:
                 self._cool_down = _FIRST_COOL_DOWN
                 return reply
         self._counters.add(errors=problems)
+        return None
+
+    def ask_aside(self, call: Callable[[], T]) -> T | None:
+        """As `ask`, for a call that is dearer than a look-up, and so can fail where those do not.
+
+        A failure pauses only such calls, and leaves the link up.
+        """
+        if self._can_read and time.monotonic() >= self._asides_resume_at:
+            try:
+                return call()
+            except Error as error:
+                if self.strict:
+                    self._counters.add(errors=1)
+                    raise
+                self._asides_resume_at = time.monotonic() + _ASIDES_PAUSE
+                self.warn_once(f"carrying on without suggestions: {error}")
+        self._counters.add(errors=1)
         return None
 
     def write(self, request: Write, *, patient: bool = False) -> Any | None:

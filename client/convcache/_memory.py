@@ -1,11 +1,12 @@
 """The answers that a client has given, so that a job never changes algorithm by surprise."""
 
 import threading
-from collections.abc import Collection, Iterable
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 
 from convcache import _forks
-from convcache._core.answer import Answer
+from convcache._core.answer import Answer, is_provisional
 from convcache._core.environment import Environment
 
 CAPACITY = 100_000
@@ -13,6 +14,7 @@ CAPACITY = 100_000
 Scope = tuple[Environment, int | None]
 """An environment, and a workspace limit."""
 Table = dict[bytes, Answer]
+Keep = Callable[[Table], Table]
 
 
 class Memory:
@@ -24,108 +26,123 @@ class Memory:
 
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._capacity = capacity
-        self._young: dict[Scope, Table] = {}
-        self._old: dict[Scope, Table] = {}
-        self._added = 0
+        self._young, self._old = _Generation(), _Generation()
         self.after_fork()
         _forks.watch(self)
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._fetches: set[Fetch] = set()
+        # Each call to the server that may still remember: where, and what was dropped meanwhile.
+        self._fetches: dict[object, tuple[Environment, set[bytes]]] = {}
 
     def peek(self, scope: Scope, key: bytes) -> Answer | None:
         """Takes no lock, and so may overlook what `recall` would find."""
-        table = self._young.get(scope)
+        table = self._young.tables.get(scope)
         return table.get(key) if table else None
 
     def recall(self, scope: Scope, keys: Collection[bytes]) -> Table:
         with self._lock:
-            self._renew(scope, keys)
-            table = self._young.get(scope)
-            known = {key: table[key] for key in table.keys() & keys} if table else {}
+            known = self._recall(scope, keys)
             self._age_if_full()
         return known
 
-    def fetching(self, scope: Scope) -> "Fetch":
-        """Goes round a call to the server, and remembers its results."""
-        return Fetch(self, scope)
+    @contextmanager
+    def fetching(self, scope: Scope) -> Iterator[Keep]:
+        """Goes round a call to the server, and gives the function that remembers its answers.
+
+        That returns the answers to give: where another thread got one first, that one. It does not
+        remember one that was dropped meanwhile, since it may predate the write that dropped it.
+        """
+        fetch = object()
+        with self._lock:
+            self._fetches[fetch] = scope[0], set()
+        try:
+            yield partial(self._keep, fetch, scope)
+        finally:
+            with self._lock:
+                self._fetches.pop(fetch, None)
 
     def drop(self, environment: Environment, keys: Iterable[bytes]) -> None:
         dropped = set(keys)
         with self._lock:
-            for fetch in self._fetches:
-                if fetch.scope[0] == environment:
-                    fetch.overtaken |= dropped
-            for (where, _), table in chain(self._young.items(), self._old.items()):
+            for where, overtaken in self._fetches.values():
                 if where == environment:
-                    for key in table.keys() & dropped:
-                        del table[key]
+                    overtaken |= dropped
+            self._young.drop(environment, dropped)
+            self._old.drop(environment, dropped)
 
     def clear(self, environment: Environment | None = None) -> None:
         with self._lock:
-            self._fetches = {f for f in self._fetches if environment not in (None, f.scope[0])}
-            self._young, self._old = (
-                {scope: t for scope, t in tables.items() if environment not in (None, scope[0])}
-                for tables in (self._young, self._old)
-            )
-            self._added = sum(map(len, self._young.values()))
+            fetches = self._fetches.items()
+            self._fetches = {f: on for f, on in fetches if environment not in (None, on[0])}
+            self._young = self._young.without(environment)
+            self._old = self._old.without(environment)
 
-    def _keep(self, scope: Scope, found: Table) -> Table:
-        self._renew(scope, found)
-        table = self._young.setdefault(scope, {})
-        earlier = {
-            key: table[key]
-            for key in table.keys() & found.keys()
-            if table[key]._wants_tuning <= found[key]._wants_tuning
-        }
-        kept = found | earlier if earlier else found
-        self._add(table, kept)
-        self._age_if_full()
-        return kept
+    def _keep(self, fetch: object, scope: Scope, found: Table) -> Table:
+        with self._lock:
+            if fetch not in self._fetches:
+                return found
+            for key, earlier in self._recall(scope, found).items():
+                if is_provisional(found[key]) or not is_provisional(earlier):
+                    found[key] = earlier
+            _, overtaken = self._fetches[fetch]
+            current = {key: found[key] for key in found.keys() - overtaken} if overtaken else found
+            self._young.add(scope, current)
+            self._age_if_full()
+        return found
 
-    def _renew(self, scope: Scope, keys: Iterable[bytes]) -> None:
-        if (old := self._old.get(scope)) and (used := old.keys() & keys):
-            self._add(self._young.setdefault(scope, {}), {key: old.pop(key) for key in used})
-
-    def _add(self, table: Table, answers: Table) -> None:
-        self._added -= len(table)
-        table.update(answers)
-        self._added += len(table)
+    def _recall(self, scope: Scope, keys: Collection[bytes]) -> Table:
+        if renewed := self._old.get(scope, keys):
+            self._old.remove(scope, renewed)
+            self._young.add(scope, renewed)
+        return self._young.get(scope, keys)
 
     def _age_if_full(self) -> None:
-        if self._added >= self._capacity:
-            self._young, self._old, self._added = {}, self._young, 0
+        if self._young.size >= self._capacity:
+            self._young, self._old = _Generation(), self._young
 
 
-class Fetch:
-    """One call to the server, from before it is sent until its answers are kept."""
+class _Generation:
+    def __init__(self) -> None:
+        self.tables: dict[Scope, Table] = {}
+        self.size = 0
+        # A limit that follows free memory makes a table at each call, too many to search.
+        self._limits: dict[tuple[Environment, bytes], set[int]] = {}
 
-    def __init__(self, memory: Memory, scope: Scope) -> None:
-        self._memory = memory
-        self.scope = scope
-        self.overtaken: set[bytes] = set()
+    def get(self, scope: Scope, keys: Collection[bytes]) -> Table:
+        table = self.tables.get(scope) if self.size else None
+        return {key: table[key] for key in table.keys() & keys} if table else {}
 
-    def keep(self, found: Table) -> Table:
-        """Returns the answers to give: where another thread got one first, that one.
+    def add(self, scope: Scope, answers: Table) -> None:
+        if not answers:
+            return
+        table = self.tables.setdefault(scope, {})
+        self.size -= len(table)
+        table.update(answers)
+        self.size += len(table)
+        if (limit := scope[1]) is not None:
+            for key in answers:
+                self._limits.setdefault((scope[0], key), set()).add(limit)
 
-        It does not remember one that was dropped meanwhile, which may predate the write that
-        dropped it.
-        """
-        memory = self._memory
-        with memory._lock:
-            if not found or self not in memory._fetches:
-                return found
-            if not self.overtaken:
-                return memory._keep(self.scope, found)
-            current = {key: found[key] for key in found.keys() - self.overtaken}
-            return found | memory._keep(self.scope, current) if current else found
+    def remove(self, scope: Scope, keys: Iterable[bytes]) -> None:
+        table = self.tables.get(scope, {})
+        for key in table.keys() & keys:
+            del table[key]
+            self.size -= 1
+        if not table:
+            self.tables.pop(scope, None)
 
-    def __enter__(self) -> "Fetch":
-        with self._memory._lock:
-            self._memory._fetches.add(self)
-        return self
+    def drop(self, environment: Environment, keys: set[bytes]) -> None:
+        """Under every limit."""
+        self.remove((environment, None), keys)
+        for key in keys:
+            for limit in self._limits.pop((environment, key), ()):
+                self.remove((environment, limit), [key])
 
-    def __exit__(self, *_: object) -> None:
-        with self._memory._lock:
-            self._memory._fetches.discard(self)
+    def without(self, environment: Environment | None) -> "_Generation":
+        """None means every one."""
+        rest = _Generation()
+        for scope, table in self.tables.items():
+            if environment not in (None, scope[0]):
+                rest.add(scope, table)
+        return rest

@@ -15,7 +15,7 @@ from convcache._errors import ReadOnlyError
 from convcache._leases import Leases
 from convcache._link import Link
 from convcache._local import LocalEntries
-from convcache._memory import Fetch, Memory, Scope
+from convcache._memory import Keep, Memory, Scope
 from convcache._stats import Counters
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -87,9 +87,9 @@ class Tuning:
         call = partial(
             self.link.connection.lookup, self.environment, keys, self.limit, will_tune=True
         )
-        with self.memory.fetching(self._scope) as fetch:
+        with self.memory.fetching(self._scope) as keep:
             results = dict(zip(keys, self.link.ask(call, problems=0) or (), strict=False))
-            self._accept({key: r for key, r in results.items() if not r.wants_tuning}, fetch)
+            self._accept({key: r for key, r in results.items() if not r.wants_tuning}, keep)
         for key in self.pending.keys() & results:
             if results[key].HasField("answer"):
                 self._provisional[key] = results[key]
@@ -115,7 +115,7 @@ class Tuning:
 
     def _acquire(self, leases: Leases, keys: list[bytes]) -> list[bytes]:
         """Settles what others have tuned meanwhile, and gives what was granted."""
-        with self.memory.fetching(self._scope) as fetch:
+        with self.memory.fetching(self._scope) as keep:
             try:
                 results = leases.acquire(keys, self._leases_wanted)
             except ReadOnlyError as error:
@@ -126,7 +126,7 @@ class Tuning:
                     self.pending[key] = self.pending.pop(key)  # To the back of the queue.
                 elif lease == rpc.LEASE_NOT_NEEDED:
                     final[key] = result.lookup
-            self._accept(final, fetch)
+            self._accept(final, keep)
         self.counters.add(misses=len(leases.held))
         return [key for key in keys if key in leases.held]
 
@@ -180,9 +180,9 @@ class Tuning:
     def _scope(self) -> Scope:
         return self.environment, self.limit
 
-    def _accept(self, results: dict[bytes, rpc.LookupResult], fetch: Fetch) -> None:
+    def _accept(self, results: dict[bytes, rpc.LookupResult], keep: Keep) -> None:
         """Settles problems that the server had tuned."""
-        found = fetch.keep({key: a for key, result in results.items() if (a := answer_in(result))})
+        found = keep({key: a for key, result in results.items() if (a := answer_in(result))})
         self.counters.add(hits=len(found), misses=len(results) - len(found))
         for key in results:
             self._give(key, found.get(key))
@@ -196,8 +196,8 @@ class Tuning:
     def _settle(self, key: bytes, result: rpc.LookupResult, *, settled: bool = True) -> None:
         result.wants_tuning = not settled
         if answer := answer_in(result):
-            with self.memory.fetching(self._scope) as fetch:
-                answer = fetch.keep({key: answer})[key]
+            with self.memory.fetching(self._scope) as keep:
+                answer = keep({key: answer})[key]
         self._give(key, answer)
 
     def _give(self, key: bytes, answer: Answer | None) -> None:

@@ -81,9 +81,10 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     finally:
         readiness.stop()
         server.stop(_GRACE_SECONDS).wait()
+        usage.hurry()
         stopping.set()
         saver.join()
-        usage.save(stopping)
+        usage.save()
 
 
 def _bind(server: grpc.Server, settings: Settings) -> Address:

@@ -1,7 +1,9 @@
 """Counts look-ups in memory and saves them now and then, so that no look-up pays for a write."""
 
 import logging
+import math
 import threading
+import time
 from collections import defaultdict, deque
 
 from convcache._core.fingerprint import FINGERPRINT_BYTES
@@ -12,6 +14,7 @@ from convcache_server.store import Scope, Store, Usage
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 5
+_LAST_SAVE_SECONDS = 10
 
 
 # Once so many entries of a scope wait to be marked as used, their fingerprints are packed, which
@@ -26,6 +29,7 @@ class UsageCounter:
         self._store = store
         self._unsaved: defaultdict[Scope, Usage] = defaultdict(Usage)
         self._packs: deque[tuple[Scope, bytes]] = deque(maxlen=_MOST_PACKS)
+        self._give_up_at = math.inf
         self._counting = threading.Lock()
         self._saving = threading.Lock()
 
@@ -42,11 +46,8 @@ class UsageCounter:
                 metric.inc(amount)
         self._keep(scope, usage)
 
-    def save(self, stop: threading.Event | None = None) -> None:
-        """On return, all that was counted before the call is saved, unless the database is down.
-
-        Packs can take minutes, so once `stop` is set they are left.
-        """
+    def save(self) -> None:
+        """On return, all that was counted before the call is saved, unless the database is down."""
         with self._saving:
             with self._counting:
                 batch, self._unsaved = self._unsaved, defaultdict(Usage)
@@ -56,17 +57,20 @@ class UsageCounter:
                     self._store.add_usage(scope, usage)
                     del batch[scope]
                 for _ in range(len(self._packs)):
-                    if not (stop and stop.is_set()):
-                        self._save_oldest_pack()
+                    self._save_oldest_pack()
             except DatabaseUnavailableError as error:
                 log.warning("could not save statistics: %s", error.__cause__)
                 for scope, usage in batch.items():
                     self._keep(scope, usage)
 
+    def hurry(self) -> None:
+        """The server is stopping, and marking a long sweep's entries as used can take minutes."""
+        self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
+
     def save_until(self, stop: threading.Event) -> None:
         while not stop.wait(SAVE_EVERY_SECONDS):
             try:
-                self.save(stop)
+                self.save()
             except Exception:
                 log.exception("could not save statistics")
 
@@ -75,6 +79,8 @@ class UsageCounter:
             unsaved = self._unsaved[scope]
             unsaved.add(usage)
             if len(unsaved.used) >= _PACK_FROM:
+                if len(self._packs) == _MOST_PACKS:
+                    _warn_of_loss(self._packs[0][1])
                 self._packs.append((scope, b"".join(unsaved.used)))
                 unsaved.used = set()
 
@@ -89,5 +95,13 @@ class UsageCounter:
     def _mark_used(self, scope: Scope, packed: bytes) -> None:
         size = FINGERPRINT_BYTES
         for start in range(0, len(packed), _MARKS_AT_ONCE * size):
+            if time.monotonic() > self._give_up_at:
+                _warn_of_loss(packed[start:])
+                return
             some = packed[start : start + _MARKS_AT_ONCE * size]
             self._store.mark_used(scope, [some[i : i + size] for i in range(0, len(some), size)])
+
+
+def _warn_of_loss(packed: bytes) -> None:
+    count = len(packed) // FINGERPRINT_BYTES
+    log.warning("could not mark %d entries as used in time; a prune may take them for idle", count)

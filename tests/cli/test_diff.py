@@ -88,9 +88,12 @@ def test_large_differences_come_in_several_replies(diff, cache):
     assert [row["slowdown"] for row in report["differences"][2:8]] == [14, 13, 12, 11, 10, 4]
 
 
-def test_a_side_that_is_not_there_is_named(diff):
+def test_a_side_that_is_not_there_is_named(diff, cache):
+    cache.record(replace(ENV, device="another", version="11"), conv(), [])
+    assert "the same" in diff(*VERSIONS[:2], "--to-library", ENV.library, status=1).stderr
+    assert "another / cudnn / 11" in diff(*VERSIONS[:2], "--to-device", "another").stdout
     assert "say what to compare with" in diff(status=2).stderr
-    assert "2 environments match" in diff("--to-version", "10", status=1).stderr
+    assert "3 environments match" in diff("--to-version", "10", status=1).stderr
     assert "no environment matches" in diff(*VERSIONS[:3], "11", status=1).stderr
     assert "'typo' is empty" in diff("--to-namespace", "typo", status=1).stderr
 

@@ -24,7 +24,7 @@ def test_it_prints_the_guesses_and_what_is_behind_them(cli):
 
 
 def test_a_version_that_has_no_entries_can_be_asked_about(cli):
-    where = "--device", ENV.device, "--library", ENV.library, "--version", "10"
+    where = "--version", "10"
     assert "version '9.23.0'" in cli("suggest", *SHAPES, *where).stdout
     [report] = json.loads(cli("suggest", *SHAPES, *where, "--json").stdout)
     [guess] = report["suggestions"]
@@ -33,7 +33,15 @@ def test_a_version_that_has_no_entries_can_be_asked_about(cli):
     assert "10" not in cli("environments").stdout.split()
 
 
-def test_no_guess_is_a_miss(cli):
-    assert "no guess" in cli("suggest", *SHAPES, "--dtype", "f16", status=1).stdout
-    limited = cli("suggest", *SHAPES, "--max-workspace", "1KiB", "--json", status=1)
-    assert json.loads(limited.stdout)[0]["suggestions"] == []
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ((*SHAPES, "--dtype", "f16"), "on a similar problem"),
+        ((*SHAPES, "--max-workspace", "1KiB"), "fits the limit"),
+        ((*SHAPES, "--device", "typo", "--library", "cudnn", "--version", "1"), "in any version"),
+        (("--variant", "key"), "opaque"),
+    ],
+)
+def test_no_guess_is_a_miss_with_a_cause(cli, arguments, cause):
+    assert cause in cli("suggest", *arguments, status=1).stdout.partition("no guess")[2]
+    assert json.loads(cli("suggest", *arguments, "--json", status=1).stdout)[0]["suggestions"] == []

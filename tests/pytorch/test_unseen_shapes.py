@@ -14,15 +14,20 @@ from convcache import Measurement, Problem
 from convcache.torch import environment, restore, tune
 from convcache.torch._candidate import Runner
 from convcache.torch._candidates import CANDIDATES
+from convcache.torch._race import Comparison
 
 
 def image(side):
     return torch.randn(1, 16, side, side)
 
 
-def teach(cache, side, *names):
+def teach(cache, side, *names, packing_pays=True):
     problem = Problem.convolution((1, 16, side, side), (16, 16, 3, 3), variant="bias")
-    runs = [Measurement(name=name, seconds=n, workspace=n * 100) for n, name in enumerate(names, 1)]
+    native = Comparison(2, suits_training=packing_pays).to_native()
+    runs = [
+        Measurement(name=name, seconds=n, workspace=n * 100, native=native)
+        for n, name in enumerate(names, 1)
+    ]
     cache.record(environment(), problem, runs)
 
 
@@ -79,7 +84,7 @@ def test_a_shape_keeps_its_algorithm_and_few_keep_a_packed_weight(cache, layer, 
     assert (ran(layer, 17), ran(layer, 40)) == (["winograd"], [])
     gc.collect()
     packed = [x for x in gc.get_objects() if issubclass(type(x), Runner) and x._packed]
-    assert len(packed) <= 5
+    assert len(packed) <= 9
 
 
 def test_the_limit_holds_for_guesses(cache, layer, ran):
@@ -98,10 +103,21 @@ def test_a_guess_that_raises_gives_way_to_the_default(cache, layer, ran, monkeyp
     assert (ran(layer, 20), ran(layer, 20)) == (["im2col"], [])
 
 
-def test_training_runs_no_guess_that_must_pack(cache, layer, ran):
-    teach(cache, 16, "winograd")
+@pytest.mark.parametrize("packing_pays", [False, True])
+def test_a_guess_that_packs_waits_for_a_shape_to_repeat(cache, layer, ran, packing_pays):
+    teach(cache, 16, "winograd", packing_pays=packing_pays)
     tune(layer, image(16), cache=cache, suggest=True)
-    assert (ran(layer.train(), 20), ran(layer.eval(), 20)) == ([], ["winograd"])
+    at_once = ["winograd"] * packing_pays
+    assert (ran(layer, 20), ran(layer, 20)) == (at_once, ["winograd"])
+    assert ran(layer.train(), 20) == at_once
+
+
+def test_a_shape_that_was_tuned_gets_no_guess(cache, layer, ran):
+    teach(cache, 16, "default")
+    teach(cache, 17, "im2col")
+    report = tune(layer, image(16), cache=cache, suggest=True)
+    cache.forget(environment(), [report.layers[0].problem])
+    assert (ran(layer, 16), ran(layer, 18)) == ([], ["im2col"])
 
 
 def test_with_no_server_or_a_bad_shape_it_is_an_ordinary_layer(connect, nobody, layer, ran):

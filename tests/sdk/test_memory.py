@@ -11,9 +11,9 @@ from support.samples import ENV
 
 def keep(memory, key, name, limit=None, wants_tuning=False, meanwhile=lambda: None):
     answer = answer_in(LookupResult(answer={"name": name}, wants_tuning=wants_tuning))
-    with memory.fetching((ENV, limit)) as fetch:
+    with memory.fetching((ENV, limit)) as remember:
         meanwhile()
-        return fetch.keep({key: answer})[key].name
+        return remember({key: answer})[key].name
 
 
 def recall(memory, key, limit=None):
@@ -37,6 +37,16 @@ def test_limits_count_towards_the_capacity():
         keep(memory, b"a", "A", limit)
     assert all(recall(memory, b"a", limit) is None for limit in range(25))
     assert all(recall(memory, b"a", limit) for limit in range(35, 45))
+
+
+def test_what_was_dropped_takes_no_room():
+    memory = Memory(capacity=3)
+    keep(memory, b"a", "A")
+    for limit in (None, 1, 2) * 10:
+        keep(memory, b"b", "B", limit)
+        memory.drop(ENV, [b"b"])
+        assert recall(memory, b"b", limit) is None
+    assert recall(memory, b"a") == "A"
 
 
 @pytest.mark.parametrize("write", [lambda m: m.drop(ENV, [b"a"]), Memory.clear])

@@ -1,6 +1,7 @@
 """Guesses, from real servers on both databases."""
 
 import pickle
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,8 @@ from convcache._core.position import position
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
 from convcache_server.service.suggestions import other_versions
+from convcache_server.store import open_database
+from support.processes import Server
 from support.samples import ENV, conv, timed
 
 NEWER = replace(ENV, version="9.24.0")
@@ -154,7 +157,8 @@ class TestWhatWentWrong:
 
 class TestOtherVersions:
     def test_names_cross_and_numbers_do_not(self, cache):
-        cache.record(ENV, conv(8), [timed(28, 1.0), named("winograd", 2.0, algo_id=53)])
+        engine = Measurement(AlgorithmProto(algo_id=3, tuning_knobs={2: 4}), name="eng3_k2=4")
+        cache.record(ENV, conv(8), [timed(28, 1.0), engine, named("winograd", 2.0, algo_id=53)])
         [guess] = cache.suggest(NEWER, conv(8))
         assert (guess.name, guess.environment) == ("winograd", ENV)
         assert guess.config == AlgorithmConfigProto(algorithm={"algo_id": -1})
@@ -172,7 +176,8 @@ class TestOtherVersions:
         elsewhere.record(ENV, conv(8), [named("a", 1.0)])
         assert guesses(cache, conv(8), NEWER) == []
 
-    def test_a_version_with_nothing_near_is_passed_over(self, cache):
+    def test_a_version_with_nothing_to_offer_is_passed_over(self, cache):
+        cache.record(ENV, conv(8), [timed(28, 1.0), Measurement(name="a", failed=True)])
         cache.record(ENV, conv(8, dtype="f16"), [named("a", 1.0)])
         cache.record(older := replace(ENV, version="8"), conv(8), [named("b", 1.0)])
         assert [each.environment for each in cache.suggest(NEWER, conv(8))] == [older]
@@ -182,6 +187,7 @@ def test_the_closest_version_comes_first():
     known = [Environment("d", "l", version) for version in ("", "9.9", "9.10", "9.12", "10.0")]
     in_order = other_versions(Environment("d", "l", "9.11"), known)
     assert [each.version for each in in_order] == ["9.10", "9.12", "9.9", "10.0", ""]
+    assert other_versions(Environment("d", "l", "9.0"), known)[0].version == "9.9"
 
 
 def test_each_item_has_its_own_status(stub, connect, namespace):
@@ -200,3 +206,25 @@ def test_with_no_server_there_is_no_guess_but_bad_input_raises(connect, nobody):
     assert (cache.suggest(ENV, conv()), cache.stats.errors) == ([], 1)
     with pytest.raises(ValueError, match="problem must be Problem"):
         cache.suggest(ENV, "key")
+
+
+def test_a_pin_leads_but_earns_no_confidence(cache):
+    cache.record(ENV, conv(8), [named("fast", 1.0), named("pinned", 10.0)])
+    cache.pin(ENV, conv(8), "pinned")
+    confidence = {each.name: each.confidence for each in cache.suggest(ENV, conv(9))}
+    assert (confidence["pinned"], confidence["fast"] > 0.9) == (0, True)
+    assert guesses(cache, conv(9)) == ["pinned", "fast"]
+
+
+def test_suggestions_that_time_out_leave_lookups_alone(postgres, connect, caplog):
+    url = postgres.new_database()
+    with Server(url) as server, closing(open_database(url)) as database:
+        connect(server.address).record(ENV, conv(8), [timed(1, 1.0)])
+        assert connect(server.address).lookup(ENV, conv(8))  # Now the server remembers it.
+        cache = connect(server.address, strict=False, timeout=2)
+        with database.write() as connection:
+            connection.exec_driver_sql("LOCK TABLE entries")
+            assert cache.suggest(ENV, conv(9)) == []
+            assert cache.lookup(ENV, conv(8))
+        assert cache.suggest(ENV, conv(9)) == []
+    assert caplog.text.count("without suggestions") == 1

@@ -213,6 +213,7 @@ def test_each_entry_of_a_long_sweep_is_marked_as_used(store, database, monkeypat
     for problem in problems[1:]:
         counter.add(SCOPE, Usage(hits=1, used={problem.fingerprint}))
     assert len(counter._unsaved[SCOPE].used) < 4
+    counter.hurry()
     counter.save()
     with store.reading(SCOPE) as contents:
         assert contents.entries.count_unused(3600) == 1

@@ -4,6 +4,7 @@ import base64
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 from urllib.parse import urlencode
 
 import pytest
@@ -63,7 +64,7 @@ def test_pages_hold_each_entry_once_slowest_first(site, old):
 
 
 def test_the_chart_follows_the_search(site, old):
-    assert "win 0 20 33.3% 1 20 33.3% 2 20 33.3% 60 entries" in site.text(f"{old}?dtype=f32")
+    assert site.text(f"{old}?dtype=f32").count("20 33.3%") == 3
 
 
 def test_an_entry_says_what_it_serves_and_why(site, old):
@@ -87,6 +88,7 @@ def test_a_comparison(site):
     assert "Problems in both 62 Changed winner 1 Over 3% slower 1 Over 3% faster 0" in text
     assert f"1 ms gemm 2 ms {site.hostile} 2.00" in text
     assert "No winner changed" in site.text(f"/diff?before={old}&after={frozen}")
+    assert re.findall(r'value="(\d+)" selected', site.get(f"/diff?before={new}")) == [new, old]
     whole = urlencode({"before_namespace": site.hostile, "after_namespace": "vision"})
     assert "Problems in both 124 Changed winner 0" in site.text(f"/diff?{whole}")
 
@@ -161,6 +163,29 @@ def test_an_empty_cache_says_how_to_fill_it_and_odd_entries_still_show(sqlite_ur
         connect(server.address).record_many(ENV, odd.items())
         paths = [f"/entries/{problem.fingerprint.hex()}" for problem in odd]
         assert [server.get(f"/environments/1{path}")[0] for path in ("", *paths)] == [200] * 5
+        assert "every candidate is withheld" in server.get(f"/environments/1{paths[-1]}")[1]
+
+
+def test_lookups_in_an_empty_namespace_show(sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        mistyped = connect(server.address, namespace="prdo")
+        mistyped.lookup_many(ENV, [conv(1), conv(2), conv(3)])
+        mistyped._connection.stats()
+        assert "3 problems in the namespace <bdi>prdo" in server.get("/")[1]
+
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        cache.lookup(ENV, conv())
+        cache._connection.stats()
+        assert all(text in server.get("/")[1] for text in ("prdo", "<dd>25.0%"))
+
+
+def test_a_comparison_of_large_entries_shows_them_all(sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        for version in (1, 2):
+            pairs = [(Problem.opaque(str(n) * 2**20), [timed(1, version)]) for n in range(5)]
+            connect(server.address).record_many(replace(ENV, version=str(version)), pairs)
+        assert server.get("/diff?before=1&after=2")[1].count("2.00") == 5
 
 
 @pytest.mark.parametrize(
@@ -189,6 +214,20 @@ def test_slow_pages_leave_room_for_health_checks_and_lookups(postgres, connect):
                 assert server.get("/healthz")[0] == 200
                 assert cache.lookup(ENV, conv())
             assert sorted(page.result()[0] for page in pages) == [200] * MOST_ADMITTED + [503]
+
+
+@pytest.mark.parametrize(
+    ("times", "labels"),
+    [
+        ([1e-3], ["1 ms", "2 ms"]),
+        ([1e-3, 2.45e-3], ["1 ms", "2 ms", "5 ms"]),
+        ([3e-5, 0.5], ["10 us", "1 ms", "100 ms", "10 s"]),
+    ],
+)
+def test_a_plot_has_round_ticks(times, labels):
+    plot = time_against_workspace(entry_of([timed(n, t, 1024) for n, t in enumerate(times)]), None)
+    assert [tick.label for tick in plot.down] == labels
+    assert [tick.label for tick in plot.across] == ["1 KiB", "2 KiB"]
 
 
 @settings(max_examples=200)

@@ -64,11 +64,13 @@ def diff(
     request.before.namespace, request.after.namespace = connection.namespace, other.namespace
     if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
         before = where.one(connection)
-        after = _counterpart(other, before, where, changes, dict(to_tags))
+        after = _counterpart(other, before, changes, dict(to_tags))
         request.before.environment.CopyFrom(environment_to_proto(before))
         request.after.environment.CopyFrom(environment_to_proto(after))
     elif empty := next((each for each in (connection, other) if not each.environments()), None):
         raise InvalidInputError(f"the namespace {empty.namespace!r} is empty")
+    if request.before == request.after:
+        raise InvalidInputError("both sides are the same")
 
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
@@ -84,26 +86,24 @@ def diff(
 
 
 def _counterpart(
-    connection: Connection,
-    before: Environment,
-    where: EnvironmentFilter,
-    changes: dict[str, Any],
-    tags: dict[str, str],
+    connection: Connection, before: Environment, changes: dict[str, Any], tags: dict[str, str]
 ) -> Environment:
-    """The one that differs in nothing else or, failing that, the one that the options match."""
+    """The one that differs in nothing else or, failing that, also in what may follow from it."""
     exact = replace(before, **changes, tags={**before.tags, **tags})
     if exact in connection.environments():
         return exact
-    return replace(where, **changes, tags=where.tags | tags).one(connection)
+    version = None if changes.keys() & {"device", "library"} else before.version
+    loose = EnvironmentFilter(exact.device, exact.library, changes.get("version", version), tags)
+    return loose.one(connection)
 
 
 def _pages(connection: Connection, request: rpc.DiffRequest) -> Iterator[rpc.DiffResponse]:
     while True:
         page: rpc.DiffResponse = connection.send_long(request)
         yield page
-        request.offset += len(page.differences)
-        if not page.differences or request.offset >= page.total:
+        if not page.next_page_token:
             return
+        request.page_token = page.next_page_token
 
 
 def _print(request: rpc.DiffRequest, counts: rpc.DiffResponse, rows: list[rpc.Difference]) -> None:

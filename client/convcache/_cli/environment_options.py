@@ -3,7 +3,7 @@
 import functools
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import click
@@ -60,13 +60,21 @@ class EnvironmentFilter:
             return new
 
     def one_or_unknown(self, connection: Connection) -> Environment:
-        """One that holds nothing will do, if it was spelled out."""
+        """A version that holds nothing will do."""
         try:
             return self.one(connection)
         except NoEnvironmentError:
-            if self.version is None or (unknown := self._spelled_out()) is None:
+            if self.version is None:
                 raise
-            return unknown
+            any_version = replace(self, version=None)
+            sibling = self._spelled_out() or any_version._one_of_versions(connection)
+            return replace(sibling, version=self.version)
+
+    def _one_of_versions(self, connection: Connection) -> Environment:
+        """Any one, if those that match differ in version alone."""
+        found = self.all(connection)
+        is_one = len({replace(each, version="") for each in found}) == 1
+        return found[0] if is_one else self.one(connection)
 
     def _spelled_out(self) -> Environment | None:
         if self.device is None or self.library is None:

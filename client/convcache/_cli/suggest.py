@@ -1,5 +1,6 @@
 """`convcache suggest`."""
 
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -17,7 +18,7 @@ from convcache._connection import Connection
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
-from convcache._core.summary import describe_algorithm
+from convcache._core.summary import OPAQUE, describe_algorithm
 from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
 
@@ -39,8 +40,7 @@ def suggest(
 ) -> None:
     """Guess algorithms for a problem from similar ones. Take the first that applies.
 
-    For a version that has no entries yet, give --device, --library and --version. With no guess,
-    it exits with 1.
+    --version may name one that has no entries yet. With no guess, it exits with 1.
     """
     environment = where.one_or_unknown(connection)
     problems = named.problems or named.all(connection, environment)
@@ -53,14 +53,23 @@ def suggest(
             if suggestions:
                 _print(environment, suggestions)
             else:
-                limit = " and is likely to fit the limit" if max_workspace is not None else ""
-                output.say(
-                    f"  no guess: nothing that may be served was tuned on a similar problem{limit},"
-                    f" in {environment} or another version of it",
-                    "yellow",
-                )
+                cause = _why_none(connection, environment, problem, max_workspace)
+                output.say(f"  no guess: {cause}", "yellow")
     if not all(found.values()):
         raise SystemExit(1)
+
+
+def _why_none(
+    connection: Connection, environment: Environment, problem: Problem, limit: int | None
+) -> str:
+    if problem.kind == OPAQUE:
+        return "an opaque problem has no shapes to compare"
+    if limit is not None and connection.suggest(environment, problem, None):
+        return "no candidate's estimated workspace fits the limit"
+    known = (replace(each, version=environment.version) for each in connection.environments())
+    if environment not in known:
+        return f"nothing is recorded for {environment}, in any version"
+    return f"no version of {environment} has a usable candidate on a similar problem"
 
 
 def _print(environment: Environment, suggestions: list[Suggestion]) -> None:
@@ -82,7 +91,7 @@ def _print(environment: Environment, suggestions: list[Suggestion]) -> None:
     )
     output.say(f"{_label(suggestions[0])} on its nearest neighbours:", "dim")
     output.print_table(
-        ["problem", *map(output.number_column, ("distance", "time", "vs served"))],
+        ["problem", *map(output.number_column, ("distance", "time", "vs fastest"))],
         map(_neighbour_row, suggestions[0].neighbours[:_NEIGHBOURS_SHOWN]),
     )
 

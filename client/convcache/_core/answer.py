@@ -13,12 +13,13 @@ class Answer:
     """The candidate that a look-up serves. Immutable, hashable and picklable."""
 
     # A batch makes thousands, and most callers read one field, so each is parsed on demand.
-    __slots__ = ("_config", "_serialized", "_wants_tuning")
+    __slots__ = ("_config", "_parsed", "_serialized", "_wants_tuning")
 
     def __init__(self, serialized: bytes, config: bytes, wants_tuning: bool = False) -> None:
         self._serialized = serialized
         self._config = config
         self._wants_tuning = wants_tuning
+        self._parsed: pb.Answer | None = None
 
     @property
     def config(self) -> dnn.AlgorithmConfigProto:
@@ -50,7 +51,7 @@ class Answer:
 
     def __eq__(self, other: object) -> bool:
         # Not by their bytes, in which knobs may stand in any order.
-        return isinstance(other, Answer) and self._message() == other._message()
+        return self._message() == other._message() if isinstance(other, Answer) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self._message().SerializeToString(deterministic=True))
@@ -63,7 +64,14 @@ class Answer:
         return Answer, (self._serialized, self._config)
 
     def _message(self) -> pb.Answer:
-        return pb.Answer.FromString(self._serialized)
+        if self._parsed is None:
+            self._parsed = pb.Answer.FromString(self._serialized)
+        return self._parsed
+
+
+def is_provisional(answer: Answer) -> bool:
+    """Whether its problem wanted tuning when it was given."""
+    return answer._wants_tuning
 
 
 def answer_in(result: rpc.LookupResult) -> Answer | None:

@@ -26,7 +26,7 @@ def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | 
     if not candidate.seconds:
         return "untimed" if served.seconds else "recorded later"
     if candidate.seconds <= served.seconds:
-        return "within 3%, and came later"
+        return "as fast, but a challenger must win by 3%"
     return f"{candidate.seconds / served.seconds:,.2f}x the time"
 
 

@@ -1,6 +1,7 @@
 """From the entries near a problem to ranked guesses. docs/suggest.md gives the reasons."""
 
 import math
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from convcache.v1 import cache_pb2 as pb
 
 NEIGHBOURS = 16
 
-# A loss is the logarithm of a slowdown.
-_GOOD_LOSS = math.log(1.05)
+_GOOD_SLOWDOWN = 1.05
+# A loss is the logarithm of a slowdown against what is served, so that pins count too.
 _WORST_LOSS = 2.0
 # Each candidate starts with this much of a vote for this loss, so that one far neighbour cannot
 # put it ahead of a candidate that many near ones know well.
@@ -35,7 +36,7 @@ class _Vote(NamedTuple):
     candidate: pb.Candidate
     weight: float
     slowdown: float
-    """0 if it is unknown."""
+    """Against the fastest. 0 if it is unknown."""
     loss: float
     rank: int
 
@@ -49,28 +50,31 @@ class Guesser:
         self._problem = problem
         self._blocks = blocks
         self._max_workspace = max_workspace
-        self._decided: set[Identity] = set()
+        self._withheld: set[Identity] = set()
+        self._weighed: set[Identity] = set()
 
     def rule_out(self, entries: Iterable[pb.Entry]) -> None:
         """What went wrong on a similar shape is no safe guess, however well it did on others."""
-        self._decided.update(identity(c) for e in entries for c in e.candidates[:] if c.withheld)
+        self._withheld.update(identity(c) for e in entries for c in e.candidates[:] if c.withheld)
 
     def guess(self, nearest: Sequence[Near], *, same_version: bool) -> list[pb.Suggestion]:
         """Best first. Leaves out what an earlier call gave, or refused."""
         self.rule_out(near.entry for near in nearest)
         total = sum(_weight(near.distance) for near in nearest)
+        settled = self._withheld | self._weighed
         ballots = {
             key: votes
             for key, votes in _votes(nearest).items()
-            if key not in self._decided and self._may_guess(votes[0].candidate, same_version)
+            if key not in settled and self._may_guess(votes[0].candidate, same_version)
         }
-        self._decided.update(ballots)
+        self._weighed.update(ballots)
         ranked = sorted(ballots.values(), key=lambda votes: _expectation(votes, total))
         return list(filter(self._fits, (self._describe(votes, same_version) for votes in ranked)))
 
     def _may_guess(self, candidate: pb.Candidate, same_version: bool) -> bool:
-        # A number means nothing in another version, nor native bytes for another problem.
-        carries_over = candidate.name or (same_version and candidate.HasField("algorithm"))
+        # Native bytes mean nothing for another problem.
+        is_known = candidate.name or candidate.HasField("algorithm")
+        carries_over = is_known if same_version else crosses_versions(candidate)
         return bool(carries_over) and not any(is_blocked(candidate, b) for b in self._blocks)
 
     def _fits(self, suggestion: pb.Suggestion) -> bool:
@@ -81,7 +85,7 @@ class Guesser:
 
     def _describe(self, votes: list[_Vote], same_version: bool) -> pb.Suggestion:
         candidate = votes[0].candidate
-        good = sum(vote.weight for vote in votes if vote.loss <= _GOOD_LOSS)
+        good = sum(vote.weight for vote in votes if 0 < vote.slowdown <= _GOOD_SLOWDOWN)
         suggestion = pb.Suggestion(
             name=candidate.name,
             confidence=good / (sum(vote.weight for vote in votes) + _weight(_DOUBT_DISTANCE)),
@@ -101,20 +105,21 @@ class Guesser:
         return suggestion
 
     def _estimate_workspace(self, votes: list[_Vote]) -> int | None:
-        """Errs on the large side: it grows as whichever tensor grows the most."""
         known = [vote for vote in votes if vote.candidate.HasField("workspace")]
-        estimates = (
-            max(
-                -(-vote.candidate.workspace * ours // theirs)
-                for ours, theirs in zip(
-                    _elements(self._problem), _elements(vote.near.entry.problem), strict=True
-                )
-            )
-            if vote.candidate.workspace
-            else 0
-            for vote in known[:_WORKSPACE_NEIGHBOURS]
-        )
-        return min(max(estimates), INT64_MAX) if known else None
+        return max(map(self._scaled_workspace, known[:_WORKSPACE_NEIGHBOURS]), default=None)
+
+    def _scaled_workspace(self, vote: _Vote) -> int:
+        """Errs on the large side: it grows as whichever tensor grows the most."""
+        if not (workspace := vote.candidate.workspace):
+            return 0
+        sizes = zip(_elements(self._problem), _elements(vote.near.entry.problem), strict=True)
+        return min(max(-(-workspace * ours // theirs) for ours, theirs in sizes), INT64_MAX)
+
+
+def crosses_versions(candidate: pb.Candidate) -> bool:
+    """A number means nothing in another version, even where a name spells it out, as in cuDNN."""
+    is_engine = candidate.algorithm.tuning_knobs or candidate.algorithm.is_cudnn_frontend
+    return bool(candidate.name) and not is_engine
 
 
 def _votes(nearest: Sequence[Near]) -> dict[Identity, list[_Vote]]:
@@ -123,13 +128,16 @@ def _votes(nearest: Sequence[Near]) -> dict[Identity, list[_Vote]]:
     for near in nearest:
         if (served := served_candidate(near.entry)) is None:
             continue
-        weight, best = _weight(near.distance), served.seconds
-        for rank, candidate in enumerate(near.entry.candidates[:], 1):
-            slowdown = candidate.seconds / best if best else 0
+        weight, candidates = _weight(near.distance), near.entry.candidates[:]
+        fastest = min((c.seconds for c in candidates if c.seconds and not c.withheld), default=0)
+        for rank, candidate in enumerate(candidates, 1):
+            slowdown = min(candidate.seconds / fastest, sys.float_info.max) if fastest else 0
             if candidate is served:
                 loss, rank = 0.0, 0
+            elif candidate.seconds and served.seconds:
+                loss = min(math.log(max(candidate.seconds / served.seconds, 1)), _WORST_LOSS)
             else:
-                loss = min(math.log(max(slowdown, 1)), _WORST_LOSS) if slowdown else _WORST_LOSS
+                loss = _WORST_LOSS
             votes[identity(candidate)].append(_Vote(near, candidate, weight, slowdown, loss, rank))
     return votes
 

@@ -21,10 +21,12 @@ class Reply:
         return rpc.LookupResponse.FromString(self._serialized).results[:]
 
     def answers(self) -> list[Answer | None]:
-        if not self.is_all_hits:
-            return list(map(answer_in, self.results()))
-        configs = ConfigColumn.FromString(self._serialized).results.answers.configs
-        return list(map(Answer, self._columns.answers[:], configs[:]))
+        if self.is_all_hits:
+            answers = self._columns.answers[:]
+            configs = ConfigColumn.FromString(self._serialized).results.answers.configs[:]
+            if len(configs) == len(answers):  # Or each would get another's.
+                return list(map(Answer, answers, configs))
+        return list(map(answer_in, self.results()))
 
     def tuning_seconds(self) -> float:
         """Of all the results together."""

@@ -15,11 +15,11 @@ class Neighbour:
 
     problem: Problem
     distance: float
-    """0 for the same shapes. Twice the batch size is 1.25."""
+    """0 for the same shapes. Only for comparing: a release may change its scale."""
     seconds: float | None
     """None if it was not timed."""
     slowdown: float | None
-    """Its time over that of what is served there. None unless both were timed."""
+    """Its time over that of the fastest there that is not withheld. None if it was not timed."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from convcache.torch._layer import HOOK, Layer, describe, operands, run_untuned
 Advise = Callable[[Conv], Runner | None]
 
 # Each may hold a packed copy of the weight, and shapes may never repeat.
-_ADVISED_RUNNERS = 4
+_ADVISED_RUNNERS = 8
 
 
 class Dispatcher:
@@ -25,7 +25,7 @@ class Dispatcher:
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
-        self.runners: dict[Conv, Runner] = {}
+        self.runners: dict[Conv, Runner | None] = {}
         self.advise_with(None)
 
     def advise_with(self, advisor: Advise | None) -> None:
@@ -35,7 +35,7 @@ class Dispatcher:
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         conv = None if _is_being_transformed() else describe(self.layer, input, weight, bias)
         runner = self.runners.get(conv) if conv else None
-        if conv and runner is None and self._advised:
+        if conv and self._advised and conv not in self.runners:
             runner = self._advised(conv)
         has_gradients = torch.is_grad_enabled()
         is_training = has_gradients and self.layer.training and weight.requires_grad
@@ -47,7 +47,7 @@ class Dispatcher:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Dispatcher":
         twin = Dispatcher(copy.deepcopy(self.layer, memo))
-        twin.runners = {conv: runner.unpacked() for conv, runner in self.runners.items()}
+        twin.runners = {conv: each and each.unpacked() for conv, each in self.runners.items()}
         twin.advise_with(self.advisor)
         return twin
 
@@ -59,13 +59,11 @@ class Dispatcher:
 def set_runner(layer: Layer, conv: Conv, runner: Runner | None) -> None:
     """None means the default."""
     with _dispatcher_of(layer) as dispatcher:
-        dispatcher.runners.pop(conv, None)
-        if runner:
-            dispatcher.runners[conv] = runner
+        dispatcher.runners[conv] = runner
 
 
 def set_advisor(layer: Layer, advisor: Advise | None) -> None:
-    """It chooses for each convolution that has no runner."""
+    """It chooses for each convolution that was not tuned."""
     with _dispatcher_of(layer) as dispatcher:
         dispatcher.advise_with(advisor)
 
@@ -77,7 +75,7 @@ def _dispatcher_of(layer: Layer) -> Iterator[Dispatcher]:
     if not isinstance(dispatcher, Dispatcher):
         dispatcher = Dispatcher(layer)
     yield dispatcher
-    if dispatcher.runners or dispatcher.advisor:
+    if any(dispatcher.runners.values()) or dispatcher.advisor:
         vars(layer)[HOOK] = dispatcher
     else:
         clear_runners(layer)

@@ -56,11 +56,11 @@ def tune(
         convs = (conv for _, conv in calls)
         served = serve(convs, client, max_workspace, retune=retune, progress=progress)
 
-    for layer, conv in calls:
-        set_runner(layer, conv, served[conv].runner())
     advisor = Advisor(client, max_workspace) if suggest else None
     for layer in layers:
         set_advisor(layer, advisor)
+    for layer, conv in calls:
+        set_runner(layer, conv, served[conv].runner())
     rows = [served[conv].report(names[layer]) for layer, conv in calls]
     return Report((*rows, *_untuned(names, found)))
 

@@ -29,7 +29,7 @@ class Served(NamedTuple):
         """A new one, with no weights yet. None means the default."""
         if self.answer is None or self.answer.name not in CANDIDATES:
             return None
-        trains = self.answer.pinned or Comparison.from_native(self.answer.native).suits_training
+        trains = suits_training(self.answer)
         runner = Runner(CANDIDATES[self.answer.name], self.conv, suits_training=trains)
         return runner if runner.applies() else None
 
@@ -43,6 +43,10 @@ class Served(NamedTuple):
             return LayerReport(layer, status, problem, note=note)
         speedup = Comparison.from_native(answer.native).speedup
         return LayerReport(layer, status, problem, answer.name, answer.seconds, speedup)
+
+
+def suits_training(answer: Answer) -> bool:
+    return answer.pinned or Comparison.from_native(answer.native).suits_training
 
 
 def known_runners(cache: Client, max_workspace: int | None) -> Callable[[Conv], Runner | None]:

@@ -5,12 +5,15 @@ import functools
 from torch import Tensor
 
 from convcache._client import Client
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
 from convcache.torch._candidate import DEFAULT, Runner
 from convcache.torch._candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment
-from convcache.torch._serving import Served
+from convcache.torch._serving import suits_training
 
 _MOST_SHAPES = 100_000
 
@@ -33,27 +36,39 @@ class Advisor:
             where, problem = environment(conv.device), conv.to_problem()
         except InvalidInputError:
             return None  # PyTorch says what is wrong with it, in the words that its users know.
-        if answer := self._cache.lookup(where, problem, max_workspace=self._max_workspace):
-            return Served(conv, answer, was_tuned=False).runner()
+        if answer := self._look_up(where, problem):
+            return self._runner(answer.name, conv, answer)
         for suggestion in self._cache.suggest(where, problem, max_workspace=self._max_workspace):
             if suggestion.name == DEFAULT:
                 break
-            if kind := CANDIDATES.get(suggestion.name):
-                guess = _Guess(kind, conv)
-                # No race has shown that packing a new weight at each step pays.
-                guess.suits_training = not guess.packs
-                if guess.applies():
-                    return guess
+            if runner := self._runner(suggestion.name, conv, None):
+                if runner.suits_training:
+                    return runner
+                race = self._look_up(suggestion.environment, suggestion.neighbours[0].problem)
+                return self._runner(suggestion.name, conv, race)
         return None
 
+    def _look_up(self, where: Environment, problem: Problem) -> Answer | None:
+        return self._cache.lookup(where, problem, max_workspace=self._max_workspace)
 
-class _Guess(Runner):
-    """No race has run it on this shape, so it may raise. The default then takes over."""
+    @staticmethod
+    def _runner(name: str, conv: Conv, race: Answer | None) -> Runner | None:
+        """Only a race that it won can show that packing a weight for each call pays."""
+        if name not in CANDIDATES or not (runner := _Unraced(CANDIDATES[name], conv)).applies():
+            return None
+        if runner.packs:
+            runner.suits_training = bool(race and race.name == name and suits_training(race))
+        return runner
 
-    _has_failed = False
+
+class _Unraced(Runner):
+    """On a shape that may never come again, and on which it may raise. The default stands by."""
+
+    _is_new, _has_failed = True, False
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if not self._has_failed:
+        pays_to_pack, self._is_new = self.suits_training or not self._is_new, False
+        if pays_to_pack and not self._has_failed:
             try:
                 return super().__call__(input, weight, bias)
             except RuntimeError:

@@ -507,11 +507,11 @@ class Neighbour(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
     distance: builtins.float
-    """0 for the same shapes. Twice the batch size is 1.25."""
+    """0 for the same shapes. Only for comparing: a release may change its scale."""
     seconds: builtins.float
     """0 means untimed."""
     slowdown: builtins.float
-    """Its time over that of the candidate served there. 0 unless both were timed."""
+    """Its time over that of the fastest candidate there that is not withheld. 0 means untimed."""
     @property
     def problem(self) -> global___Problem:
         """Without its `variant`, which is that of the other."""

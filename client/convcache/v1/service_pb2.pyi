@@ -1171,14 +1171,13 @@ class DiffRequest(google.protobuf.message.Message):
     BEFORE_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     ONLY_CHANGED_WINNERS_FIELD_NUMBER: builtins.int
-    OFFSET_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     only_changed_winners: builtins.bool
     """Otherwise the differences also include times that moved by more than 3%."""
-    offset: builtins.int
-    """How many differences to skip."""
     page_size: builtins.int
-    """As in ListEntriesRequest."""
+    """These two are as in ListEntriesRequest."""
+    page_token: builtins.str
     @property
     def before(self) -> global___DiffRequest.Side: ...
     @property
@@ -1189,11 +1188,11 @@ class DiffRequest(google.protobuf.message.Message):
         before: global___DiffRequest.Side | None = ...,
         after: global___DiffRequest.Side | None = ...,
         only_changed_winners: builtins.bool = ...,
-        offset: builtins.int = ...,
         page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "offset", b"offset", "only_changed_winners", b"only_changed_winners", "page_size", b"page_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "only_changed_winners", b"only_changed_winners", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___DiffRequest = DiffRequest
 
@@ -1202,6 +1201,7 @@ class DiffResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DIFFERENCES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
     IN_BOTH_FIELD_NUMBER: builtins.int
     CHANGED_WINNERS_FIELD_NUMBER: builtins.int
@@ -1209,6 +1209,8 @@ class DiffResponse(google.protobuf.message.Message):
     FASTER_FIELD_NUMBER: builtins.int
     ONLY_BEFORE_FIELD_NUMBER: builtins.int
     ONLY_AFTER_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
     total: builtins.int
     """How many differences there are on all pages."""
     in_both: builtins.int
@@ -1221,12 +1223,15 @@ class DiffResponse(google.protobuf.message.Message):
     only_after: builtins.int
     @property
     def differences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Difference]:
-        """Those that no longer serve anything, then by falling `slowdown`. An unknown one counts as 1."""
+        """Of problems that both sides have: those that serve nothing after, then by falling `slowdown`.
+        An unknown one counts as 1.
+        """
 
     def __init__(
         self,
         *,
         differences: collections.abc.Iterable[global___Difference] | None = ...,
+        next_page_token: builtins.str = ...,
         total: builtins.int = ...,
         in_both: builtins.int = ...,
         changed_winners: builtins.int = ...,
@@ -1235,7 +1240,7 @@ class DiffResponse(google.protobuf.message.Message):
         only_before: builtins.int = ...,
         only_after: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["changed_winners", b"changed_winners", "differences", b"differences", "faster", b"faster", "in_both", b"in_both", "only_after", b"only_after", "only_before", b"only_before", "slower", b"slower", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changed_winners", b"changed_winners", "differences", b"differences", "faster", b"faster", "in_both", b"in_both", "next_page_token", b"next_page_token", "only_after", b"only_after", "only_before", b"only_before", "slower", b"slower", "total", b"total"]) -> None: ...
 
 global___DiffResponse = DiffResponse
 
@@ -1250,7 +1255,9 @@ class Difference(google.protobuf.message.Message):
     CHANGED_WINNER_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
     changed_winner: builtins.bool
-    """They are not the same candidate."""
+    """They differ in name or, if they have none, in number, math type and knobs, or else in native
+    bytes.
+    """
     slowdown: builtins.float
     """The time after over the time before. 0 unless both are known."""
     @property

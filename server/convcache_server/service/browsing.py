@@ -24,6 +24,10 @@ class Browsing:
     def places(self) -> list[Place]:
         return self._store.places()
 
+    def namespaces(self) -> list[str]:
+        """Also those that hold nothing, but were looked in."""
+        return self._store.namespace_names()
+
     def search(self, scope: Scope, search: Search, offset: int, count: int) -> Listing:
         wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
         for field, text in wanted.items():

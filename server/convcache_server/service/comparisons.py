@@ -1,6 +1,7 @@
 """What differs between two environments, or two namespaces."""
 
 import heapq
+import re
 import sys
 from collections.abc import Iterator
 from itertools import islice
@@ -26,15 +27,26 @@ class Comparisons:
         self._store = store
 
     def diff(self, request: rpc.DiffRequest) -> rpc.DiffResponse:
-        response, end = rpc.DiffResponse(), request.offset + page_size_of(request)
+        if not re.fullmatch("[0-9]{0,10}", request.page_token):
+            raise InvalidInputError("page_token did not come from a previous page")
+        start = int(request.page_token or 0)
+        response, differences = self.compare(request, start, start + page_size_of(request))
+        response.differences.extend(next(limits.batches(differences, rpc.Difference.ByteSize), ()))
+        if start < (end := start + len(response.differences)) < response.total:
+            response.next_page_token = str(end)
+        return response
+
+    def compare(
+        self, request: rpc.DiffRequest, start: int, stop: int
+    ) -> tuple[rpc.DiffResponse, Iterator[rpc.Difference]]:
+        """The counts, and a slice of the differences, each read when it is needed."""
+        counts = rpc.DiffResponse()
         worst: list[tuple[Change, _Pair]] = []
         for pair in self._pairs(request):
-            changes = self._compare(pair, request.only_changed_winners, end, response)
+            changes = self._compare(pair, request.only_changed_winners, stop, counts)
             merged = heapq.merge(worst, ((c, pair) for c in changes), key=lambda each: each[0])
-            worst = list(islice(merged, end))
-        differences = filter(None, (self._describe(*each) for each in worst[request.offset :]))
-        response.differences.extend(next(limits.batches(differences, rpc.Difference.ByteSize), ()))
-        return response
+            worst = list(islice(merged, stop))
+        return counts, filter(None, (self._describe(*each) for each in worst[start:]))
 
     def _pairs(self, request: rpc.DiffRequest) -> Iterator[_Pair]:
         sides = {"before": request.before, "after": request.after}

@@ -43,6 +43,8 @@ class HotResults:
             return table.results
 
     def add(self, scope: Hashable, revision: int, results: Mapping[bytes, bytes]) -> None:
+        if not results:
+            return
         size = sum(map(len, results.values())) + _RESULT_OVERHEAD * len(results)
         with self._lock:
             table = self._tables.pop(scope, None)
@@ -51,6 +53,8 @@ class HotResults:
                 table = _Table(revision)
             table.results.update(results)
             table.size += size
+            if table.size > self._most_bytes:
+                return  # It starts again, rather than push all the others out first.
             self._tables[scope] = table
             self._size += table.size
             while self._size > self._most_bytes:

@@ -53,11 +53,8 @@ class Lookups:
         """Gives a serialized LookupResponse."""
         query = Query.of(request)
         found = self._store.find(query.scope)
-        replies = self._recall(query, found) if found else []
-        if not (found and all(replies)):
-            with self._store.reading(query.scope) as contents:
-                replies = self.run(query, contents)
-        serialized = b"".join(replies := _fitting(replies))
+        replies = self._replies(query, found)
+        serialized = b"".join(replies)
 
         if (reply := Reply(serialized)).is_all_hits:
             used = query.keys[: len(replies)]
@@ -82,17 +79,22 @@ class Lookups:
             replies[position] = reply
         return _fitting(replies)
 
+    def _replies(self, query: Query, found: Found | None) -> list[bytes]:
+        if found and not query.refusals and all(remembered := self._recall(query, found)):
+            return _fitting(remembered)
+        with self._store.reading(query.scope) as contents:
+            return self.run(query, contents)
+
     def _recall(self, query: Query, where: Found | Contents) -> list[Any]:
         """None for each that must be read."""
         return list(map(self._hot.get((where.id, query.limit), where.revision).get, query.keys))
 
     def _find(self, query: Query, contents: Contents) -> list[bytes]:
-        replies = self._recall(query, contents)
-        missing = {k: _NOT_TUNED for k, reply in zip(query.keys, replies, strict=True) if not reply}
-        missing.pop(INVALID, None)
-        read = missing | _read(contents, missing, query.limit)
+        pairs = list(zip(query.keys, self._recall(query, contents), strict=True))
+        missing = [key for key, remembered in pairs if not remembered]
+        read = dict.fromkeys(missing, _NOT_TUNED) | _read(contents, missing, query.limit)
         self._hot.add((contents.id, query.limit), contents.revision, read)
-        return list(map(read.get, query.keys, replies))
+        return [remembered or read[key] for key, remembered in pairs]
 
 
 def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> Usage:

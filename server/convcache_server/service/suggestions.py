@@ -1,12 +1,14 @@
 """Guesses for problems that nobody has tuned. They are neither stored nor counted as look-ups."""
 
+import operator
 import re
 from collections.abc import Iterable
+from itertools import takewhile
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_to_proto
-from convcache._core.guessing import Guesser
+from convcache._core.guessing import Guesser, crosses_versions
 from convcache._core.position import Position, position
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -50,20 +52,30 @@ class Suggestions:
     def _borrow(
         self, guesser: Guesser, where: Position, namespace: str, others: list[Environment]
     ) -> list[pb.Suggestion]:
-        """From the first of the other versions that has anything near."""
+        """From the first of the other versions that has anything near which can cross."""
         for other in others[:_MOST_VERSIONS]:
             with self._store.reading(Scope(namespace, other)) as contents:
-                if contents and (nearest := contents.entries.nearest(where)):
-                    return _from(other, guesser.guess(nearest, same_version=False))
+                nearest = contents.entries.nearest(where) if contents else []
+            candidates = (candidate for near in nearest for candidate in near.entry.candidates)
+            if any(crosses_versions(each) and not each.withheld for each in candidates):
+                return _from(other, guesser.guess(nearest, same_version=False))
         return []
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
-    """Those that differ from it in version alone: the closest first, and on a tie the older."""
+    """Those that differ from it in version alone, closest first.
+
+    Close is by how much of the version's start they share, and then by how few lie between.
+    """
     siblings = {other for other in known if other.tags == environment.tags} | {environment}
     in_order = sorted(siblings, key=lambda each: (_natural_order(each.version), each.version))
-    ours = in_order.index(environment)
-    return [in_order[i] for i in sorted(range(len(in_order)), key=lambda i: abs(i - ours))[1:]]
+    places, ours = {each: n for n, each in enumerate(in_order)}, _natural_order(environment.version)
+
+    def remoteness(other: Environment) -> tuple[int, int]:
+        shared = takewhile(bool, map(operator.eq, ours, _natural_order(other.version)))
+        return -sum(shared), abs(places[other] - places[environment])
+
+    return sorted((other for other in in_order if other != environment), key=remoteness)
 
 
 def _natural_order(version: str) -> list[str | int]:

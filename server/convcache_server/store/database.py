@@ -5,7 +5,7 @@ import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -57,14 +57,19 @@ class Database(ABC):
         For the one query that every look-up makes, where SQLAlchemy's own steps would cost several
         times what the database does.
         """
+        pooled, dialect = self._spare_reader(), self._reader.dialect
         try:
-            return self._read_raw(_compiled(query, self._reader.dialect), parameters)
-        except sa.exc.TimeoutError as error:
-            raise DatabaseUnavailableError from error
-        except self._reader.dialect.loaded_dbapi.Error:
-            # SQLAlchemy knows which failures pass, and when to drop the pool's connections.
+            row = pooled.driver_connection.execute(_compiled(query, dialect), parameters).fetchone()
+        except dialect.loaded_dbapi.Error:
+            pooled.invalidate()
+            # SQLAlchemy knows which failures pass, and when to drop the pool's other connections.
             with self.read() as connection:
                 return connection.execute(query, parameters).first()
+        if self._spare:
+            pooled.close()
+        else:
+            self._spare.append(pooled)
+        return row
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
@@ -93,21 +98,13 @@ class Database(ABC):
         self._reader.dispose()
         self._writer.dispose()
 
-    def _read_raw(self, sql: str, parameters: Mapping[str, object]) -> Any:
+    def _spare_reader(self) -> Any:
+        with suppress(IndexError):
+            return self._spare.pop()
         try:
-            pooled = self._spare.pop()
-        except IndexError:
-            pooled = self._reader.raw_connection()
-        try:
-            row = pooled.driver_connection.execute(sql, parameters).fetchone()
-        except BaseException:
-            pooled.invalidate()
-            raise
-        if self._spare:
-            pooled.close()
-        else:
-            self._spare.append(pooled)
-        return row
+            return self._reader.raw_connection()
+        except (sa.exc.TimeoutError, self._reader.dialect.loaded_dbapi.Error) as error:
+            raise DatabaseUnavailableError from error
 
     def __str__(self) -> str:
         url = self._writer.url

@@ -152,7 +152,7 @@ def _winner(answer: pb.Answer) -> int:
     """Of one that has neither name nor algorithm, only the native bytes say which it is."""
     if answer.name or answer.config.algorithm.algo_id != NO_ALGO_ID:
         return short_hash(describe_answer(answer).encode())
-    return short_hash(answer.native)
+    return short_hash(b"\0" + answer.native)  # No name holds a NUL.
 
 
 @functools.cache

@@ -51,7 +51,12 @@ _VERSIONS = (
 )
 
 
-def find(database: Database, scope: Scope) -> Found | None:
+def find(connection: sa.Connection, scope: Scope) -> Found | None:
+    row = connection.execute(_FIND, _key(scope)).first()
+    return Found(*row) if row else None
+
+
+def find_quickly(database: Database, scope: Scope) -> Found | None:
     row = database.read_row(_FIND, _key(scope))
     return Found(*row) if row else None
 

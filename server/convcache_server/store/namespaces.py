@@ -39,6 +39,10 @@ def list_all(connection: sa.Connection) -> list[NamespaceInfo]:
     ]
 
 
+def names(connection: sa.Connection) -> list[str]:
+    return sorted(connection.scalars(sa.select(namespaces.c.name)))
+
+
 def freeze(
     database: Database, connection: sa.Connection, source: str, name: str, request_id: str
 ) -> int:

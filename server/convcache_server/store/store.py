@@ -17,13 +17,15 @@ class Store:
         self._database = database
 
     def find(self, scope: Scope) -> Found | None:
-        return environments.find(self._database, scope)
+        return environments.find_quickly(self._database, scope)
 
     @contextmanager
     def reading(self, scope: Scope) -> Iterator[Contents | None]:
         """The environment, or None if it is unknown. Never waits for a writer."""
-        found = self.find(scope)
         with self._database.read() as connection:
+            # On this connection, so that its entries are no older than its revision. Another may
+            # lead to a standby that lags.
+            found = environments.find(connection, scope)
             yield Contents(self._database, connection, found) if found else None
 
     @contextmanager
@@ -82,6 +84,10 @@ class Store:
     def namespaces(self) -> list[rpc.NamespaceInfo]:
         with self._database.read() as connection:
             return namespaces.list_all(connection)
+
+    def namespace_names(self) -> list[str]:
+        with self._database.read() as connection:
+            return namespaces.names(connection)
 
     def freeze(self, source: str, name: str, request_id: str) -> int:
         with self._database.write() as connection:

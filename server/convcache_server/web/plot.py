@@ -1,7 +1,8 @@
 """Lays out an entry's plot. Places are percentages, so that it fits any width with no script."""
 
 import math
-from collections.abc import Callable, Iterable
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from convcache._core import units
@@ -9,6 +10,7 @@ from convcache._core.answer import workspace_of
 from convcache.v1 import cache_pb2 as pb
 
 _MOST_TICKS = 4
+_SLACK = 1e-9  # Or rounding could put a round value on the wrong side of itself.
 # No logarithm places a workspace of 0, or an unknown one, so each has a column of its own.
 _ZERO_AT, _UNKNOWN_AT = 4.0, 96.0
 # Marks that are closer than this, across and down, would hide each other's labels.
@@ -39,25 +41,36 @@ class Plot(NamedTuple):
 
 
 class _Scale:
-    """Logarithmic, from one round value to another."""
+    """Logarithmic, from one round value to another. Those are `digits` times a power of `base`."""
 
-    def __init__(self, values: Iterable[float], base: int, start: float, end: float) -> None:
-        exponents = [math.log(value, base) for value in values]
+    def __init__(
+        self, values: Iterable[float], base: int, digits: Sequence[int], start: float, end: float
+    ) -> None:
         self._base, self._start, self._end = base, start, end
-        self._low = math.floor(min(exponents) + 1e-9)
-        span = max(math.ceil(max(exponents) - 1e-9) - self._low, 1)
-        self._step = math.ceil(span / (_MOST_TICKS - 1))
-        self._span = math.ceil(span / self._step) * self._step
+        exponents = [math.log(value, base) for value in values]
+        least, most = min(exponents) + _SLACK, max(exponents) - _SLACK
+        low = math.floor(least)
+        span = max(math.ceil(most) - low, 1)
+        step = math.ceil(span / (_MOST_TICKS - 1))
+        self._ticks = [float(e) for e in range(low, low + span + step, step)]
+        if span <= 2:
+            fine = [e + math.log(digit, base) for e in range(low, low + 3) for digit in digits]
+            first = bisect_right(fine, least) - 1
+            fine = fine[first : max(bisect_left(fine, most), first + 1) + 1]
+            self._ticks = fine if len(fine) <= _MOST_TICKS else self._ticks
 
     def place(self, value: float) -> float:
         return self._at(math.log(value, self._base))
 
     def ticks(self, spell: Callable[[float], str]) -> list[Tick]:
-        exponents = range(self._low, self._low + self._span + 1, self._step)
-        return [Tick(self._at(e), spell(float(self._base) ** e)) for e in exponents if abs(e) < 99]
+        return [
+            Tick(self._at(e), spell(self._base**e * (1 + _SLACK)))
+            for e in self._ticks
+            if abs(e) < 99
+        ]
 
     def _at(self, exponent: float) -> float:
-        share = (exponent - self._low) / self._span
+        share = (exponent - self._ticks[0]) / (self._ticks[-1] - self._ticks[0])
         return round(self._start + share * (self._end - self._start), 2)
 
 
@@ -66,13 +79,13 @@ def time_against_workspace(entry: pb.Entry, served: pb.Candidate | None) -> Plot
     timed = {rank: c for rank, c in enumerate(entry.candidates, 1) if c.seconds}
     if not timed:
         return None
-    down = _Scale((time for c in timed.values() for time in _times(c)), 10, 96, 4)
+    down = _Scale((time for c in timed.values() for time in _times(c)), 10, (1, 2, 5), 96, 4)
     sizes = set(map(workspace_of, timed.values()))
     columns = {0: Tick(_ZERO_AT, "none"), None: Tick(_UNKNOWN_AT, "unknown")}
     across = [tick for size, tick in columns.items() if size in sizes]
     places = {size: tick.at for size, tick in columns.items()}
     if positive := [size for size in sizes if size]:
-        scale = _Scale(positive, 4, 24 if 0 in sizes else 8, 74 if None in sizes else 92)
+        scale = _Scale(positive, 4, (1, 2), 24 if 0 in sizes else 8, 74 if None in sizes else 92)
         across += scale.ticks(lambda size: units.format_size(int(size)))
         places |= {size: scale.place(size) for size in positive}
 

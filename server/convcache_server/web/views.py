@@ -1,9 +1,10 @@
 """The pages. One that the caller's token does not cover is not found, like one that never was."""
 
+import itertools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import flask
 
@@ -32,6 +33,13 @@ def blueprint(running: Running) -> flask.Blueprint:
     pages.get("/environments/<int:number>/entries/<key>")(views.entry)
     pages.get("/diff")(views.diff)
     return pages
+
+
+class _Namespace(NamedTuple):
+    name: str
+    rows: list[tuple[Place, rpc.EnvironmentStats]]
+    total: rpc.EnvironmentStats
+    unknown_misses: int
 
 
 @dataclass(frozen=True)
@@ -65,23 +73,23 @@ class _Views:
         self._address = running.address
 
     def overview(self) -> str:
-        by_namespace: dict[str, dict[Any, Place]] = {}
-        for place in self._places():
-            by_namespace.setdefault(place.scope.namespace, {})[place.scope.environment] = place
+        places = {place.scope: place for place in self._places()}
         namespaces = []
-        for name, places in by_namespace.items():
+        for name in filter(flask.g.grant.covers, self._services.browsing.namespaces()):
             stats = self._services.catalog.saved_stats(name)
             rows = [
-                (places[environment], row)
+                (place, row)
                 for row in stats.environments
-                if (environment := environment_from_proto(row.environment)) in places
+                if (place := places.get(Scope(name, environment_from_proto(row.environment))))
             ]
-            total = words.total([row for _, row in rows], stats.unknown_environment_misses)
-            namespaces.append((name, rows, total, stats.unknown_environment_misses))
+            unknown = stats.unknown_environment_misses
+            total = words.total([row for _, row in rows], unknown)
+            namespaces.append(_Namespace(name, rows, total, unknown))
         return flask.render_template(
             "overview.html",
-            namespaces=namespaces,
-            total=words.total([total for _, _, total, _ in namespaces]),
+            filled=[each for each in namespaces if each.rows],
+            missed=[each for each in namespaces if each.unknown_misses and not each.rows],
+            total=words.total([each.total for each in namespaces]),
             port=self._address.port,
         )
 
@@ -126,6 +134,7 @@ class _Views:
             entry=entry,
             key=fingerprint(entry.problem),
             limit=limit,
+            why_none=words.why_nothing_is_served(entry),
             served=served,
             tuning=describe_tuning(entry),
             candidates=[(each, status_of(each, served, limit)) for each in entry.candidates],
@@ -133,51 +142,43 @@ class _Views:
         )
 
     def diff(self) -> str:
+        """A side is an environment's number, or a namespace's name. With one side, it only asks."""
         places, given = self._places(), flask.request.args
-        facts: dict[str, Any] = {
-            "places": places,
-            "namespaces": list(dict.fromkeys(place.scope.namespace for place in places)),
-        }
-        # A side is an environment's number, or a namespace's name.
-        if "before" in given and "after" in given:
-            by_number = {str(place.id): place for place in places}
-            sides = [by_number.get(given[side]) or flask.abort(404) for side in ("before", "after")]
-            facts |= self._compare(places, *map(_scope, sides))
-            facts["sides"] = [f"{side.scope.namespace}: {side.scope.environment}" for side in sides]
-        elif "before_namespace" in given and "after_namespace" in given:
-            names = given["before_namespace"], given["after_namespace"]
-            if not set(names) <= set(facts["namespaces"]):
+        request = rpc.DiffRequest(only_changed_winners=given.get("winners") == "on")
+        names = list(dict.fromkeys(place.scope.namespace for place in places))
+        facts: dict[str, Any] = {"places": places, "namespaces": names, "asked": request}
+        if "before_namespace" in given:
+            sides = given["before_namespace"], given.get("after_namespace")
+            if not {*sides} <= {*names, None}:
                 flask.abort(404)
-            facts |= self._compare(places, *({"namespace": name} for name in names))
-            facts["sides"] = names
+            request.before.namespace = sides[0]
+            request.after.namespace = sides[1] or names[-1]
+            is_complete = "after_namespace" in given
+        else:
+            by_number = {str(place.id): place for place in places}
+            before, after = (
+                (by_number.get(given[side]) or flask.abort(404)) if side in given else None
+                for side in ("before", "after")
+            )
+            if len(places) > 1 or (before and after):
+                facts["pair"] = pair = _likely_pair(places, before, after)
+                request.MergeFrom(rpc.DiffRequest(before=_side(pair[0]), after=_side(pair[1])))
+            is_complete = bool(before and after)
+        if is_complete:
+            facts |= self._compare(places, request)
         return flask.render_template("diff.html", **facts)
 
-    def _compare(self, places: list[Place], before: Any, after: Any) -> dict[str, Any]:
-        pager, only_winners = _Pager.requested(), "winners" in flask.request.args
-        request = rpc.DiffRequest(
-            before=before,
-            after=after,
-            only_changed_winners=only_winners,
-            offset=pager.offset,
-            page_size=_ROWS,
-        )
-        reply = self._services.comparisons.diff(request)
-        by_scope = {place.scope: place for place in places}
+    def _compare(self, places: list[Place], request: rpc.DiffRequest) -> dict[str, Any]:
+        pager, by_scope = _Pager.requested(), {place.scope: place for place in places}
+        start, sides = pager.offset, (request.before, request.after)
+        counts, rows = self._services.comparisons.compare(request, start, start + _ROWS)
 
         def place_of(side: rpc.DiffRequest.Side, row: rpc.Difference) -> Place | None:
             environment = side.environment if side.HasField("environment") else row.environment
             return by_scope.get(Scope(side.namespace, environment_from_proto(environment)))
 
-        rows = [
-            (
-                row,
-                fingerprint(row.problem),
-                place_of(request.before, row),
-                place_of(request.after, row),
-            )
-            for row in reply.differences
-        ]
-        return {"counts": reply, "rows": rows, "pager": pager.of(reply.total)}
+        linked = [(r, fingerprint(r.problem), *(place_of(s, r) for s in sides)) for r in rows]
+        return {"counts": counts, "rows": linked, "pager": pager.of(counts.total)}
 
     def _places(self) -> list[Place]:
         places = self._services.browsing.places()
@@ -190,6 +191,26 @@ class _Views:
 def _scope(place: Place) -> dict[str, Any]:
     namespace, environment = place.scope
     return {"namespace": namespace, "environment": environment_to_proto(environment)}
+
+
+def _side(place: Place) -> rpc.DiffRequest.Side:
+    return rpc.DiffRequest.Side(**_scope(place))
+
+
+def _likely_pair(
+    places: list[Place], before: Place | None, after: Place | None
+) -> tuple[Place, Place]:
+    """Fills in what was not chosen: best of all, with two versions of one library."""
+
+    def likeness(pair: tuple[Place, Place]) -> tuple[bool, ...]:
+        (one_name, one), (other_name, other) = (place.scope for place in pair)
+        is_kin = (one.device, one.library) == (other.device, other.library)
+        return pair[0] != pair[1], is_kin, one_name == other_name
+
+    if chosen := before or after:
+        other = max(places, key=lambda place: likeness((chosen, place)))
+        return before or other, after or other
+    return max(itertools.pairwise(places), key=likeness)
 
 
 def _field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:

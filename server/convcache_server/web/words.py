@@ -1,6 +1,7 @@
 """How the pages say things."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode
@@ -69,6 +70,20 @@ def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
             yield heading, text
 
 
+def why_nothing_is_served(entry: pb.Entry) -> str:
+    usable = [candidate for candidate in entry.candidates if not candidate.withheld]
+    if not usable:
+        return "every candidate is withheld" if entry.candidates else "tuning found no candidate"
+    if all(candidate.HasField("workspace") for candidate in usable):
+        return "no usable candidate fits"
+    return "no usable candidate is known to fit, and an unknown workspace fits no limit"
+
+
+def spelled_out(label: str) -> str:
+    """A bare number would pass for a rank or a count."""
+    return f"algorithm {label}" if re.fullmatch(r"\d+(#TC)?(\{.*\})?", label) else label
+
+
 def this_page(changes: dict[str, object]) -> str:
     """A link to the page at hand, with other parameters."""
     given = {**flask.request.args, "page": "", **changes}
@@ -103,8 +118,8 @@ def _count(count: int, one: str, many: str = "") -> str:
 FILTERS: dict[str, Callable[..., Any]] = {
     "age": units.format_age,
     "algorithm": summary.describe_algorithm,
-    "answer": summary.describe_answer,
-    "candidate": summary.describe_candidate,
+    "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
+    "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
     "counted": _count,
     "hit_rate": hit_rate,
     "in_plain_words": in_plain_words,
@@ -115,6 +130,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "selector": summary.describe_selector,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
+    "spelled_out": spelled_out,
     "this_page": this_page,
     "time": units.format_seconds,
     "workspace": lambda owner: units.format_size(workspace_of(owner)),
