@@ -4,8 +4,11 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict, deque
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
+from convcache._core import limits
 from convcache._core.fingerprint import FINGERPRINT_BYTES
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
@@ -15,25 +18,31 @@ log = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 5
 _LAST_SAVE_SECONDS = 10
-
-
-# Once so many entries of a scope wait to be marked as used, their fingerprints are packed, which
-# takes a sixth of the memory. If the database cannot keep up even so, the oldest packs are lost.
-_PACK_FROM, _MOST_PACKS = 100_000, 40
+_MOST_WAITING_BYTES, _PACK_OVERHEAD = 48 * limits.MiB, 100
+_MERGED_AT_ONCE = 100_000
 # Other writers wait for each transaction.
-_MARKS_AT_ONCE = 2000
+_MARKED_AT_ONCE = 2000
+
+
+@dataclass
+class _Unsaved:
+    usage: Usage = field(default_factory=Usage)
+    packs: set[bytes] = field(default_factory=set)
+    """The fingerprints that each call read, joined. All of a job's workers make the same pack."""
 
 
 class UsageCounter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsaved: defaultdict[Scope, Usage] = defaultdict(Usage)
-        self._packs: deque[tuple[Scope, bytes]] = deque(maxlen=_MOST_PACKS)
+        self._unsaved: defaultdict[Scope, _Unsaved] = defaultdict(_Unsaved)
+        self._waiting_bytes = 0
+        self._has_lost_marks = False
         self._give_up_at = math.inf
         self._counting = threading.Lock()
         self._saving = threading.Lock()
 
-    def add(self, scope: Scope, usage: Usage) -> None:
+    def add(self, scope: Scope, usage: Usage, used: Iterable[bytes]) -> None:
+        """`used` are the fingerprints of the entries that were read."""
         misses = usage.misses + usage.unknown_environment_misses
         if not (usage.hits or misses):
             return
@@ -44,28 +53,25 @@ class UsageCounter:
         ):
             if amount:
                 metric.inc(amount)
-        self._keep(scope, usage)
+        self._keep(scope, usage, [b"".join(used)])
 
     def save(self) -> None:
         """On return, all that was counted before the call is saved, unless the database is down."""
         with self._saving:
             with self._counting:
-                batch, self._unsaved = self._unsaved, defaultdict(Usage)
+                batch, self._unsaved, self._waiting_bytes = self._unsaved, defaultdict(_Unsaved), 0
             try:
-                for scope, usage in list(batch.items()):
-                    self._mark_used(scope, b"".join(usage.used))
-                    self._store.add_usage(scope, usage)
+                for scope, unsaved in list(batch.items()):
+                    self._mark_used(scope, unsaved.packs)
+                    self._store.add_usage(scope, unsaved.usage)
                     del batch[scope]
-                for _ in range(len(self._packs)):
-                    self._save_oldest_pack()
             except DatabaseUnavailableError as error:
                 log.warning("could not save statistics: %s", error.__cause__)
-                for scope, usage in batch.items():
-                    self._keep(scope, usage)
-
-    def hurry(self) -> None:
-        """The server is stopping, and marking a long sweep's entries as used can take minutes."""
-        self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
+                for scope, unsaved in batch.items():
+                    self._keep(scope, unsaved.usage, unsaved.packs)
+            if self._has_lost_marks:
+                self._has_lost_marks = False
+                log.warning("too many entries were read to mark all as used; prune may take some")
 
     def save_until(self, stop: threading.Event) -> None:
         while not stop.wait(SAVE_EVERY_SECONDS):
@@ -74,34 +80,36 @@ class UsageCounter:
             except Exception:
                 log.exception("could not save statistics")
 
-    def _keep(self, scope: Scope, usage: Usage) -> None:
+    def hurry(self) -> None:
+        """The server is stopping, and marking a long sweep's entries as used can take minutes."""
+        self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
+
+    def _keep(self, scope: Scope, usage: Usage, packs: Iterable[bytes]) -> None:
         with self._counting:
             unsaved = self._unsaved[scope]
-            unsaved.add(usage)
-            if len(unsaved.used) >= _PACK_FROM:
-                if len(self._packs) == _MOST_PACKS:
-                    _warn_of_loss(self._packs[0][1])
-                self._packs.append((scope, b"".join(unsaved.used)))
-                unsaved.used = set()
+            unsaved.usage.add(usage)
+            for pack in packs:
+                if self._waiting_bytes > _MOST_WAITING_BYTES:
+                    self._has_lost_marks = True
+                elif pack not in unsaved.packs:
+                    unsaved.packs.add(pack)
+                    self._waiting_bytes += len(pack) + _PACK_OVERHEAD
 
-    def _save_oldest_pack(self) -> None:
-        pack = self._packs.popleft()
-        try:
-            self._mark_used(*pack)
-        except DatabaseUnavailableError:
-            self._packs.append(pack)
-            raise
-
-    def _mark_used(self, scope: Scope, packed: bytes) -> None:
-        size = FINGERPRINT_BYTES
-        for start in range(0, len(packed), _MARKS_AT_ONCE * size):
-            if time.monotonic() > self._give_up_at:
-                _warn_of_loss(packed[start:])
-                return
-            some = packed[start : start + _MARKS_AT_ONCE * size]
-            self._store.mark_used(scope, [some[i : i + size] for i in range(0, len(some), size)])
+    def _mark_used(self, scope: Scope, packs: Iterable[bytes]) -> None:
+        for keys in _merged(packs):
+            for start in range(0, len(keys), _MARKED_AT_ONCE):
+                if time.monotonic() > self._give_up_at:
+                    self._has_lost_marks = True
+                    return
+                self._store.mark_used(scope, keys[start : start + _MARKED_AT_ONCE])
 
 
-def _warn_of_loss(packed: bytes) -> None:
-    count = len(packed) // FINGERPRINT_BYTES
-    log.warning("could not mark %d entries as used in time; a prune may take them for idle", count)
+def _merged(packs: Iterable[bytes]) -> Iterator[list[bytes]]:
+    """Their fingerprints, in runs that each have no repeats."""
+    keys, size = set[bytes](), FINGERPRINT_BYTES
+    for pack in packs:
+        keys.update(pack[start : start + size] for start in range(0, len(pack), size))
+        if len(keys) >= _MERGED_AT_ONCE:
+            yield list(keys)
+            keys = set()
+    yield list(keys)

@@ -202,18 +202,25 @@ def test_commits_wait_for_the_disk(database, database_url):
         assert connection.exec_driver_sql(query).scalar() == (2 if on_sqlite else "on")
 
 
-def test_each_entry_of_a_long_sweep_is_marked_as_used(store, database, monkeypatch):
-    monkeypatch.setattr("convcache_server.usage._PACK_FROM", 4)
-    monkeypatch.setattr("convcache_server.usage._MARKS_AT_ONCE", 3)
+@pytest.mark.parametrize(
+    ("limit", "value", "unmarked"),
+    [("_MERGED_AT_ONCE", 4, 1), ("_MOST_WAITING_BYTES", 500, 6), ("_LAST_SAVE_SECONDS", -1, 11)],
+)
+def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
+    store, database, monkeypatch, caplog, limit, value, unmarked
+):
+    monkeypatch.setattr(f"convcache_server.usage.{limit}", value)
+    monkeypatch.setattr("convcache_server.usage._MARKED_AT_ONCE", 3)
     problems = [conv(batch) for batch in range(1, 12)]
     record(store, [(problem, []) for problem in problems])
     with database.write() as connection:
         connection.exec_driver_sql("UPDATE entries SET used_at = 0")
     counter = UsageCounter(store)
     for problem in problems[1:]:
-        counter.add(SCOPE, Usage(hits=1, used={problem.fingerprint}))
-    assert len(counter._unsaved[SCOPE].used) < 4
+        counter.add(SCOPE, Usage(hits=1), [problem.fingerprint])
     counter.hurry()
     counter.save()
     with store.reading(SCOPE) as contents:
-        assert contents.entries.count_unused(3600) == 1
+        assert contents.entries.count_unused(3600) == unmarked
+    assert store.stats("default").environments[0].hits == 10
+    assert ("prune may take" in caplog.text) == (unmarked > 1)

@@ -58,15 +58,15 @@ class Lookups:
 
         if (reply := Reply(serialized)).is_all_hits:
             used = query.keys[: len(replies)]
-            usage = Usage(len(used), seconds_saved=reply.tuning_seconds(), used=set(used))
+            usage = Usage(len(used), seconds_saved=reply.tuning_seconds())
         else:
             counts_later = request.will_tune and not (found and found.frozen)
-            usage = usage_of(
+            usage, used = usage_of(
                 (key, result)
                 for key, result in zip(query.keys, reply.results(), strict=False)
                 if not (counts_later and result.wants_tuning)
             )
-        self._usage.add(query.scope, usage)
+        self._usage.add(query.scope, usage, used)
         return serialized
 
     def run(self, query: Query, contents: Contents | None) -> list[bytes]:
@@ -97,8 +97,9 @@ class Lookups:
         return [remembered or read[key] for key, remembered in pairs]
 
 
-def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> Usage:
-    usage = Usage()
+def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> tuple[Usage, list[bytes]]:
+    """The counts, and the fingerprints of the entries that were read."""
+    usage, used = Usage(), []
     for key, result in results:
         if key == INVALID:
             continue
@@ -112,8 +113,8 @@ def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> Usage:
             usage.hits += 1
             usage.seconds_saved += result.tuning_seconds
         if miss != rpc.MISS_NOT_TUNED:
-            usage.used.add(key)
-    return usage
+            used.append(key)
+    return usage, used
 
 
 def _fitting(replies: list[bytes]) -> list[bytes]:

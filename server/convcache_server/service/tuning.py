@@ -54,9 +54,9 @@ class Tuning:
             response.results.add(lookup=result, lease=plan.leases.get(key, rpc.LEASE_NOT_NEEDED))
             if key not in plan.leases:
                 final.append((key, result))
-        usage = usage_of(final)
+        usage, used = usage_of(final)
         usage.misses += len(plan.free)
-        self._usage.add(query.scope, usage)
+        self._usage.add(query.scope, usage, used)
         return response
 
     def renew_leases(self, request: rpc.RenewLeasesRequest) -> rpc.RenewLeasesResponse:

@@ -71,7 +71,6 @@ class Store:
             )
 
     def add_usage(self, scope: Scope, counted: usage.Usage) -> None:
-        """Its counts. `mark_used` takes the rest."""
         with self._database.write() as connection:
             usage.add(self._database, connection, scope, counted)
 

@@ -1,6 +1,6 @@
 """Counts of look-ups."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import sqlalchemy as sa
 
@@ -19,15 +19,12 @@ class Usage:
     misses: int = 0
     unknown_environment_misses: int = 0
     seconds_saved: float = 0
-    used: set[bytes] = field(default_factory=set)
-    """The fingerprints of the entries that were read."""
 
     def add(self, other: "Usage") -> None:
         self.hits += other.hits
         self.misses += other.misses
         self.unknown_environment_misses += other.unknown_environment_misses
         self.seconds_saved += other.seconds_saved
-        self.used |= other.used
 
 
 def add(database: Database, connection: sa.Connection, scope: Scope, usage: Usage) -> None:
