@@ -80,4 +80,8 @@ def _fill(url: str, empty_url: str) -> None:
             copies = sa.union_all(*(sa.select(sa.literal(n)) for n in range(1, _GROWTH))).subquery()
             columns = (key if column is entries.c.fingerprint else column for column in entries.c)
             rows = sa.select(*columns).select_from(entries.join(copies, sa.true()))
+            for index in entries.indexes:  # Quicker to build afresh. Look-ups use none of these.
+                index.drop(connection)
             connection.execute(entries.insert().from_select(list(entries.c), rows))
+            for index in entries.indexes:
+                index.create(connection)

@@ -20,8 +20,9 @@ SAVE_EVERY_SECONDS = 5
 _LAST_SAVE_SECONDS = 10
 _MOST_WAITING_BYTES, _PACK_OVERHEAD = 48 * limits.MiB, 100
 _MERGED_AT_ONCE = 100_000
-# Other writers wait for each transaction.
-_MARKED_AT_ONCE = 2000
+# Other writers wait for each transaction. SQLite's one writing connection goes to whoever asks
+# first once it is free, so without a pause they would wait for them all.
+_MARKED_AT_ONCE, _PAUSE_SECONDS = 1000, 0.01
 
 
 @dataclass
@@ -101,6 +102,7 @@ class UsageCounter:
                 if time.monotonic() > self._give_up_at:
                     self._has_lost_marks = True
                     return
+                time.sleep(_PAUSE_SECONDS if start else 0)
                 self._store.mark_used(scope, keys[start : start + _MARKED_AT_ONCE])
 
 
