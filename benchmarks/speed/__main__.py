@@ -20,7 +20,7 @@ from servers import Postgres, convcache_server, find_postgres, redis_server
 from speed import crowds, data, growth, imports, lookups
 from speed.sides import Ours, Redis
 
-_PARTS = ("module", "lookups", "growth", "cold", "load")
+_PARTS = ("module", "lookups", "cold", "growth", "load")
 _AMD_FILE = Path(__file__).parents[3] / "shared" / "data" / "miopen" / data.NAME
 
 
@@ -70,12 +70,12 @@ def run(options: argparse.Namespace, folder: Path, stack: ExitStack) -> None:
             side.warm_server(problems)
         for first in (False, True):
             lookups.remote(ours, redis, problems, options.rounds, first=first)
-    if "growth" in options.only:
-        for name, url in urls.items():
-            growth.run(name, url, new_url[name](), problems, options.rounds)
     if "cold" in options.only:
         addresses = {name: server.address for name, server in servers.items()}
         crowds.cold_start(addresses, problems, options.rounds // 15 + 1)
+    if "growth" in options.only:
+        for name, url in urls.items():
+            growth.run(name, url, new_url[name](), problems, options.rounds)
     if "load" in options.only:
         print(f"\n{options.clients} clients, 9 reads to 1 write, for {options.seconds:g} s")
         with crowds.crowd_of(options.clients) as crowd:
