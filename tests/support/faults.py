@@ -29,11 +29,13 @@ class FaultyRelay:
             self._ready.set()
             await self._stop.wait()
             self.fault = None
-            server.close()  # Or a client would connect again as soon as it is cut off.
-            await asyncio.sleep(0.05)
-            for writer in self._writers:
-                writer.transport.abort()
-            await asyncio.sleep(0.1)
+            # A client connects again as soon as it is cut off. Closing the server would stop that
+            # too, but asyncio leaks a connection that it is then in the middle of accepting.
+            self._loop.remove_reader(server.sockets[0].fileno())
+            for _ in range(10):  # In turns of the loop, which a busy machine cannot cut short.
+                for writer in self._writers:
+                    writer.transport.abort()
+                await asyncio.sleep(0.01)
 
     async def _relay(self, from_client, to_client):
         self._writers.append(to_client)
