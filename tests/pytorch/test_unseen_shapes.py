@@ -12,9 +12,9 @@ from torch import nn
 
 from convcache import Measurement, Problem
 from convcache.torch import environment, restore, tune
-from convcache.torch._candidate import Runner
 from convcache.torch._candidates import CANDIDATES
 from convcache.torch._race import Comparison
+from convcache.torch._unseen import _Unraced
 
 
 def image(side):
@@ -83,7 +83,7 @@ def test_a_shape_keeps_its_algorithm_and_few_keep_a_packed_weight(cache, layer, 
     cache.block(environment(), "winograd")
     assert (ran(layer, 17), ran(layer, 40)) == (["winograd"], [])
     gc.collect()
-    packed = [x for x in gc.get_objects() if issubclass(type(x), Runner) and x._packed]
+    packed = [x for x in gc.get_objects() if type(x) is _Unraced and x._packed]
     assert len(packed) <= 9
 
 
