@@ -1,5 +1,6 @@
 """Real server processes, and the commands as a user runs them."""
 
+import os
 import re
 import subprocess
 import sys
@@ -80,8 +81,9 @@ class Server:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        """Without a seek, since the server and other threads share the file's position."""
+        descriptor = self._log.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode()
 
     @property
     def http(self):
