@@ -17,7 +17,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.summary import describe_answer, describe_problem
-from convcache._core.units import format_seconds
+from convcache._core.units import format_seconds, plural
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
@@ -112,7 +112,7 @@ def _print(request: rpc.DiffRequest, counts: rpc.DiffResponse, rows: list[rpc.Di
         place = f", {environment_from_proto(side.environment)}" if named else ""
         output.say(f"{label:7}namespace {side.namespace}{place}", "dim")
     output.say(
-        f"{output.plural(counts.in_both, 'problem')} in both: {counts.changed_winners:,} changed"
+        f"{plural(counts.in_both, 'problem')} in both: {counts.changed_winners:,} changed"
         f" winner, {counts.slower:,} slower and {counts.faster:,} faster by over 3%."
         f" {counts.only_before:,} only before, {counts.only_after:,} only after.",
         "bold",

@@ -8,6 +8,7 @@ from rich.progress import Progress
 
 from convcache._cli import output
 from convcache._core.environment import Environment
+from convcache._core.units import plural
 
 _MOST_REPORTED = 100
 
@@ -43,9 +44,9 @@ class Report:
         if self.opaque:
             notes.append(f"{self.opaque:,} opaque")
         if self.repeated:
-            notes.append(f"{output.plural(self.repeated, 'repeated key')} skipped")
+            notes.append(f"{plural(self.repeated, 'repeated key')} skipped")
         if self.bad_lines:
-            notes.append(output.plural(self.bad_lines, *self.units))
+            notes.append(plural(self.bad_lines, *self.units))
         if self.bad_lines > _MOST_REPORTED:
             notes.append(f"the first {_MOST_REPORTED} shown")
         return f"{self.path}: {output.entries(self.entries)} into {where} ({', '.join(notes)})"

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
+from convcache._core.units import plural
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -89,10 +90,6 @@ def progress() -> Progress:
         redirect_stdout=False,
         disable=not sys.stderr.isatty(),
     )
-
-
-def plural(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def entries(count: int) -> str:

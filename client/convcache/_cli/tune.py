@@ -15,7 +15,7 @@ from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
-from convcache._core.units import format_seconds
+from convcache._core.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in
@@ -75,7 +75,7 @@ def tune(
             progress=sys.stderr.isatty(),
         )
     if skipped := len(problems) - len(reports):
-        count = output.plural(skipped, "problem")
+        count = plural(skipped, "problem")
         output.warn(f"Skipped {count}: only forward passes in floating point are tuned.")
 
     rows: list[dict[str, Any]] = [

@@ -2,7 +2,7 @@
 
 from convcache._core.answer import fits
 from convcache._core.tuning_limits import tuned_under
-from convcache._core.units import format_seconds, format_size
+from convcache._core.units import format_seconds, format_size, plural
 from convcache._core.withholding import failures
 from convcache.v1 import cache_pb2 as pb
 
@@ -17,7 +17,7 @@ def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | 
     if candidate.withheld == pb.WITHHELD_BLOCKED:
         return "withheld: blocked"
     if candidate.withheld:
-        sources = f"{len(candidate.samples)} source" + "s" * (len(candidate.samples) > 1)
+        sources = plural(len(candidate.samples), "source")
         return f"withheld: failed for {failures(candidate)} of {sources}"
     if served is None or not fits(candidate, limit):
         return "over the limit" if candidate.HasField("workspace") else "may not fit the limit"

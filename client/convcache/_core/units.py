@@ -41,6 +41,10 @@ def shape(text: str) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
+def plural(count: int, one: str, many: str = "") -> str:
+    return f"{count:,} {one if count == 1 else many or one + 's'}"
+
+
 def format_size(amount: int | None) -> str:
     return "unknown" if amount is None else _format(amount, _BINARY)
 

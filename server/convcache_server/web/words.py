@@ -51,8 +51,8 @@ def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
     what = _PASSES.get(problem.kind) or f"The kind {KINDS.name(problem.kind)}"
     yield "What", f"{what} of a {sort}{len(window)}-D convolution"
     yield "Input", _data(problem.input)
-    each = f"of {_by(window)}, each over {_count(channels, 'channel')}"
-    yield "Filter", f"{_count(filters, 'filter')} {each}; {_storage(problem.filter)}"
+    each = f"of {_by(window)}, each over {units.plural(channels, 'channel')}"
+    yield "Filter", f"{units.plural(filters, 'filter')} {each}; {_storage(problem.filter)}"
     yield "Output", _data(problem.output)
     padding = f"padding {_by(conv.paddings)} on each side"
     yield "Window", f"Stride {_by(conv.strides)}, {padding}, dilation {_by(conv.dilations)}"
@@ -97,7 +97,7 @@ def slowdown_bar(slowdown: float) -> float:
 
 def _data(tensor: dnn.TensorDescriptorProto) -> str:
     batch, channels, *extent = tensor.dimensions
-    sizes = f"{_count(channels, 'channel')} of {_by(extent)}"
+    sizes = f"{units.plural(channels, 'channel')} of {_by(extent)}"
     return f"A batch of {batch:,}, with {sizes}; {_storage(tensor)}"
 
 
@@ -111,16 +111,12 @@ def _by(sizes: Sequence[int]) -> str:
     return "\N{MULTIPLICATION SIGN}".join(map(str, sizes))
 
 
-def _count(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
 FILTERS: dict[str, Callable[..., Any]] = {
     "age": units.format_age,
     "algorithm": summary.describe_algorithm,
     "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
-    "counted": _count,
+    "counted": units.plural,
     "hit_rate": hit_rate,
     "in_plain_words": in_plain_words,
     "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
