@@ -19,6 +19,8 @@ def step(title: str, *arguments: str | Path, copies: int = 1) -> None:
 
 # One thread each, or workers that share a few cores would time one another.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Unbuffered, `print` writes a line in two parts, and workers that end together would mix theirs.
+os.environ.pop("PYTHONUNBUFFERED", None)
 
 with tempfile.TemporaryDirectory() as folder:
     serve = [
