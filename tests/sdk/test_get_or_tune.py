@@ -1,4 +1,5 @@
 import json
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,6 +8,7 @@ import pytest
 
 from convcache import Problem, Stats
 from convcache.v1.dnn_pb2 import AlgorithmProto
+from convcache.v1.service_pb2 import AcquireLeasesRequest
 from support.processes import Server
 from support.samples import ENV, Tuner, algo_id, conv, timed
 
@@ -108,6 +110,32 @@ def test_threads_of_one_client_share_the_work(cache):
         results = list(pool.map(lambda _: cache.get_or_tune_many(ENV, problems, tune), range(8)))
     assert results == [results[0]] * 8
     assert len(tune.calls) == 40
+
+
+def test_a_lone_worker_tunes_in_the_order_given(cache):
+    problems, tune = [conv(n) for n in range(1, 61)], Tuner()
+    cache.get_or_tune_many(ENV, problems, tune)
+    assert tune.calls == problems
+
+
+def test_free_problems_are_found_behind_many_that_are_taken(connect, cache):
+    problems = [Problem.opaque(str(n)) for n in range(603)]
+    taken, free = problems[:600], problems[600:]
+    lookup = cache._connection.lookup_request(ENV, [p.fingerprint for p in taken], None)
+    cache._connection.send(AcquireLeasesRequest(lookup=lookup, holder="other", max_leases=600))
+    tuned = []
+
+    def tune(problem):
+        tuned.append(problem)
+        if len(tuned) == len(free):
+            cache.record_many(ENV, [(p, [timed(9, 1.0)]) for p in taken])
+        return [timed(1, 1.0)]
+
+    seed = random.getstate()
+    answers = connect().get_or_tune_many(ENV, problems, tune)
+    assert (set(tuned), len(tuned)) == (set(free), 3)
+    assert list(map(algo_id, answers)) == [9] * 600 + [1] * 3
+    assert random.getstate() == seed
 
 
 def test_more_problems_than_fit_one_call(connect):
