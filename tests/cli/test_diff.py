@@ -88,6 +88,18 @@ def test_large_differences_come_in_several_replies(diff, cache):
     assert [row["slowdown"] for row in report["differences"][2:8]] == [14, 13, 12, 11, 10, 4]
 
 
+def test_many_differences_of_several_environments_stay_in_order(diff, cache, namespace):
+    places = [(replace(ENV, device=f"device {n % 3}"), conv(n)) for n in range(2, 42)]
+    for env, problem in places:
+        cache.record(env, problem, [timed(1, 1.0)])
+    cache.freeze(frozen := f"{namespace}-frozen")
+    for seconds, (env, problem) in enumerate(places, 2):
+        cache.record(env, problem, [timed(1, seconds)])
+    report = json.loads(diff("--to-namespace", namespace, "--json", namespace=frozen).stdout)
+    found = [(row["environment"]["device"], row["slowdown"]) for row in report["differences"]]
+    assert found == [(f"device {n % 3}", n) for n in range(41, 1, -1)]
+
+
 def test_a_side_that_is_not_there_is_named(diff, cache):
     cache.record(replace(ENV, device="another", version="11"), conv(), [])
     assert "the same" in diff(*VERSIONS[:2], "--to-library", ENV.library, status=1).stderr

@@ -3,7 +3,8 @@
 import heapq
 import re
 import sys
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -15,6 +16,9 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import namespace_of, page_size_of, scope_of
 from convcache_server.store import Change, Scope, Store, Tally
+
+# An entry can take 3 MiB.
+_READ_AT_ONCE = 16
 
 
 class _Pair(NamedTuple):
@@ -39,14 +43,15 @@ class Comparisons:
     def compare(
         self, request: rpc.DiffRequest, start: int, stop: int
     ) -> tuple[rpc.DiffResponse, Iterator[rpc.Difference]]:
-        """The counts, and a slice of the differences, each read when it is needed."""
+        """The counts, and a slice of the differences, which are read as they are needed."""
         counts = rpc.DiffResponse()
         worst: list[tuple[Change, _Pair]] = []
         for pair in self._pairs(request):
             changes = self._compare(pair, request.only_changed_winners, stop, counts)
             merged = heapq.merge(worst, ((c, pair) for c in changes), key=lambda each: each[0])
             worst = list(islice(merged, stop))
-        return counts, filter(None, (self._describe(*each) for each in worst[start:]))
+        runs = (worst[n : n + _READ_AT_ONCE] for n in range(start, len(worst), _READ_AT_ONCE))
+        return counts, (difference for run in runs for difference in self._describe(run))
 
     def _pairs(self, request: rpc.DiffRequest) -> Iterator[_Pair]:
         sides = {"before": request.before, "after": request.after}
@@ -87,24 +92,34 @@ class Comparisons:
         counts.only_after += max(after_count - tally.in_both, 0)
         return changes
 
-    def _describe(self, change: Change, pair: _Pair) -> rpc.Difference | None:
-        before, after = (self._load(scope, change.fingerprint) for scope in pair)
-        if before is None or after is None:
-            return None
-        difference = rpc.Difference(
-            environment=environment_to_proto(pair.after.environment),
-            problem=after.problem,
-            changed_winner=bool(change.changed_winner),
-        )
-        for entry, answer in ((before, difference.before), (after, difference.after)):
-            if (result := look_up(entry)).HasField("answer"):
-                answer.CopyFrom(result.answer)
-                answer.ClearField("native")
-        if difference.before.seconds:
-            slowdown = difference.after.seconds / difference.before.seconds
-            difference.slowdown = min(slowdown, sys.float_info.max)
-        return difference
+    def _describe(self, changes: Sequence[tuple[Change, _Pair]]) -> Iterator[rpc.Difference]:
+        """Leaves out those that were deleted meanwhile."""
+        keys: defaultdict[Scope, list[bytes]] = defaultdict(list)
+        for change, pair in changes:
+            for scope in pair:
+                keys[scope].append(change.fingerprint)
+        entries = {scope: self._load(scope, keys[scope]) for scope in keys}
+        for change, pair in changes:
+            before, after = (entries[scope].get(change.fingerprint) for scope in pair)
+            if before is not None and after is not None:
+                yield _difference(change, pair, before, after)
 
-    def _load(self, scope: Scope, key: bytes) -> pb.Entry | None:
+    def _load(self, scope: Scope, keys: list[bytes]) -> dict[bytes, pb.Entry]:
         with self._store.reading(scope) as contents:
-            return contents.entries.load([key]).get(key) if contents else None
+            return contents.entries.load(keys) if contents else {}
+
+
+def _difference(change: Change, pair: _Pair, before: pb.Entry, after: pb.Entry) -> rpc.Difference:
+    difference = rpc.Difference(
+        environment=environment_to_proto(pair.after.environment),
+        problem=after.problem,
+        changed_winner=bool(change.changed_winner),
+    )
+    for entry, answer in ((before, difference.before), (after, difference.after)):
+        if (result := look_up(entry)).HasField("answer"):
+            answer.CopyFrom(result.answer)
+            answer.ClearField("native")
+    if difference.before.seconds:
+        slowdown = difference.after.seconds / difference.before.seconds
+        difference.slowdown = min(slowdown, sys.float_info.max)
+    return difference
