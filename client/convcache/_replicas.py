@@ -37,9 +37,6 @@ class Replicas:
         self._shunned_until = dict.fromkeys(channels, 0.0)
 
     def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
-        if len(self._channels) == 1:
-            return self._channels[0].send(request, timeout, patient=patient)
-
         def attempt(channel: Channel, left: float, is_last: bool) -> Any:
             return channel.send(request, left, patient=patient and is_last)
 

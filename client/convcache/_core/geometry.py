@@ -1,6 +1,5 @@
 """The arithmetic of a convolution's shapes."""
 
-import functools
 from collections.abc import Sequence
 
 from convcache._core.checks import InvalidInputError
@@ -58,9 +57,4 @@ def output_shape(
 
 
 def format_shape(sizes: Sizes) -> str:
-    return _joined(*sizes)
-
-
-@functools.lru_cache(4096)
-def _joined(*sizes: int) -> str:
     return "x".join(map(str, sizes))

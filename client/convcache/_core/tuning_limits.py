@@ -9,9 +9,6 @@ _MARGIN = 2
 
 
 def note_tuned_under(entry: pb.Entry, max_workspace: int | None) -> None:
-    if not entry.HasField("tuned_under") and max_workspace is None:
-        entry.tuned_under.SetInParent()
-        return
     limits = [_or_infinite(max_workspace)]
     if entry.HasField("tuned_under"):
         limits += map(_or_infinite, tuned_under(entry))
