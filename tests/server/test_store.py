@@ -1,7 +1,7 @@
 """The contract that the store keeps on SQLite and on PostgreSQL alike."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 import sqlalchemy as sa
@@ -12,6 +12,7 @@ from convcache._core.answer import look_up
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import DatabaseUnavailableError
+from convcache_server.service.lookups import Lookups
 from convcache_server.service.writes import Writes
 from convcache_server.store import Scope, Store, Usage, migrate, open_database
 from convcache_server.usage import UsageCounter
@@ -153,6 +154,32 @@ def test_a_reader_neither_waits_for_a_writer_nor_sees_its_work(store):
     with store.writing(SCOPE) as contents:
         contents.entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
         assert load(store, conv()) == before
+
+
+def test_what_a_lagging_standby_gave_is_not_remembered_as_new(store, database, monkeypatch):
+    lookups = Lookups(store, UsageCounter(store))
+    request = rpc.LookupRequest(environment=environment_to_proto(ENV), problems=[conv().to_proto()])
+
+    def served():
+        [result] = rpc.LookupResponse.FromString(lookups.lookup(request)).results
+        return result.answer.config.algorithm.algo_id
+
+    record(store, [(conv(), [timed(1, 2.0)])])
+    with database.snapshot() as standby, monkeypatch.context() as patch:
+        standby.exec_driver_sql("SELECT * FROM entries").all()  # From here on, it lags.
+        record(store, [(conv(), [timed(2, 1.0)])])
+        patch.setattr(database, "read", lambda: nullcontext(standby))
+        assert served() == 1
+    assert served() == 2
+
+
+def test_a_look_up_waits_for_a_failed_connection_only_once(tmp_path):
+    attempts = []
+    with closing(open_database(f"sqlite:///{tmp_path}/no such folder/convcache.db")) as database:
+        sa.event.listen(database._reader, "do_connect", lambda *_: attempts.append(1))
+        with pytest.raises(DatabaseUnavailableError):
+            Store(database).find(SCOPE)
+    assert len(attempts) == 1
 
 
 def test_pages_follow_the_fingerprint_and_the_filter(store):
