@@ -112,6 +112,36 @@ def test_a_guess_that_packs_waits_for_a_shape_to_repeat(cache, layer, ran, packi
     assert ran(layer.train(), 20) == at_once
 
 
+@pytest.mark.parametrize("side", [20, 17], ids=["a guess", "an answer"])
+def test_until_then_the_next_guess_stands_in(cache, layer, ran, side):
+    for tuned in (16, 17):
+        teach(cache, tuned, "winograd", "fft", "im2col", "default", packing_pays=False)
+    tune(layer, image(16), cache=cache, suggest=True)
+    assert (ran(layer, side), ran(layer, side)) == (["im2col"], ["winograd"])
+
+
+@pytest.mark.parametrize(("wait", "then"), [(0, ["im2col"]), (3600, [])])
+def test_a_shape_that_came_in_an_outage_is_asked_about_later(
+    cache, layer, ran, monkeypatch, wait, then
+):
+    monkeypatch.setattr("convcache.torch._unseen._ASK_AGAIN_SECONDS", wait)
+    teach(cache, 16, "im2col")
+    tune(layer, image(16), cache=cache, suggest=True)
+    with monkeypatch.context() as outage:
+        outage.setattr(cache._link, "_can_read", False)
+        assert ran(layer, 20) == []
+    assert ran(layer, 20) == then
+
+
+def test_a_shape_with_no_guess_keeps_to_the_default(cache, layer, ran, monkeypatch):
+    monkeypatch.setattr("convcache.torch._unseen._ASK_AGAIN_SECONDS", 0)
+    teach(cache, 16, "default")
+    tune(layer, image(16), cache=cache, suggest=True)
+    assert ran(layer, 20) == []
+    teach(cache, 20, "im2col")
+    assert ran(layer, 20) == []
+
+
 def test_a_shape_that_was_tuned_gets_no_guess(cache, layer, ran):
     teach(cache, 16, "default")
     teach(cache, 17, "im2col")

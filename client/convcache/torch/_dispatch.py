@@ -30,13 +30,13 @@ class Dispatcher:
 
     def advise_with(self, advisor: Advise | None) -> None:
         self.advisor = advisor
-        self._advised = advisor and functools.lru_cache(_ADVISED_RUNNERS)(advisor)
+        self._own_copy = functools.lru_cache(_ADVISED_RUNNERS)(lambda shared: shared.unpacked())
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         conv = None if _is_being_transformed() else describe(self.layer, input, weight, bias)
         runner = self.runners.get(conv) if conv else None
-        if conv and self._advised and conv not in self.runners:
-            runner = self._advised(conv)
+        if conv and self.advisor and conv not in self.runners and (shared := self.advisor(conv)):
+            runner = self._own_copy(shared)
         has_gradients = torch.is_grad_enabled()
         is_training = has_gradients and self.layer.training and weight.requires_grad
         if runner is None or (is_training and not runner.suits_training):
