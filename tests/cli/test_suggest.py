@@ -37,7 +37,7 @@ def test_a_version_that_has_no_entries_can_be_asked_about(cli):
     ("arguments", "cause"),
     [
         ((*SHAPES, "--dtype", "f16"), "on a similar problem"),
-        ((*SHAPES, "--max-workspace", "1KiB"), "fits the limit"),
+        ((*SHAPES, "--max-workspace", "1KiB"), "over the limit"),
         ((*SHAPES, "--device", "typo", "--library", "cudnn", "--version", "1"), "in any version"),
         (("--variant", "key"), "opaque"),
     ],

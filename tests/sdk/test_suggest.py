@@ -158,7 +158,9 @@ class TestWhatWentWrong:
 class TestOtherVersions:
     def test_names_cross_and_numbers_do_not(self, cache):
         engine = Measurement(AlgorithmProto(algo_id=3, tuning_knobs={2: 4}), name="eng3_k2=4")
-        cache.record(ENV, conv(8), [timed(28, 1.0), engine, named("winograd", 2.0, algo_id=53)])
+        spelled = [named(name, 1.0) for name in ("eng7", "ConvFwd_eng8_k2=4", "9")]
+        winograd = named("winograd", 2.0, algo_id=53)
+        cache.record(ENV, conv(8), [timed(28, 1.0), engine, *spelled, winograd])
         [guess] = cache.suggest(NEWER, conv(8))
         assert (guess.name, guess.environment) == ("winograd", ENV)
         assert guess.config == AlgorithmConfigProto(algorithm={"algo_id": -1})
@@ -181,6 +183,22 @@ class TestOtherVersions:
         cache.record(ENV, conv(8, dtype="f16"), [named("a", 1.0)])
         cache.record(older := replace(ENV, version="8"), conv(8), [named("b", 1.0)])
         assert [each.environment for each in cache.suggest(NEWER, conv(8))] == [older]
+
+    def test_so_is_one_whose_offers_are_blocked_or_too_large(self, cache):
+        cache.record(ENV, conv(8), [named("large", 1.0, 1000)])
+        cache.record(replace(ENV, version="8"), conv(8), [named("small", 1.0)])
+        assert guesses(cache, conv(8), NEWER) == ["large"]
+        assert guesses(cache, conv(8), NEWER, max_workspace=10) == ["small"]
+        cache.block(NEWER, "large")
+        assert guesses(cache, conv(8), NEWER) == ["small"]
+
+    def test_what_went_wrong_in_a_version_that_is_passed_over_still_counts(self, cache):
+        runs = [named(name, n, algo_id=n) for n, name in enumerate(("fails", "blocked", "ok"), 1)]
+        cache.record(replace(ENV, version="8"), conv(8), runs)
+        cache.record(ENV, conv(9), [Measurement(name="fails", failed=True)])
+        cache.block(ENV, "blocked")
+        cache.block(ENV, AlgorithmProto(algo_id=3))  # Another version's number for something else.
+        assert guesses(cache, conv(9), NEWER) == ["ok"]
 
 
 def test_the_closest_version_comes_first():

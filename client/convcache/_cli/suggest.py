@@ -65,7 +65,7 @@ def _why_none(
     if problem.kind == OPAQUE:
         return "an opaque problem has no shapes to compare"
     if limit is not None and connection.suggest(environment, problem, None):
-        return "no candidate's estimated workspace fits the limit"
+        return "each candidate's workspace is unknown, or estimated to be over the limit"
     known = (replace(each, version=environment.version) for each in connection.environments())
     if environment not in known:
         return f"nothing is recorded for {environment}, in any version"

@@ -1,5 +1,6 @@
 """Where a convolution runs."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -65,3 +66,8 @@ def environment_to_proto(environment: Environment) -> pb.Environment:
         version=environment.version,
         tags=dict(environment.tags),
     )
+
+
+def version_order(version: str) -> list[str | int]:
+    """A key to sort by, so that 9.10 follows 9.9."""
+    return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", version))]

@@ -1,6 +1,7 @@
 """From the entries near a problem to ranked guesses. docs/suggest.md gives the reasons."""
 
 import math
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -24,6 +25,8 @@ _PRIOR_VOTE, _PRIOR_LOSS = 0.02, 0.3
 # For confidence, as if there were also a neighbour this far away on which it did badly.
 _DOUBT_DISTANCE = 3.0
 _WORKSPACE_NEIGHBOURS = 3
+# A bare number, or an engine's as cuDNN and XLA write it: ConvFwd_eng28_k2=4, eng28{k2=4}.
+_NUMBER_AS_NAME = re.compile(r"^\d+$|(?<![a-z])eng\d", re.IGNORECASE)
 
 
 class Near(NamedTuple):
@@ -44,14 +47,15 @@ class _Vote(NamedTuple):
 class Guesser:
     """Gathers guesses for one problem, from one environment after another."""
 
-    def __init__(
-        self, problem: pb.Problem, blocks: Sequence[pb.Selector], max_workspace: int | None
-    ) -> None:
+    def __init__(self, problem: pb.Problem, max_workspace: int | None) -> None:
         self._problem = problem
-        self._blocks = blocks
+        self._blocks: list[pb.Selector] = []
         self._max_workspace = max_workspace
         self._withheld: set[Identity] = set()
         self._weighed: set[Identity] = set()
+
+    def heed(self, blocks: Iterable[pb.Selector]) -> None:
+        self._blocks += blocks
 
     def rule_out(self, entries: Iterable[pb.Entry]) -> None:
         """What went wrong on a similar shape is no safe guess, however well it did on others."""
@@ -74,7 +78,7 @@ class Guesser:
     def _may_guess(self, candidate: pb.Candidate, same_version: bool) -> bool:
         # Native bytes mean nothing for another problem.
         is_known = candidate.name or candidate.HasField("algorithm")
-        carries_over = is_known if same_version else crosses_versions(candidate)
+        carries_over = is_known if same_version else _crosses_versions(candidate)
         return bool(carries_over) and not any(is_blocked(candidate, b) for b in self._blocks)
 
     def _fits(self, suggestion: pb.Suggestion) -> bool:
@@ -116,10 +120,10 @@ class Guesser:
         return min(max(-(-workspace * ours // theirs) for ours, theirs in sizes), INT64_MAX)
 
 
-def crosses_versions(candidate: pb.Candidate) -> bool:
+def _crosses_versions(candidate: pb.Candidate) -> bool:
     """A number means nothing in another version, even where a name spells it out, as in cuDNN."""
     is_engine = candidate.algorithm.tuning_knobs or candidate.algorithm.is_cudnn_frontend
-    return bool(candidate.name) and not is_engine
+    return bool(candidate.name) and not (is_engine or _NUMBER_AS_NAME.search(candidate.name))
 
 
 def _votes(nearest: Sequence[Near]) -> dict[Identity, list[_Vote]]:

@@ -1,14 +1,13 @@
 """Guesses for problems that nobody has tuned. They are neither stored nor counted as look-ups."""
 
 import operator
-import re
 from collections.abc import Iterable
 from itertools import takewhile
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment, environment_to_proto
-from convcache._core.guessing import Guesser, crosses_versions
+from convcache._core.environment import Environment, environment_to_proto, version_order
+from convcache._core.guessing import Guesser, Near
 from convcache._core.position import Position, position
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -40,26 +39,28 @@ class Suggestions:
         if (where := position(problem)) is None:
             return rpc.SuggestResult()
 
-        with self._store.reading(scope) as contents:
-            guesser = Guesser(problem, contents.blocks if contents else (), limit)
-            nearest = contents.entries.nearest(where) if contents else []
-            if contents:  # Others of the same shapes could crowd its own entry out.
-                guesser.rule_out(contents.entries.load([key]).values())
+        guesser = Guesser(problem, limit)
+        nearest = self._consult(scope, guesser, key, where, same_version=True)
         found = _from(scope.environment, guesser.guess(nearest, same_version=True))
-        found += self._borrow(guesser, where, scope.namespace, others)
+        for other in others[:_MOST_VERSIONS]:
+            elsewhere = Scope(scope.namespace, other)
+            nearest = self._consult(elsewhere, guesser, key, where, same_version=False)
+            found += _from(other, guesser.guess(nearest, same_version=False))
+            if found and nearest:  # Further versions would mostly repeat this one.
+                break
         return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
 
-    def _borrow(
-        self, guesser: Guesser, where: Position, namespace: str, others: list[Environment]
-    ) -> list[pb.Suggestion]:
-        """From the first of the other versions that has anything near which can cross."""
-        for other in others[:_MOST_VERSIONS]:
-            with self._store.reading(Scope(namespace, other)) as contents:
-                nearest = contents.entries.nearest(where) if contents else []
-            candidates = (candidate for near in nearest for candidate in near.entry.candidates)
-            if any(crosses_versions(each) and not each.withheld for each in candidates):
-                return _from(other, guesser.guess(nearest, same_version=False))
-        return []
+    def _consult(
+        self, scope: Scope, guesser: Guesser, key: bytes, where: Position, *, same_version: bool
+    ) -> list[Near]:
+        """Tells the guesser what is withheld in one environment, and gives the neighbours there."""
+        with self._store.reading(scope) as contents:
+            if contents is None:
+                return []
+            guesser.heed(block for block in contents.blocks if same_version or block.name)
+            # Others of the same shapes could crowd its own entry out.
+            guesser.rule_out(contents.entries.load([key]).values())
+            return contents.entries.nearest(where)
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
@@ -68,19 +69,14 @@ def other_versions(environment: Environment, known: Iterable[Environment]) -> li
     Close is by how much of the version's start they share, and then by how few lie between.
     """
     siblings = {other for other in known if other.tags == environment.tags} | {environment}
-    in_order = sorted(siblings, key=lambda each: (_natural_order(each.version), each.version))
-    places, ours = {each: n for n, each in enumerate(in_order)}, _natural_order(environment.version)
+    in_order = sorted(siblings, key=lambda each: (version_order(each.version), each.version))
+    places, ours = {each: n for n, each in enumerate(in_order)}, version_order(environment.version)
 
     def remoteness(other: Environment) -> tuple[int, int]:
-        shared = takewhile(bool, map(operator.eq, ours, _natural_order(other.version)))
+        shared = takewhile(bool, map(operator.eq, ours, version_order(other.version)))
         return -sum(shared), abs(places[other] - places[environment])
 
     return sorted((other for other in in_order if other != environment), key=remoteness)
-
-
-def _natural_order(version: str) -> list[str | int]:
-    """So that 9.10 follows 9.9."""
-    return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", version))]
 
 
 def _from(environment: Environment, suggestions: list[pb.Suggestion]) -> list[pb.Suggestion]:
