@@ -53,7 +53,8 @@ def test_lost_answers_come_first_and_then_the_largest_slowdowns(diff):
     counts = ("in_both", "changed_winners", "slower", "faster", "only_before", "only_after")
     assert [report[name] for name in counts] == [8, 3, 3, 1, 1, 0]
     assert report["differences"][0]["after"] is None
-    assert report["differences"][3]["after"] == {"algorithm": "2", "seconds": 1.5, "workspace": 0}
+    after = {"algorithm": "2", "seconds": 1.5, "workspace": 0, "pinned": False}
+    assert report["differences"][3]["after"] == after
     assert batches(json.loads(diff(*VERSIONS, "--json", "--winners").stdout)) == [5, 3, 6]
 
 
@@ -64,6 +65,15 @@ def test_the_table(diff):
     assert lines[-2].endswith("1 1 s (the same) 4 s 4.00x")
     assert lines[-1].endswith("1 1 s 2 1.5 s 1.50x")
     assert "the first 4 of 6" in done.stderr
+
+
+def test_pins_and_blocks_are_marked(diff, cache):
+    cache.record(NEW, conv(2), [timed(1, 0.001)])
+    cache.pin(NEW, conv(2), timed(1, 1.0).algorithm)
+    cache.block(ENV, "old")
+    lines = [" ".join(line.split()) for line in diff(*VERSIONS).stdout.splitlines()]
+    assert lines[1] == "blocked there: old"
+    assert lines[-1].endswith("(the same) (pinned) 1 ms 0.001x")
 
 
 def test_namespaces_are_compared_environment_by_environment(diff, cache, namespace):
@@ -103,10 +113,10 @@ def test_many_differences_of_several_environments_stay_in_order(diff, cache, nam
 def test_a_side_that_is_not_there_is_named(diff, cache):
     cache.record(replace(ENV, device="another", version="11"), conv(), [])
     assert "the same" in diff(*VERSIONS[:2], "--to-library", ENV.library, status=1).stderr
-    assert "another / cudnn / 11" in diff(*VERSIONS[:2], "--to-device", "another").stdout
+    assert "side is another / cudnn / 11" in diff(*VERSIONS[:2], "--to-device", "another").stderr
     assert "say what to compare with" in diff(status=2).stderr
     assert "3 environments match" in diff("--to-version", "10", status=1).stderr
-    assert "no environment matches" in diff(*VERSIONS[:3], "11", status=1).stderr
+    assert "second side" in diff(*VERSIONS[:3], "11", status=1).stderr
     assert "'typo' is empty" in diff("--to-namespace", "typo", status=1).stderr
 
 

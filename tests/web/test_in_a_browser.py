@@ -42,8 +42,11 @@ def test_a_walk_through_every_page(site, browser, width):
     page.get_by_role("link", name="Next").click()
     assert shows("Page 2 of 2")
 
+    page.get_by_role("link", name="Show the opaque ones").click()
+    assert shows("1 entry")
     page.locator(".chart").get_by_role("link", name=site.hostile).click()
     assert shows(f"opaque {site.hostile}")
+    page.get_by_label("Kind").select_option("")
     page.get_by_label("Algorithm").select_option("gemm")
     page.get_by_label("Input has sizes").fill("56x56")
     page.get_by_role("button", name="Search").click()
@@ -60,8 +63,11 @@ def test_a_walk_through_every_page(site, browser, width):
     assert page.locator(".verdict strong").inner_text() == site.hostile
 
     page.get_by_role("link", name="Compare").click()
-    page.get_by_label("After").select_option(label=f"vision: {site.new}")
+    page.get_by_label("Before").select_option(label=f"vision: {site.new}")
+    page.get_by_label("After").select_option(label=f"vision: {site.old}")
     page.get_by_role("button", name="Compare").click()
+    page.get_by_role("link", name="Swap the sides").click()
+    assert shows("2.00")
     assert shows("1 difference")
     page.get_by_role("link", name="2 ms").click()
     assert shows(f"it serves {site.hostile}")

@@ -67,6 +67,12 @@ def test_the_chart_follows_the_search(site, old):
     assert site.text(f"{old}?dtype=f32").count("20 33.3%") == 3
 
 
+def test_untimed_opaque_entries_win_nothing_unless_they_are_asked_for(site, old):
+    chart = site.text(old).partition("Which algorithms win")[2].partition("62 entries")[0]
+    assert (site.hostile in chart, "leaves out 1 untimed opaque entry" in chart) == (False, True)
+    assert f"{site.hostile} 1 100.0%" in site.text(f"{old}?kind=opaque")
+
+
 def test_an_entry_says_what_it_serves_and_why(site, old):
     text = site.text(old + ENTRY)
     for expected in (
@@ -80,6 +86,7 @@ def test_an_entry_says_what_it_serves_and_why(site, old):
     limited = site.text(f"{old}{ENTRY[:21]}?max_workspace=1KiB")
     assert f"Under a limit of 1 KiB, it serves {site.hostile}" in limited
     assert "gemm 1 ms 1 MiB over the limit" in limited
+    assert "limit of 1,048,575 bytes" in site.text(f"{old}{ENTRY}?max_workspace={2**20 - 1}")
 
 
 def test_a_comparison(site):
@@ -88,7 +95,9 @@ def test_a_comparison(site):
     assert "Problems in both 62 Changed winner 1 Over 3% slower 1 Over 3% faster 0" in text
     assert f"1 ms gemm 2 ms {site.hostile} 2.00" in text
     assert "No winner changed" in site.text(f"/diff?before={old}&after={frozen}")
-    assert re.findall(r'value="(\d+)" selected', site.get(f"/diff?before={new}")) == [new, old]
+    assert re.findall(r'value="(\d+)" selected', site.get(f"/diff?with={new}")) == [old, new]
+    assert f"Blocked: {site.hostile}2" in text
+    assert "Both sides are the same" in site.text(f"/diff?before={old}&after={old}")
     whole = urlencode({"before_namespace": site.hostile, "after_namespace": "vision"})
     assert "Problems in both 124 Changed winner 0" in site.text(f"/diff?{whole}")
 
@@ -171,13 +180,50 @@ def test_lookups_in_an_empty_namespace_show(sqlite_url, connect):
         mistyped = connect(server.address, namespace="prdo")
         mistyped.lookup_many(ENV, [conv(1), conv(2), conv(3)])
         mistyped._connection.stats()
-        assert "3 problems in the namespace <bdi>prdo" in server.get("/")[1]
+        assert "3 look-ups in the namespace <bdi>prdo" in server.get("/")[1]
 
         cache = connect(server.address)
         cache.record(ENV, conv(), [timed(1, 1.0)])
         cache.lookup(ENV, conv())
         cache._connection.stats()
         assert all(text in server.get("/")[1] for text in ("prdo", "<dd>25.0%"))
+
+
+def test_a_comparison_is_offered_from_the_older_to_the_newer(sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        cache = connect(server.address, namespace="a")
+
+        def offered(query=""):
+            return re.findall(r'value="([\w-]+)" selected', server.get(f"/diff?{query}")[1])
+
+        for version in ("9.10", "9.8", "9.9"):
+            cache.record(replace(ENV, version=version), conv(), [timed(1, 1.0)])
+        assert [offered(), offered("with=1"), offered("with=2")] == [["3", "1"]] * 2 + [["2", "3"]]
+        cache.freeze("last-month")
+        assert "before_namespace=last-month" in server.get("/diff")[1]
+        assert offered("before_namespace=last-month") == ["last-month", "a"]
+
+
+def test_pins_and_blocks_can_be_told_from_an_upgrade(database_url, connect):
+    with Server(database_url) as server:
+        cache, newer = connect(server.address), replace(ENV, version="10")
+        runs = [Measurement(name="a", seconds=1.0), Measurement(name="b", seconds=5.0)]
+        for env in (ENV, newer):
+            cache.record_many(env, [(conv(1), runs), (conv(2), runs[:1])])
+        cache.pin(newer, conv(1), "b")
+        assert server.get("/diff?before=1&after=2")[1].count(">pinned<") == 1
+        cache.block(newer, "a")
+        page = server.get("/environments/2?" + urlencode({"algorithm": "(nothing is served)"}))[1]
+        assert re.findall(r"/entries/(\w+)", page) == [conv(2).fingerprint.hex()]
+
+
+def test_control_characters_are_spelled_out_and_still_searchable(sqlite_url, connect):
+    name = "\N{RIGHT-TO-LEFT OVERRIDE}evil"
+    with Server(sqlite_url) as server:
+        connect(server.address).record(replace(ENV, device=name), conv(), [Measurement(name=name)])
+        page = server.get("/environments/1")[1]
+    assert "<h1>\\u202eevil" in page
+    assert page.count(name) == page.count(f'value="{name}"') == 1
 
 
 def test_a_comparison_of_large_entries_shows_them_all(sqlite_url, connect):

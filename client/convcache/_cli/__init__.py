@@ -19,10 +19,10 @@ from convcache._cli import (
     suggest,
     tune,
 )
-from convcache._cli.output import printable
 from convcache._connection import DEFAULT_ADDRESS, Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
+from convcache._core.text import printable
 from convcache._credentials import Credentials
 from convcache._errors import Error
 

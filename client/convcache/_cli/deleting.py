@@ -13,6 +13,7 @@ from convcache._cli.problem_options import (
 )
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
+from convcache._core.text import printable
 
 # It has no short form, since a driver line has a -y of its own.
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
@@ -107,7 +108,7 @@ def delete_namespace(connection: Connection, name: str, yes: bool, as_json: bool
 
 def _confirm(question: str, yes: bool) -> None:
     try:
-        if yes or click.confirm(output.printable(question), err=True):
+        if yes or click.confirm(printable(question), err=True):
             return
     except click.Abort:
         click.echo(err=True)

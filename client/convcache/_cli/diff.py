@@ -16,8 +16,8 @@ from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import fingerprint
-from convcache._core.summary import describe_answer, describe_problem
-from convcache._core.units import format_seconds, plural
+from convcache._core.summary import describe_answer, describe_problem, describe_selector
+from convcache._core.units import format_ratio, format_seconds, plural
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
@@ -62,11 +62,14 @@ def diff(
     other = connection.in_namespace(to_namespace or connection.namespace)
     request = rpc.DiffRequest(only_changed_winners=winners)
     request.before.namespace, request.after.namespace = connection.namespace, other.namespace
+    blocks: dict[str, list[str]] = {}
     if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
         before = where.one(connection)
         after = _counterpart(other, before, changes, dict(to_tags))
         request.before.environment.CopyFrom(environment_to_proto(before))
         request.after.environment.CopyFrom(environment_to_proto(after))
+        for side, asked, place in (("before", connection, before), ("after", other, after)):
+            blocks[side] = list(map(describe_selector, asked.blocks(place)))
     elif empty := next((each for each in (connection, other) if not each.environments()), None):
         raise InvalidInputError(f"the namespace {empty.namespace!r} is empty")
     if request.before == request.after:
@@ -82,7 +85,7 @@ def diff(
     if as_json:
         output.print_json(_as_json(request, first, differences))
     else:
-        _print(request, first, differences)
+        _print(request, blocks, first, differences)
 
 
 def _counterpart(
@@ -94,7 +97,14 @@ def _counterpart(
         return exact
     version = None if changes.keys() & {"device", "library"} else before.version
     loose = EnvironmentFilter(exact.device, exact.library, changes.get("version", version), tags)
-    return loose.one(connection)
+    try:
+        found = loose.one(connection)
+    except InvalidInputError as error:
+        raise InvalidInputError(
+            f"for the second side, which takes --to- options, {error}"
+        ) from None
+    output.warn(f"There is no {exact}, so the second side is {found}")
+    return found
 
 
 def _pages(connection: Connection, request: rpc.DiffRequest) -> Iterator[rpc.DiffResponse]:
@@ -106,11 +116,18 @@ def _pages(connection: Connection, request: rpc.DiffRequest) -> Iterator[rpc.Dif
         request.page_token = page.next_page_token
 
 
-def _print(request: rpc.DiffRequest, counts: rpc.DiffResponse, rows: list[rpc.Difference]) -> None:
+def _print(
+    request: rpc.DiffRequest,
+    blocks: dict[str, list[str]],
+    counts: rpc.DiffResponse,
+    rows: list[rpc.Difference],
+) -> None:
     for label, side in (("before", request.before), ("after", request.after)):
         named = side.HasField("environment")
         place = f", {environment_from_proto(side.environment)}" if named else ""
         output.say(f"{label:7}namespace {side.namespace}{place}", "dim")
+        if blocked := blocks.get(label):
+            output.say(f"{'':7}blocked there: {', '.join(blocked)}", "yellow")
     output.say(
         f"{plural(counts.in_both, 'problem')} in both: {counts.changed_winners:,} changed"
         f" winner, {counts.slower:,} slower and {counts.faster:,} faster by over 3%."
@@ -134,13 +151,11 @@ def _row(row: rpc.Difference) -> list[output.Cell]:
     for side, answer in (("before", row.before), ("after", row.after)):
         if row.HasField(side):  # type: ignore[arg-type]
             is_same = side == "after" and not row.changed_winner
-            cells += (
-                "(the same)" if is_same else describe_answer(answer),
-                format_seconds(answer.seconds),
-            )
+            name = "(the same)" if is_same else describe_answer(answer)
+            cells += name + " (pinned)" * answer.pinned, format_seconds(answer.seconds)
         else:
             cells += "(nothing is served)", ""
-    slowdown = f"{row.slowdown:,.2f}x" if row.slowdown else ""
+    slowdown = f"{format_ratio(row.slowdown)}x" if row.slowdown else ""
     return [*cells, slowdown, str(environment_from_proto(row.environment))]
 
 
@@ -155,7 +170,8 @@ def _as_json(
     def served(row: rpc.Difference, side: Any) -> dict[str, Any] | None:
         answer = getattr(row, side)
         facts = {"seconds": answer.seconds or None, "workspace": scratch_size_of(answer)}
-        return {"algorithm": describe_answer(answer), **facts} if row.HasField(side) else None
+        facts = {"algorithm": describe_answer(answer), **facts, "pinned": answer.pinned}
+        return facts if row.HasField(side) else None
 
     return {
         "before": side(request.before),

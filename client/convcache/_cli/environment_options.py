@@ -9,10 +9,11 @@ from typing import Any
 import click
 
 from convcache._cli import units
-from convcache._cli.output import printable, warn
+from convcache._cli.output import warn
 from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
+from convcache._core.text import printable
 from convcache._formats.xla.environments import is_on
 
 _MOST_LISTED = 20

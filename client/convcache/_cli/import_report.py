@@ -8,6 +8,7 @@ from rich.progress import Progress
 
 from convcache._cli import output
 from convcache._core.environment import Environment
+from convcache._core.text import printable
 from convcache._core.units import plural
 
 _MOST_REPORTED = 100
@@ -34,7 +35,7 @@ class Report:
     def error(self, cause: str, number: int | None = None) -> None:
         self.errors.append({"line": number, "cause": cause})
         place = f"{self.path}:{number}" if number else self.path
-        message = output.printable(f"{place}: {cause}")
+        message = printable(f"{place}: {cause}")
         self.progress.console.print(message, style="red", soft_wrap=True)
 
     def summary(self) -> str:

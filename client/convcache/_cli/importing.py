@@ -18,6 +18,7 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE
 from convcache._core.environment import Environment
+from convcache._core.text import printable
 from convcache._formats import files, native
 from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
@@ -70,7 +71,7 @@ def _import_file(
     connection: Connection, report: Report, device: str | None, version: str | None
 ) -> None:
     path, progress = report.path, report.progress
-    task = progress.add_task(output.printable(path.name), total=None)
+    task = progress.add_task(printable(path.name), total=None)
     if xla.is_xla(path):
         _refuse_environment(device, version)
         _import_xla(connection, report, task)

@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
+from convcache._core.text import printable
 from convcache._core.units import plural
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -26,11 +27,6 @@ def console(*, stderr: bool = False) -> Console:
     # In a pipe, a row stays on one line, for grep.
     width = None if is_terminal else 10_000
     return Console(stderr=stderr, width=width, markup=False, emoji=False, highlight=False)
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Spells out control characters, which a terminal would obey."""
-    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)
 
 
 def say(text: str, style: str = "", *, stderr: bool = False) -> None:

@@ -23,6 +23,7 @@ from convcache._core.environment import Environment
 from convcache._core.explanation import describe_tuning, status_of
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
+from convcache._core.text import printable
 from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache.v1 import cache_pb2 as pb
@@ -82,7 +83,7 @@ def _print(environment: Environment, problem: Problem, entry: pb.Entry, limit: i
         time, status = format_seconds(candidate.seconds), status_of(candidate, served, limit)
         workspace, sources = format_size(workspace_of(candidate)), len(candidate.samples)
         if stacked:
-            label = Text("\n").join([Text(output.printable(name)), bar, Text(status, "dim")])
+            label = Text("\n").join([Text(printable(name)), bar, Text(status, "dim")])
             rows.append([label, time, workspace, sources])
         else:
             rows.append([name, time, bar, workspace, sources, status])

@@ -45,6 +45,10 @@ def plural(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
+def format_ratio(ratio: float) -> str:
+    return f"{ratio:.2f}" if 0.1 <= ratio < 1000 else f"{ratio:.3g}"
+
+
 def format_size(amount: int | None) -> str:
     return "unknown" if amount is None else _format(amount, _BINARY)
 
@@ -69,4 +73,4 @@ def _format(amount: float, units: Mapping[str, Fraction | int]) -> str:
     reached = [unit for unit, factor in units.items() if amount >= float(factor)]
     unit = reached[-1] if reached else next(iter(units))
     number = amount / float(units[unit])
-    return f"{number:.4g} {unit}" if number < 9999 else f"{number:,.0f} {unit}"
+    return f"{number:,.0f} {unit}" if 9999 <= number < 1e12 else f"{number:.4g} {unit}"

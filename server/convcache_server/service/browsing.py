@@ -4,6 +4,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from convcache._core import checks, limits
+from convcache._core.summary import OPAQUE
 from convcache.v1 import cache_pb2 as pb
 from convcache_server.store import Place, Scope, Search, Store
 
@@ -11,8 +12,9 @@ from convcache_server.store import Place, Scope, Search, Store
 class Listing(NamedTuple):
     entries: dict[bytes, pb.Entry]
     """One page of those that match."""
-    wins: Counter[str | None]
-    """Of all that match, how many each algorithm serves. None stands for nothing served."""
+    total: int
+    wins: Counter[str]
+    """Of all that match, how many each algorithm serves."""
     choices: dict[str, list[str]]
     """The kinds, types and algorithms that there are to search for."""
 
@@ -34,17 +36,20 @@ class Browsing:
             checks.text(field, text, limits.VARIANT_BYTES)
         with self._store.reading(scope) as contents:
             groups = contents.surveys.groups(search) if contents else []
-            wins: Counter[str | None] = Counter()
+            total, wins = 0, Counter[str]()
             for group in groups:
                 if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
-                    wins[group.algorithm] += group.entries
+                    total += group.entries
+                    # MIOpen's perf-db holds solvers' parameters, which say nothing of what wins.
+                    is_aside = group.kind == OPAQUE and search.kind != OPAQUE
+                    wins[group.algorithm] += group.timed if is_aside else group.entries
             page = {}
-            if contents and offset < wins.total():
-                keys = contents.surveys.slowest(search, offset, offset + count, wins.total())
+            if contents and offset < total:
+                keys = contents.surveys.slowest(search, offset, offset + count, total)
                 found = contents.entries.load(keys)
                 page = {key: found[key] for key in keys if key in found}
         choices = {
             field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
             for field, text in wanted.items()
         }
-        return Listing(page, wins, choices)
+        return Listing(page, total, +wins, choices)

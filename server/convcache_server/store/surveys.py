@@ -14,6 +14,8 @@ from convcache_server.store.schema import SURVEY_INDEX, entries
 
 _HERE = entries.c.environment_id == HERE
 
+_NOTHING = "(nothing is served)"
+
 
 class Search(NamedTuple):
     """An entry must match each field that is not empty."""
@@ -29,8 +31,9 @@ class Search(NamedTuple):
 class Group(NamedTuple):
     kind: str
     dtype: str | None
-    algorithm: str | None
+    algorithm: str
     entries: int
+    timed: int
 
 
 class Tally(NamedTuple):
@@ -58,10 +61,12 @@ class Surveys(EnvironmentRows):
         shapes = Search(input=search.input, filter=search.filter)
         # The index has no names, so one entry of each group gives it its own.
         example = self.database.any_value(entries.c.fingerprint).label("example")
-        counted = sa.select(*by, example, sa.func.count().label("entries"))
+        timed = sa.func.count(entries.c.seconds).label("timed")
+        counted = sa.select(*by, example, sa.func.count().label("entries"), timed)
         groups = _by_index(counted.where(*_matching(shapes)), entries).group_by(*by).subquery().c
         name = sa.select(entries.c.algorithm).where(_HERE, entries.c.fingerprint == groups.example)
-        query = sa.select(groups.kind, groups.dtype, name.scalar_subquery(), groups.entries)
+        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING)
+        query = sa.select(groups.kind, groups.dtype, algorithm, groups.entries, groups.timed)
         return [Group(*row) for row in self.execute(query)]
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
@@ -93,6 +98,8 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
             yield entries.c[field] == wanted
     if search.algorithm == UNNAMED:
         yield entries.c.algorithm == UNNAMED
+    elif search.algorithm == _NOTHING:
+        yield entries.c.winner.is_(None)
     elif search.algorithm:
         yield entries.c.winner == short_hash(search.algorithm.encode())
     for field in ("input", "filter"):

@@ -34,6 +34,7 @@ def start_http(address: Address, running: Running, pages: guard.Pages) -> Addres
 def _application(running: Running, pages: guard.Pages) -> flask.Flask:
     app = flask.Flask(__name__)
     app.jinja_options = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
+    app.jinja_env.finalize = words.visible
     app.jinja_env.filters |= words.FILTERS
     blueprint = views.blueprint(running)
     guard.protect(app, blueprint, running.gate, pages)

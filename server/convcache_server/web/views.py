@@ -11,9 +11,10 @@ import flask
 from convcache._core import units
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import environment_from_proto, environment_to_proto
+from convcache._core.environment import environment_from_proto, environment_to_proto, version_order
 from convcache._core.explanation import describe_tuning, status_of
 from convcache._core.fingerprint import fingerprint
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.server import Running
 from convcache_server.store import Place, Scope, Search
@@ -104,7 +105,6 @@ class _Views:
             filter=_field("filter", units.shape, errors) or (),
         )
         listing = self._services.browsing.search(place.scope, search, pager.offset, _ROWS)
-        blocks = self._services.catalog.list_blocks(rpc.ListBlocksRequest(**_scope(place)))
         return flask.render_template(
             "environment.html",
             place=place,
@@ -112,8 +112,8 @@ class _Views:
             listing=listing,
             rows=[(key, entry, served_candidate(entry)) for key, entry in listing.entries.items()],
             bars=listing.wins.most_common(_BARS),
-            blocks=blocks.blocks.selectors,
-            pager=pager.of(listing.wins.total()),
+            blocks=self._blocks(place),
+            pager=pager.of(listing.total),
         )
 
     def entry(self, number: int, key: str) -> str:
@@ -142,10 +142,10 @@ class _Views:
         )
 
     def diff(self) -> str:
-        """A side is an environment's number, or a namespace's name. With one side, it only asks."""
+        """A side is an environment's number, or a namespace's name. Without both, it only asks."""
         places, given = self._places(), flask.request.args
         request = rpc.DiffRequest(only_changed_winners=given.get("winners") == "on")
-        names = list(dict.fromkeys(place.scope.namespace for place in places))
+        names = list(dict.fromkeys(place.scope.namespace for place in sorted(places, key=_age)))
         facts: dict[str, Any] = {"places": places, "namespaces": names, "asked": request}
         if "before_namespace" in given:
             sides = given["before_namespace"], given.get("after_namespace")
@@ -156,12 +156,13 @@ class _Views:
             is_complete = "after_namespace" in given
         else:
             by_number = {str(place.id): place for place in places}
-            before, after = (
+            before, after, member = (
                 (by_number.get(given[side]) or flask.abort(404)) if side in given else None
-                for side in ("before", "after")
+                for side in ("before", "after", "with")
             )
-            if len(places) > 1 or (before and after):
-                facts["pair"] = pair = _likely_pair(places, before, after)
+            pair = (before, after) if before and after else _likely_pair(places, member)
+            if pair:
+                facts |= {"pair": pair, "blocks": list(map(self._blocks, pair))}
                 request.MergeFrom(rpc.DiffRequest(before=_side(pair[0]), after=_side(pair[1])))
             is_complete = bool(before and after)
         if is_complete:
@@ -180,6 +181,10 @@ class _Views:
         linked = [(r, fingerprint(r.problem), *(place_of(s, r) for s in sides)) for r in rows]
         return {"counts": counts, "rows": linked, "pager": pager.of(counts.total)}
 
+    def _blocks(self, place: Place) -> list[pb.Selector]:
+        request = rpc.ListBlocksRequest(**_scope(place))
+        return self._services.catalog.list_blocks(request).blocks.selectors[:]
+
     def _places(self) -> list[Place]:
         places = self._services.browsing.places()
         return [place for place in places if flask.g.grant.covers(place.scope.namespace)]
@@ -197,20 +202,27 @@ def _side(place: Place) -> rpc.DiffRequest.Side:
     return rpc.DiffRequest.Side(**_scope(place))
 
 
-def _likely_pair(
-    places: list[Place], before: Place | None, after: Place | None
-) -> tuple[Place, Place]:
-    """Fills in what was not chosen: best of all, with two versions of one library."""
+def _likely_pair(places: list[Place], member: Place | None) -> tuple[Place, Place] | None:
+    """The older first. Best of all, a version of a library and the one before it."""
 
     def likeness(pair: tuple[Place, Place]) -> tuple[bool, ...]:
         (one_name, one), (other_name, other) = (place.scope for place in pair)
         is_kin = (one.device, one.library) == (other.device, other.library)
-        return pair[0] != pair[1], is_kin, one_name == other_name
+        return is_kin, one.tags == other.tags, one_name == other_name, one == other
 
-    if chosen := before or after:
-        other = max(places, key=lambda place: likeness((chosen, place)))
-        return before or other, after or other
-    return max(itertools.pairwise(places), key=likeness)
+    in_order = sorted(places, key=_age)
+    if member:
+        older, newer = in_order[: in_order.index(member)], in_order[in_order.index(member) + 1 :]
+        pairs = [(each, member) for each in reversed(older)] + [(member, each) for each in newer]
+    else:
+        in_order.sort(key=lambda p: (p.scope.environment.device, p.scope.environment.library))
+        pairs = list(itertools.pairwise(in_order))[::-1]
+    return max(pairs, key=likeness, default=None)
+
+
+def _age(place: Place) -> tuple[bool, list[str | int]]:
+    """Oldest first, as far as can be told: a frozen namespace is a copy of the past."""
+    return not place.frozen, version_order(place.scope.environment.version)
 
 
 def _field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:

@@ -12,6 +12,7 @@ from convcache._core import summary, units
 from convcache._core.answer import workspace_of
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
+from convcache._core.text import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import EnvironmentStats
@@ -84,6 +85,17 @@ def spelled_out(label: str) -> str:
     return f"algorithm {label}" if re.fullmatch(r"\d+(#TC)?(\{.*\})?", label) else label
 
 
+def exact_size(amount: int) -> str:
+    """A limit of 1048575 must not read as the 1 MiB that it keeps out."""
+    is_round = amount < 1024 or any(amount in range(0, 1024 * n, n) for n in (2**10, 2**20, 2**30))
+    return units.format_size(amount) if is_round else units.plural(amount, "byte")
+
+
+def visible(value: object) -> object:
+    """For all that a template prints. A control character could reverse the text around it."""
+    return value if hasattr(value, "__html__") else printable(str(value), keep="\n\t")
+
+
 def this_page(changes: dict[str, object]) -> str:
     """A link to the page at hand, with other parameters."""
     given = {**flask.request.args, "page": "", **changes}
@@ -117,12 +129,14 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
     "counted": units.plural,
+    "exact_size": exact_size,
     "hit_rate": hit_rate,
     "in_plain_words": in_plain_words,
     "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
     "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
     "number": "{:,}".format,
     "problem": summary.describe_problem,
+    "ratio": units.format_ratio,
     "selector": summary.describe_selector,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
