@@ -1,7 +1,6 @@
 """One call of `get_or_tune_many`: tunes its share of the problems, and waits for the rest."""
 
 import itertools
-import random
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -26,9 +25,9 @@ Tune = Callable[[Problem], Results | None]
 # A worker takes about this much work at a time: more saves calls, and less shares it out better.
 _TURN_SECONDS = 0.25
 _MOST_LEASES = 4
-# How many problems it asks about at a time. Each costs the server a read, and a few are enough to
-# find work among. Once they are not, it is collecting what the others have tuned.
-_WHILE_WORKING, _WHILE_WAITING = 24, 500
+# How many of the problems that want tuning it asks about at a time. Fewer would spare the server,
+# but a worker would lag behind the others' answers, and in an outage tune those problems again.
+_WINDOW = 500
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0
 
 _NOTHING_FOUND = (
@@ -55,12 +54,10 @@ class Tuning:
     # Answers that want tuning, but will do if the tuning cannot be shared.
     _provisional: dict[bytes, rpc.LookupResult] = field(default_factory=dict)
     _leases_wanted: int = 1
-    _window: int = _WHILE_WORKING
-    _has_company: bool = False
 
     def share(self) -> dict[bytes, Answer | None]:
         """Settles each problem: by looking it up, tuning it under a lease, or waiting."""
-        self._look_up()
+        self._look_up(list(self.pending))
         try:
             with closing(Leases(self.link, self.environment, self.limit)) as leases:
                 idle_since = time.monotonic()
@@ -85,9 +82,8 @@ class Tuning:
             self._tune_and_record(key)
         return self._answers
 
-    def _look_up(self) -> None:
+    def _look_up(self, keys: list[bytes]) -> None:
         """Takes no lock on the server, so what is tuned arrives even while writes are stuck."""
-        keys = list(self.pending)
         call = partial(
             self.link.connection.lookup, self.environment, keys, self.limit, will_tune=True
         )
@@ -99,15 +95,16 @@ class Tuning:
                 self._provisional[key] = results[key]
 
     def _take_turn(self, leases: Leases) -> None:
-        keys = self._next_keys()
+        keys = list(itertools.islice(self.pending, _WINDOW))
         granted = self.link.ask(partial(self._acquire, leases, keys), problems=0, writes=True)
         if granted is None:
-            # One at a time, since the server may be back for the next.
-            self.counters.add(errors=1)
-            self._settle_alone(keys[0], read_only=False)
+            self._look_up(keys)  # After an outage, reads resume before writes do.
+            if keys[0] in self.pending:
+                # One at a time, since the server may be back for the next.
+                self.counters.add(errors=1)
+                self._settle_alone(keys[0], read_only=False)
             return
 
-        self._window = _WHILE_WORKING if granted else _WHILE_WAITING
         start = time.monotonic()
         for done, key in enumerate(granted, 1):
             self._tune_and_record(key, leases.holder)
@@ -118,14 +115,6 @@ class Tuning:
                 leases.release()  # These are slower than the last, and others may be idle.
                 return
 
-    def _next_keys(self) -> list[bytes]:
-        """In the caller's order, until others turn out to be working through the same list."""
-        count = min(self._window, len(self.pending))
-        if self._has_company:
-            # Not by the job's own generator, which all ranks may have seeded alike.
-            return random.SystemRandom().sample(list(self.pending), count)
-        return list(itertools.islice(self.pending, count))
-
     def _acquire(self, leases: Leases, keys: list[bytes]) -> list[bytes]:
         """Settles what others have tuned meanwhile, and gives what was granted."""
         with self.memory.fetching(self._scope) as keep:
@@ -133,10 +122,13 @@ class Tuning:
                 results = leases.acquire(keys, self._leases_wanted)
             except ReadOnlyError as error:
                 raise _LeasesRefusedError(error) from None
-            final = {k: r.lookup for k, r in results.items() if r.lease == rpc.LEASE_NOT_NEEDED}
+            final = {}
+            for key, result in results.items():
+                if (lease := result.lease) == rpc.LEASE_TAKEN:
+                    self.pending[key] = self.pending.pop(key)  # To the back of the queue.
+                elif lease == rpc.LEASE_NOT_NEEDED:
+                    final[key] = result.lookup
             self._accept(final, keep)
-        if final or any(result.lease == rpc.LEASE_TAKEN for result in results.values()):
-            self._has_company = True
         self.counters.add(misses=len(leases.held))
         return [key for key in keys if key in leases.held]
 

@@ -1,16 +1,17 @@
 import json
-import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from convcache import Problem, Stats
+from convcache._link import Link
 from convcache.v1.dnn_pb2 import AlgorithmProto
-from convcache.v1.service_pb2 import AcquireLeasesRequest
+from convcache_server.store import open_database
 from support.processes import Server
-from support.samples import ENV, Tuner, algo_id, conv, timed
+from support.samples import ENV, Tuner, algo_id, conv, eventually, timed
 
 
 def test_only_what_is_missing_is_tuned_and_duplicates_once(connect):
@@ -58,19 +59,14 @@ def test_an_exception_frees_the_lease_and_keeps_earlier_results(connect, sqlite_
 
 
 def test_a_lease_is_renewed_while_tune_runs(connect, sqlite_url):
-    started = threading.Event()
-
     def slow(_):
-        started.set()
-        time.sleep(5)
+        with closing(open_database(sqlite_url)) as database, database.read() as connection:
+            query = "SELECT expires_at - granted_at FROM leases"
+            eventually(lambda: connection.exec_driver_sql(query).scalar_one() > 3)
         return [timed(7, 1.0)]
 
-    with Server(sqlite_url, "--lease-seconds", "2") as server, ThreadPoolExecutor(1) as pool:
-        first = pool.submit(connect(server.address).get_or_tune, ENV, conv(), slow)
-        started.wait()
-        waiter = Tuner()
-        assert connect(server.address).get_or_tune(ENV, conv(), waiter) == first.result()
-    assert waiter.calls == []
+    with Server(sqlite_url, "--lease-seconds", "2") as server:
+        assert algo_id(connect(server.address).get_or_tune(ENV, conv(), slow)) == 7
 
 
 def test_a_fruitless_tuning_is_reported_and_not_remembered(connect, caplog):
@@ -82,13 +78,14 @@ def test_a_fruitless_tuning_is_reported_and_not_remembered(connect, caplog):
 
 
 def test_workers_ride_out_a_restart_and_still_agree(connect, sqlite_url):
-    problems, calls, under_way = [conv(n) for n in range(1, 41)], [], threading.Event()
+    problems, calls = [conv(n) for n in range(1, 41)], []
+    under_way = threading.Barrier(5, timeout=60)
 
     def work(number):
         def tune(problem):
             calls.append(problem)
-            if len(calls) > 8:
-                under_way.set()
+            if cache.stats.tuned == 1:
+                under_way.wait()
             time.sleep(0.05)
             return [timed(number, 1.0)]
 
@@ -104,38 +101,40 @@ def test_workers_ride_out_a_restart_and_still_agree(connect, sqlite_url):
     assert (others, len(calls)) == ([first] * 3, 40)
 
 
+def test_an_outage_does_not_undo_what_others_had_tuned(connect, sqlite_url):
+    problems, tuned = [conv(n) for n in range(1, 201)], []
+
+    def tune(problem):
+        tuned.append(problem)
+        if len(tuned) == 1:
+            connect(server.address).record_many(ENV, [(p, [timed(9, 1.0)]) for p in problems[10:]])
+        elif len(tuned) == 2:
+            server.kill()
+        return [timed(1, 1.0)]
+
+    with Server(sqlite_url) as server:
+        cache = connect(server.address, strict=False, timeout=5)
+        answers = cache.get_or_tune_many(ENV, problems, tune)
+    assert list(map(algo_id, answers)) == [1] * 10 + [9] * 190
+
+
+def test_a_worker_that_cannot_write_yet_still_takes_what_others_tune(connect, monkeypatch):
+    problems, cache = [conv(n) for n in range(1, 6)], connect(strict=False)
+    monkeypatch.setattr(Link, "can_write", property(lambda link: link is not cache._link))
+
+    def tune(_):
+        connect().record_many(ENV, [(p, [timed(9, 1.0)]) for p in problems[1:]])
+        return [timed(1, 1.0)]
+
+    assert list(map(algo_id, cache.get_or_tune_many(ENV, problems, tune))) == [1, 9, 9, 9, 9]
+
+
 def test_threads_of_one_client_share_the_work(cache):
     problems, tune = [conv(n) for n in range(1, 41)], Tuner()
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda _: cache.get_or_tune_many(ENV, problems, tune), range(8)))
     assert results == [results[0]] * 8
     assert len(tune.calls) == 40
-
-
-def test_a_lone_worker_tunes_in_the_order_given(cache):
-    problems, tune = [conv(n) for n in range(1, 61)], Tuner()
-    cache.get_or_tune_many(ENV, problems, tune)
-    assert tune.calls == problems
-
-
-def test_free_problems_are_found_behind_many_that_are_taken(connect, cache):
-    problems = [Problem.opaque(str(n)) for n in range(603)]
-    taken, free = problems[:600], problems[600:]
-    lookup = cache._connection.lookup_request(ENV, [p.fingerprint for p in taken], None)
-    cache._connection.send(AcquireLeasesRequest(lookup=lookup, holder="other", max_leases=600))
-    tuned = []
-
-    def tune(problem):
-        tuned.append(problem)
-        if len(tuned) == len(free):
-            cache.record_many(ENV, [(p, [timed(9, 1.0)]) for p in taken])
-        return [timed(1, 1.0)]
-
-    seed = random.getstate()
-    answers = connect().get_or_tune_many(ENV, problems, tune)
-    assert (set(tuned), len(tuned)) == (set(free), 3)
-    assert list(map(algo_id, answers)) == [9] * 600 + [1] * 3
-    assert random.getstate() == seed
 
 
 def test_more_problems_than_fit_one_call(connect):

@@ -14,7 +14,7 @@ import convcache
 from convcache._connection import Connection
 from convcache_server.store import open_database
 from support.processes import SERVER, Server, plain_channel, run
-from support.samples import ENV, conv, timed
+from support.samples import ENV, conv, eventually, timed
 
 
 @pytest.mark.parametrize("service", ["", "convcache.v1.ConvCacheService"])
@@ -39,8 +39,7 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
         assert cache.lookup(ENV, conv()) is None
         with database.write():  # Holds the server's write up.
             under_way = pool.submit(cache.record, ENV, conv(), [timed(7, 1.0)])
-            with pytest.raises(futures.TimeoutError):
-                under_way.result(1)
+            eventually(lambda: 'in_flight{lane="write"} 1' in server.get("/metrics")[1])
             server.process.send_signal(number)
             assert next(health).status == HealthCheckResponse.NOT_SERVING
             assert server.get("/readyz") == (503, "the server is stopping\n")
