@@ -47,7 +47,7 @@ ANY = {
 @given(st.data())
 def test_it_matches_the_default_in_values_and_layout(name, data):
     def pick(what):
-        return data.draw(st.sampled_from((ANY | NEEDS.get(name, {}))[what]), what)
+        return data.draw(st.sampled_from((ANY | NEEDS.get(name, {}))[what]), label=what)
 
     rank, groups = pick("rank"), pick("groups")
     size, stride, padding, dilation, slack = (
