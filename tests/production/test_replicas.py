@@ -3,6 +3,7 @@ import signal
 import socket
 import socketserver
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager
 
@@ -92,6 +93,7 @@ def test_strict_clients_see_no_error_as_replicas_come_and_go(replicas, connect):
             first.kill()
             until_busy(second)
             first.start()
+            time.sleep(2)  # As the docs ask: each client reconnects after a back-off of its own.
             until_busy(first)
             second.process.send_signal(signal.SIGTERM)
             second.process.wait()
