@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 def install(folder, *requirements, cwd=None):
     programs = folder / "venv" / "bin"
     run(sys.executable, "-m", "venv", programs.parent, check=True)
-    done = run(programs / "pip", "install", *requirements, cwd=cwd or folder)
+    done = run(programs / "pip", "install", "--no-compile", *requirements, cwd=cwd or folder)
     assert done.returncode == 0, done.stderr
     return programs
 

@@ -60,6 +60,45 @@ def problem_of(key):
     return problem if problem.output.dimensions == y else Problem.opaque(key)
 
 
+@pytest.fixture
+def round_trip(connect, namespace, cli, tmp_path):
+    """Imports a file in bounded memory, kills the server, then looks up and exports every key."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux, to measure memory")
+
+    def round_trip(database_url, name, version, keys, opaque):
+        path = shared(f"data/miopen/{name}")
+        winners = {key: fastest(value) for key, value in read(path).items()}
+        tags = {"backend": "OpenCL"} if "OpenCL" in name else {}
+        environment = Environment(name.split(".")[0], "miopen", version, tags)
+
+        with Server(database_url) as server:
+            command = [*CONVCACHE, "--server", server.address, "--namespace", namespace]
+            done = run(
+                sys.executable, "-c", MEASURE, *command, "import", "--json", path, check=True
+            )
+            [report] = json.loads(done.stdout)
+            assert (report["entries"], report["changed"], report["opaque"]) == (keys, keys, opaque)
+            assert int(done.stderr) / 1000 < 300
+            assert server.peak_megabytes < 300
+
+            server.kill()
+            server.start()
+            answers = connect(server.address).lookup_many(environment, map(problem_of, winners))
+            served = [(answer.name, answer.workspace) for answer in answers]
+            assert served == [(solver, workspace) for solver, _, workspace in winners.values()]
+
+            if keys < 10_000:  # The largest would add minutes, and show nothing more.
+                again = cli("import", "--json", path, address=server.address)
+                assert json.loads(again.stdout)[0]["changed"] == 0
+            cli("export", "--format", "miopen", "--output", "out", address=server.address)
+
+        exported = read(tmp_path / "out" / name.removesuffix(".bz2"))
+        assert {key: fastest(value) for key, value in exported.items()} == winners
+
+    return round_trip
+
+
 @pytest.mark.parametrize(
     ("name", "version", "keys", "opaque"),
     [
@@ -67,39 +106,17 @@ def problem_of(key):
         pytest.param("gfx942130.HIP.fdb.txt.bz2", "", 9600, 0, marks=pytest.mark.slow),
         ("gfx942130.HIP.3_5_2_9d056e8e328.ufdb.txt", "3_5_2_9d056e8e328", 875, 0),
         ("gfx942130.HIP.3_6_0_f18b55d6dcc.ufdb.txt", "3_6_0_f18b55d6dcc", 599, 0),
-        pytest.param("gfx90a68.HIP.fdb.txt.bz2", "", 193_590, 364, marks=pytest.mark.slow),
     ],
 )
+def test_a_find_db(database_url, round_trip, name, version, keys, opaque):
+    round_trip(database_url, name, version, keys, opaque)
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_a_find_db(database_url, connect, namespace, cli, tmp_path, name, version, keys, opaque):
-    if sys.platform != "linux":
-        pytest.skip("needs Linux, to measure memory")
-    path = shared(f"data/miopen/{name}")
-    winners = {key: fastest(value) for key, value in read(path).items()}
-    tags = {"backend": "OpenCL"} if "OpenCL" in name else {}
-    environment = Environment(name.split(".")[0], "miopen", version, tags)
-
-    with Server(database_url) as server:
-        command = [*CONVCACHE, "--server", server.address, "--namespace", namespace]
-        done = run(sys.executable, "-c", MEASURE, *command, "import", "--json", path, check=True)
-        [report] = json.loads(done.stdout)
-        assert (report["entries"], report["changed"], report["opaque"]) == (keys, keys, opaque)
-        assert int(done.stderr) / 1000 < 300
-        assert server.peak_megabytes < 300
-
-        server.kill()
-        server.start()
-        answers = connect(server.address).lookup_many(environment, map(problem_of, winners))
-        served = [(answer.name, answer.workspace) for answer in answers]
-        assert served == [(solver, workspace) for solver, _, workspace in winners.values()]
-
-        if keys < 10_000:  # The largest would add minutes, and show nothing more.
-            again = cli("import", "--json", path, address=server.address)
-            assert json.loads(again.stdout)[0]["changed"] == 0
-        cli("export", "--format", "miopen", "--output", "out", address=server.address)
-
-    exported = read(tmp_path / "out" / name.removesuffix(".bz2"))
-    assert {key: fastest(value) for key, value in exported.items()} == winners
+def test_the_largest_find_db(sqlite_url, round_trip):
+    """It takes minutes, so only on the database that dies with the server."""
+    round_trip(sqlite_url, "gfx90a68.HIP.fdb.txt.bz2", version="", keys=193_590, opaque=364)
 
 
 def test_a_perf_db_comes_back_as_it_was(cli, tmp_path):
