@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import convcache
 from convcache import Measurement, Problem
-from convcache._connection import Connection
+from convcache._transport.rpc_client import Connection
 from speed.data import ENVIRONMENT
 from speed.imports import import_command
 from speed.sides import Ours, Redis

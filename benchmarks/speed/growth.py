@@ -8,7 +8,7 @@ from contextlib import closing
 import sqlalchemy as sa
 
 from convcache import Problem
-from convcache._connection import Connection
+from convcache._transport.rpc_client import Connection
 from convcache_server.store import copy, open_database
 from convcache_server.store.schema import entries
 from servers import convcache_server

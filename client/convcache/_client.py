@@ -8,7 +8,6 @@ from dataclasses import asdict
 from functools import partial
 
 from convcache._arguments import Results, check_scope, problem_list, record_items
-from convcache._connection import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
 from convcache._controls import Controls
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, is_provisional
@@ -16,13 +15,14 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Suggestion
-from convcache._credentials import Credentials, PathArgument
-from convcache._link import Link
-from convcache._local import LocalEntries
 from convcache._memory import Memory, Scope
-from convcache._progress import progress_bar
 from convcache._stats import Counters, Stats
-from convcache._tuning import Tune, Tuning
+from convcache._transport.credentials import Credentials, PathArgument
+from convcache._transport.fail_open import Link
+from convcache._transport.rpc_client import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
+from convcache._tuning.batch import Tune, Tuning
+from convcache._tuning.local import LocalEntries
+from convcache._tuning.progress import progress_bar
 from convcache.v1 import service_pb2 as rpc
 
 

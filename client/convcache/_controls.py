@@ -7,12 +7,12 @@ from datetime import timedelta
 from google.protobuf.message import Message
 
 from convcache._arguments import problem_list, selector
-from convcache._connection import Connection
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._memory import Memory
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import pytest
 
 from convcache import Environment, Measurement, Problem
-from convcache._connection import Connection
 from convcache._formats import files
+from convcache._transport.rpc_client import Connection
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from support.samples import ENV, ROOT, conv, timed
 

@@ -16,8 +16,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import convcache
 from convcache._arguments import record_item
-from convcache._connection import Connection
 from convcache._core.environment import environment_to_proto
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from convcache_server.errors import DatabaseUnavailableError

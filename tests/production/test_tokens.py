@@ -8,7 +8,7 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
 from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 import convcache
-from convcache._credentials import Credentials
+from convcache._transport.credentials import Credentials
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from convcache_server import access
@@ -179,7 +179,7 @@ def test_a_token_goes_in_clear_text_only_to_loopback_or_when_allowed(target, is_
 
 def test_the_sdk_keeps_to_that(connect, guarded, url, monkeypatch):
     # Our own server, under a name that does not say that it is loopback.
-    monkeypatch.setattr("convcache._credentials.is_loopback", lambda _: False)
+    monkeypatch.setattr("convcache._transport.credentials.is_loopback", lambda _: False)
     token = new_token(url, "read")
     with pytest.raises(convcache.Error, match="in clear text"):
         connect(guarded.address, token=token).lookup(ENV, conv())

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 import convcache
 from convcache import Environment, Measurement, Problem
-from convcache._connection import Connection
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import open_database

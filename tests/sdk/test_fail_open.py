@@ -12,8 +12,10 @@ from types import SimpleNamespace
 import pytest
 
 import convcache
-from convcache import Measurement, Problem, Stats, _held, _link
-from convcache._channel import Channel
+from convcache import Measurement, Problem, Stats
+from convcache._transport import fail_open as _link
+from convcache._transport import write_queue as _held
+from convcache._transport.channel import Channel
 from convcache_server.store import open_database
 from support.faults import FaultyRelay
 from support.processes import Server

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from convcache import Problem, Stats
-from convcache._link import Link
+from convcache._transport.fail_open import Link
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import open_database
 from support.processes import Server

@@ -165,7 +165,7 @@ def test_an_exit_without_close_sends_what_is_held(script, sqlite_url, connect):
         script(
             f"""
             import signal
-            convcache._link._FIRST_COOL_DOWN = 9999
+            convcache._transport.fail_open._FIRST_COOL_DOWN = 9999
             cache = convcache.connect(timeout=3)
             os.kill({server.process.pid}, signal.SIGSTOP)
             assert cache.lookup(ENV, conv()) is None

@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import convcache
-from convcache._connection import Connection
+from convcache._transport.rpc_client import Connection
 from convcache_server.store import open_database
 from support.processes import SERVER, Server, plain_channel, run
 from support.samples import ENV, conv, eventually, timed

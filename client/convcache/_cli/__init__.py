@@ -19,12 +19,12 @@ from convcache._cli import (
     suggest,
     tune,
 )
-from convcache._connection import DEFAULT_ADDRESS, Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
 from convcache._core.text import printable
-from convcache._credentials import Credentials
 from convcache._errors import Error
+from convcache._transport.credentials import Credentials
+from convcache._transport.rpc_client import DEFAULT_ADDRESS, Connection
 
 _TIMEOUT_SECONDS = 30
 

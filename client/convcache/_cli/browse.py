@@ -9,7 +9,6 @@ from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.output import fixed_column, number_column
 from convcache._cli.problem_options import ID_DIGITS
-from convcache._connection import Connection
 from convcache._core import checks, limits
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
@@ -23,6 +22,7 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._core.units import format_age, format_seconds, format_size
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 

@@ -11,9 +11,9 @@ from convcache._cli.problem_options import (
     find_entry,
     optional_problem_options,
 )
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.text import printable
+from convcache._transport.rpc_client import Connection
 
 # It has no short form, since a driver line has a -y of its own.
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")

@@ -10,7 +10,6 @@ import click
 from convcache._cli import output, units
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.problem_options import ID_DIGITS
-from convcache._connection import Connection
 from convcache._core import limits
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
@@ -18,6 +17,7 @@ from convcache._core.environment import Environment, environment_from_proto, env
 from convcache._core.fingerprint import fingerprint
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
 from convcache._core.units import format_ratio, format_seconds, plural
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20

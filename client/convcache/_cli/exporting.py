@@ -13,13 +13,13 @@ import click
 from convcache._cli import output
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
 from convcache._cli.exporting_xla import XLA_FORMATS, export_xla
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.selection import select
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 
 EntriesOf = Callable[[Environment], Iterator[pb.Entry]]

@@ -13,7 +13,6 @@ from rich.progress import TaskID
 
 from convcache._cli import output
 from convcache._cli.import_report import Report
-from convcache._connection import WRITE_BATCH, Connection
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE
@@ -24,6 +23,7 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
+from convcache._transport.rpc_client import WRITE_BATCH, Connection
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
 

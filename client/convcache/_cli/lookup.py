@@ -17,7 +17,6 @@ from convcache._cli.problem_options import (
     find_entry,
     problem_options,
 )
-from convcache._connection import Connection
 from convcache._core.answer import scratch_size_of, served_candidate, workspace_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
@@ -25,6 +24,7 @@ from convcache._core.problem import Problem
 from convcache._core.summary import NO_ALGO_ID, describe_algorithm, describe_candidate
 from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 

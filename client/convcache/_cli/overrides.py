@@ -11,9 +11,9 @@ from convcache._cli.problem_options import (
     ProblemArgument,
     problem_options,
 )
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_answer, describe_selector
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import click
 
 from convcache._cli import units
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
@@ -19,6 +18,7 @@ from convcache._formats.miopen.driver import SPELLINGS
 from convcache._formats.miopen.logs import is_driver_line, problems_in
 from convcache._formats.xla.environments import is_legacy
 from convcache._formats.xla.keys import parse_key
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 

@@ -14,11 +14,11 @@ from convcache._cli.problem_options import (
     problem_options,
 )
 from convcache._client import default_source
-from convcache._connection import Connection, refusals
 from convcache._core import checks
 from convcache._core.answer import served_candidate
 from convcache._core.measurement import Measurement
 from convcache._core.summary import describe_candidate
+from convcache._transport.rpc_client import Connection, refusals
 from convcache.v1 import service_pb2 as rpc
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import click
 
 from convcache._cli.environment_options import EnvironmentFilter, environment_options
-from convcache._connection import Connection
 from convcache._core.text import printable
+from convcache._transport.rpc_client import Connection
 
 # The job is waiting.
 _TIMEOUT_SECONDS = 5

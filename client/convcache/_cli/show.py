@@ -17,7 +17,6 @@ from convcache._cli.problem_options import (
     find_entry,
     problem_options,
 )
-from convcache._connection import Connection
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import Environment
 from convcache._core.explanation import describe_tuning, status_of
@@ -26,6 +25,7 @@ from convcache._core.summary import describe_candidate
 from convcache._core.text import printable
 from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20

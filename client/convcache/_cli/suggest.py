@@ -14,13 +14,13 @@ from convcache._cli.problem_options import (
     ProblemArgument,
     problem_options,
 )
-from convcache._connection import Connection
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._core.summary import OPAQUE, describe_algorithm
 from convcache._core.units import format_seconds, format_size
 from convcache._formats.native import to_json
+from convcache._transport.rpc_client import Connection
 
 _NEIGHBOURS_SHOWN = 5
 

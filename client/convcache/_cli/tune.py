@@ -11,7 +11,6 @@ import click
 from convcache._cli import output
 from convcache._cli.lookup import max_workspace_option
 from convcache._client import Client, default_source
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
@@ -19,6 +18,7 @@ from convcache._core.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in
+from convcache._transport.rpc_client import Connection
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),

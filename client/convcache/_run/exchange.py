@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from convcache._connection import Connection
 from convcache._core.environment import Environment
 from convcache._errors import Error
 from convcache._run.framework import Framework
 from convcache._run.outbox import Outbox
+from convcache._transport.rpc_client import Connection
 
 _COOL_DOWN_SECONDS = 30
 # Another rank, or a child that outlives the job, may be in the middle of a dump.

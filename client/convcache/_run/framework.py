@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from convcache._connection import Connection
 from convcache._core.environment import Environment
+from convcache._transport.rpc_client import Connection
 from convcache.v1.service_pb2 import RecordItem
 
 

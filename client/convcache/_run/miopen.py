@@ -9,7 +9,6 @@ from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE, record
 from convcache._core.environment import Environment
@@ -20,6 +19,7 @@ from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import Seed, join, pairs
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
+from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import RecordItem
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from convcache._connection import WRITE_BATCH, Connection, refusals
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.summary import describe_candidate
@@ -21,6 +20,7 @@ from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.environments import is_new
 from convcache._run.folder import try_lock
 from convcache._run.framework import Result
+from convcache._transport.rpc_client import WRITE_BATCH, Connection, refusals
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 

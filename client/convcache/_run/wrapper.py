@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from convcache._client import default_source
-from convcache._connection import Connection
 from convcache._core.environment import Environment
 from convcache._run import folder, settings
 from convcache._run.exchange import Exchange
@@ -17,6 +16,7 @@ from convcache._run.job import Job
 from convcache._run.miopen import Miopen
 from convcache._run.outbox import Outbox
 from convcache._run.xla import Xla
+from convcache._transport.rpc_client import Connection
 
 _POLL_SECONDS = 1.0
 _MOST_WARNINGS = 20

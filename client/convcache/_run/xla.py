@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from convcache._connection import Connection
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments, reading, records, writing
@@ -14,6 +13,7 @@ from convcache._formats.xla.selection import select
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
 from convcache._run.settings import DUMP_FLAGS, LOAD_FLAGS, flag_value, path_flag, xla_flags
+from convcache._transport.rpc_client import Connection
 
 # In each slot: digests of all that was pulled on this host since the slot's job began.
 _SERVED = "xla-served"

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from convcache._core.environment import Environment
 from convcache._errors import Error
-from convcache._link import Link
+from convcache._transport.fail_open import Link
 from convcache.v1 import service_pb2 as rpc
 
 

@@ -12,11 +12,11 @@ from convcache._core.answer import Answer, answer_in
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._errors import ReadOnlyError
-from convcache._leases import Leases
-from convcache._link import Link
-from convcache._local import LocalEntries
 from convcache._memory import Keep, Memory, Scope
 from convcache._stats import Counters
+from convcache._transport.fail_open import Link
+from convcache._tuning.leases import Leases
+from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 

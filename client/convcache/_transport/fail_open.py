@@ -14,10 +14,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from convcache import _forks
-from convcache._connection import Connection, refusals
 from convcache._errors import Error, UnavailableError
-from convcache._held import HeldWrites, Write, results_in
 from convcache._stats import Counters
+from convcache._transport.rpc_client import Connection, refusals
+from convcache._transport.write_queue import HeldWrites, Write, results_in
 from convcache.v1 import service_pb2 as rpc
 
 log = logging.getLogger("convcache")

@@ -14,7 +14,6 @@ from google.protobuf.message import Message
 from convcache import _forks
 from convcache._core.checks import InvalidInputError
 from convcache._core.reply import Reply
-from convcache._credentials import Credentials
 from convcache._errors import (
     BadRequestError,
     Error,
@@ -22,6 +21,7 @@ from convcache._errors import (
     UnavailableError,
     UnreachableError,
 )
+from convcache._transport.credentials import Credentials
 from convcache.v1 import service_pb2 as rpc
 
 # Every call is safe to repeat. One deadline covers all attempts.

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from convcache._errors import UnavailableError, UnreachableError
 
 if TYPE_CHECKING:
-    from convcache._channel import Channel
+    from convcache._transport.channel import Channel
 
 # How long one that failed goes last.
 _SHUNNED_SECONDS = 10

@@ -16,9 +16,9 @@ from convcache._core.fingerprint import FINGERPRINT_VERSION
 from convcache._core.problem import Problem
 from convcache._core.reply import Reply
 from convcache._core.suggestion import Suggestion, suggestion_from_proto
-from convcache._credentials import Credentials
 from convcache._errors import Error
-from convcache._replicas import Replicas, split_address
+from convcache._transport.credentials import Credentials
+from convcache._transport.replicas import Replicas, split_address
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -48,7 +48,7 @@ class Connection:
     ) -> None:
         # gRPC takes as long to load as all the rest, and many a process never connects: a trainer's
         # data loaders, or one that reads a snapshot.
-        from convcache._channel import Channel
+        from convcache._transport.channel import Channel
 
         self.address = checks.required_text("address", address, most=limits.MiB)
         self.namespace = checks.required_text("namespace", namespace)

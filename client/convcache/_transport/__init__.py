@@ -1,0 +1,1 @@
+"""How a call reaches a server: FailOpen -> RpcClient -> Replicas -> Channel."""

@@ -1,0 +1,1 @@
+"""`get_or_tune`: workers share the tuning of missing problems through leases."""
