@@ -21,7 +21,7 @@ from convcache._cli import (
 )
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
-from convcache._core.text import printable
+from convcache._display.text import printable
 from convcache._errors import Error
 from convcache._transport.credentials import Credentials
 from convcache._transport.rpc_client import DEFAULT_ADDRESS, Connection

@@ -21,7 +21,7 @@ from convcache._core.summary import (
     describe_selector,
     summarize,
 )
-from convcache._core.units import format_age, format_seconds, format_size
+from convcache._display.units import format_age, format_seconds, format_size
 from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter

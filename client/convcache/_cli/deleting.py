@@ -12,7 +12,7 @@ from convcache._cli.problem_options import (
     optional_problem_options,
 )
 from convcache._core.checks import InvalidInputError
-from convcache._core.text import printable
+from convcache._display.text import printable
 from convcache._transport.rpc_client import Connection
 
 # It has no short form, since a driver line has a -y of its own.

@@ -16,7 +16,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
-from convcache._core.units import format_ratio, format_seconds, plural
+from convcache._display.units import format_ratio, format_seconds, plural
 from convcache._transport.rpc_client import Connection
 from convcache.v1 import service_pb2 as rpc
 

@@ -12,7 +12,7 @@ from convcache._cli import units
 from convcache._cli.output import warn
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
-from convcache._core.text import printable
+from convcache._display.text import printable
 from convcache._formats.xla.environments import is_on
 from convcache._transport.rpc_client import Connection
 

@@ -8,8 +8,8 @@ from rich.progress import Progress
 
 from convcache._cli import output
 from convcache._core.environment import Environment
-from convcache._core.text import printable
-from convcache._core.units import plural
+from convcache._display.text import printable
+from convcache._display.units import plural
 
 _MOST_REPORTED = 100
 

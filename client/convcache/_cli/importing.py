@@ -17,7 +17,7 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE
 from convcache._core.environment import Environment
-from convcache._core.text import printable
+from convcache._display.text import printable
 from convcache._formats import files, native
 from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records

@@ -22,7 +22,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.summary import NO_ALGO_ID, describe_algorithm, describe_candidate
-from convcache._core.units import format_seconds, format_size
+from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb

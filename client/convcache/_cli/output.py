@@ -13,8 +13,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
-from convcache._core.text import printable
-from convcache._core.units import plural
+from convcache._display.text import printable
+from convcache._display.units import plural
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 

@@ -19,11 +19,11 @@ from convcache._cli.problem_options import (
 )
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import Environment
-from convcache._core.explanation import describe_tuning, status_of
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
-from convcache._core.text import printable
-from convcache._core.units import format_seconds, format_size
+from convcache._display.explanation import describe_tuning, status_of
+from convcache._display.text import printable
+from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache._transport.rpc_client import Connection
 from convcache.v1 import cache_pb2 as pb

@@ -18,7 +18,7 @@ from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._core.summary import OPAQUE, describe_algorithm
-from convcache._core.units import format_seconds, format_size
+from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
 from convcache._transport.rpc_client import Connection
 

@@ -14,7 +14,7 @@ from convcache._client import Client, default_source
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
-from convcache._core.units import format_seconds, plural
+from convcache._display.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in

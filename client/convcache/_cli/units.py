@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import click
 
-from convcache._core import units
 from convcache._core.checks import InvalidInputError
+from convcache._display import units
 
 T = TypeVar("T")
 

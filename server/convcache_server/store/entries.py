@@ -11,13 +11,13 @@ import sqlalchemy as sa
 from convcache._core import limits
 from convcache._core.answer import look_up, scratch_size_of
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION, short_hash
-from convcache._core.guessing import Near
 from convcache._core.pins import is_pinned
-from convcache._core.position import Position, position
 from convcache._core.reply import as_reply
 from convcache._core.summary import NO_ALGO_ID, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
+from convcache_server.similarity.guessing import Near
+from convcache_server.similarity.position import Position, position
 from convcache_server.store import nearby
 from convcache_server.store.database import Database
 from convcache_server.store.rows import HERE, EnvironmentRows

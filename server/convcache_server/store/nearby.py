@@ -4,9 +4,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from convcache._core.guessing import NEIGHBOURS, Near
-from convcache._core.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache.v1 import cache_pb2 as pb
+from convcache_server.similarity.guessing import NEIGHBOURS, Near
+from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache_server.store.rows import HERE, EnvironmentRows
 from convcache_server.store.schema import POSITION_COLUMNS, entries
 

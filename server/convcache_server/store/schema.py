@@ -5,7 +5,7 @@ Instants are seconds since 1970, by the database's clock, which all servers shar
 
 import sqlalchemy as sa
 
-from convcache._core.position import Position
+from convcache_server.similarity.position import Position
 
 metadata = sa.MetaData()
 

@@ -5,8 +5,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from convcache._core import units
 from convcache._core.answer import workspace_of
+from convcache._display import units
 from convcache.v1 import cache_pb2 as pb
 
 _MOST_TICKS = 4

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import flask
 
-from convcache._core import units
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_from_proto, environment_to_proto, version_order
-from convcache._core.explanation import describe_tuning, status_of
 from convcache._core.fingerprint import fingerprint
+from convcache._display import units
+from convcache._display.explanation import describe_tuning, status_of
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.server import Running

@@ -8,11 +8,12 @@ from urllib.parse import urlencode
 
 import flask
 
-from convcache._core import summary, units
+from convcache._core import summary
 from convcache._core.answer import workspace_of
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
-from convcache._core.text import printable
+from convcache._display import units
+from convcache._display.text import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import EnvironmentStats

@@ -2,8 +2,8 @@
 
 from convcache._core.answer import fits
 from convcache._core.tuning_limits import tuned_under
-from convcache._core.units import format_seconds, format_size, plural
 from convcache._core.withholding import failures
+from convcache._display.units import format_seconds, format_size, plural
 from convcache.v1 import cache_pb2 as pb
 
 
