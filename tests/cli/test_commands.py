@@ -6,7 +6,8 @@ import pytest
 from rich.console import Console
 
 from convcache import Environment, Measurement, Problem
-from convcache._cli import output, units
+from convcache._cli import output
+from convcache._cli.options import units
 from support.miopen import KEY, WINNER, write_database
 from support.samples import ENV, conv, timed
 

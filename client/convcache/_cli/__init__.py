@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from convcache._cli import (
+from convcache._cli.commands import (
     browse,
     deleting,
     diff,

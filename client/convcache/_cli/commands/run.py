@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._display.text import printable
 from convcache._transport.rpc_client import Connection
 

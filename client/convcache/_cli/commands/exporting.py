@@ -11,8 +11,8 @@ from typing import IO
 import click
 
 from convcache._cli import output
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
-from convcache._cli.exporting_xla import XLA_FORMATS, export_xla
+from convcache._cli.commands.exporting_xla import XLA_FORMATS, export_xla
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats import files, native

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from convcache._cli import output
-from convcache._cli.lookup import max_workspace_option
+from convcache._cli.commands.lookup import max_workspace_option
 from convcache._client import Client, default_source
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem

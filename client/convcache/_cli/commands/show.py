@@ -7,9 +7,9 @@ import click
 from rich.text import Text
 
 from convcache._cli import output
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
-from convcache._cli.lookup import max_workspace_option
-from convcache._cli.problem_options import (
+from convcache._cli.commands.lookup import max_workspace_option
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.problem import (
     ID_DIGITS,
     PROBLEM_HELP,
     PROBLEM_SETTINGS,

@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from convcache._cli import units
+from convcache._cli.options import units
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem

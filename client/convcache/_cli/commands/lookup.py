@@ -4,13 +4,14 @@ from typing import Any
 
 import click
 
-from convcache._cli import output, units
-from convcache._cli.environment_options import (
+from convcache._cli import output
+from convcache._cli.options import units
+from convcache._cli.options.environment import (
     EnvironmentFilter,
     NoEnvironmentError,
     environment_options,
 )
-from convcache._cli.problem_options import (
+from convcache._cli.options.problem import (
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
     ProblemArgument,

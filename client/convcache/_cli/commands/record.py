@@ -3,10 +3,11 @@
 import click
 
 from convcache._arguments import record_item
-from convcache._cli import output, units
-from convcache._cli.algorithm_options import AlgorithmArgument, algorithm_options
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
-from convcache._cli.problem_options import (
+from convcache._cli import output
+from convcache._cli.options import units
+from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.problem import (
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
     ProblemArgument,

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 from rich.progress import TaskID
 
 from convcache._cli import output
-from convcache._cli.import_report import Report
+from convcache._cli.commands.import_report import Report
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE

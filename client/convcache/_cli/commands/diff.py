@@ -7,9 +7,10 @@ from typing import Any
 
 import click
 
-from convcache._cli import output, units
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
-from convcache._cli.problem_options import ID_DIGITS
+from convcache._cli import output
+from convcache._cli.options import units
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.problem import ID_DIGITS
 from convcache._core import limits
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from convcache._cli import output
-from convcache._cli.environment_options import EnvironmentFilter, environment_options
+from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.problem import ID_DIGITS
 from convcache._cli.output import fixed_column, number_column
-from convcache._cli.problem_options import ID_DIGITS
 from convcache._core import checks, limits
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
