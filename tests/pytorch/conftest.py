@@ -32,8 +32,8 @@ def serving(cache):
 @pytest.fixture
 def runs(monkeypatch):
     """The names of the candidates that have run."""
-    from convcache.torch._candidate import Runner
-    from convcache.torch._candidates import CANDIDATES
+    from convcache.torch._algorithms.candidate import Runner
+    from convcache.torch._algorithms.candidates import CANDIDATES
 
     names, seen, call = {kind: name for name, kind in CANDIDATES.items()}, [], Runner.__call__
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 torch = pytest.importorskip("torch", reason="needs PyTorch")
 
 from convcache import Problem
-from convcache.torch._candidate import Runner
-from convcache.torch._candidates import CANDIDATES
+from convcache.torch._algorithms.candidate import Runner
+from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._race import _random_operands, _tolerance
 

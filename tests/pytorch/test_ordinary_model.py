@@ -96,7 +96,7 @@ def test_a_layer_whose_sizes_were_set_by_hand(serving, runs):
 
 
 def test_weights_are_packed_once(serving, monkeypatch):
-    from convcache.torch._transforms import Winograd
+    from convcache.torch._algorithms.transforms import Winograd
 
     packs, pack = [], Winograd.pack
     monkeypatch.setattr(Winograd, "pack", lambda *given: packs.append(1) or pack(*given))

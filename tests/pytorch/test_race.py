@@ -4,7 +4,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch")
 
 from convcache import Problem
 from convcache.torch import _race, environment, tune
-from convcache.torch._candidate import Candidate
+from convcache.torch._algorithms.candidate import Candidate
 from convcache.torch._conv import Conv
 from convcache.torch._race import Comparison, Entrant, race, verdicts
 from support.samples import ENV

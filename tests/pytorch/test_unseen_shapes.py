@@ -12,7 +12,7 @@ from torch import nn
 
 from convcache import Measurement, Problem
 from convcache.torch import environment, restore, tune
-from convcache.torch._candidates import CANDIDATES
+from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._race import Comparison
 from convcache.torch._unseen import _Unraced
 

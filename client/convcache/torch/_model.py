@@ -10,11 +10,11 @@ from torch import nn
 from convcache._client import Client, connect
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
-from convcache.torch._dispatch import clear_runners, set_advisor, set_runner
-from convcache.torch._layer import HOOK, Layer
+from convcache.torch._hooks.layer import HOOK, Layer
+from convcache.torch._hooks.module import clear_runners, set_advisor, set_runner
+from convcache.torch._hooks.tracing import Trace, trace
 from convcache.torch._report import LayerReport, Report
 from convcache.torch._serving import known_runners, serve
-from convcache.torch._tracing import Trace, trace
 from convcache.torch._unseen import Advisor
 
 _STOCK_HOOKS = {getattr(kind, HOOK) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}

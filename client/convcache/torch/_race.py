@@ -13,13 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from convcache._core.measurement import Measurement
-from convcache.torch._candidate import DEFAULT, Runner
-from convcache.torch._candidates import CANDIDATES
+from convcache.torch._algorithms.candidate import DEFAULT, Runner
+from convcache.torch._algorithms.candidates import CANDIDATES
+from convcache.torch._algorithms.workspace import measure_workspace
 from convcache.torch._conv import Conv
-from convcache.torch._dispatch import set_runner
 from convcache.torch._environment import float32_precisions
-from convcache.torch._layer import Layer, describe
-from convcache.torch._workspace import measure_workspace
+from convcache.torch._hooks.layer import Layer, describe
+from convcache.torch._hooks.module import set_runner
 
 _ROUNDS = 15
 # Past this, a race ends as soon as it has its fewest rounds.

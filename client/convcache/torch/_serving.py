@@ -12,8 +12,8 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
-from convcache.torch._candidate import DEFAULT, Runner
-from convcache.torch._candidates import CANDIDATES
+from convcache.torch._algorithms.candidate import DEFAULT, Runner
+from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, usable_device
 from convcache.torch._race import Comparison, is_out_of_memory, race

@@ -13,8 +13,8 @@ from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache.torch._candidate import DEFAULT, Runner
-from convcache.torch._candidates import CANDIDATES
+from convcache.torch._algorithms.candidate import DEFAULT, Runner
+from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment
 from convcache.torch._serving import suits_training

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convcache.torch._candidate import Runner
+from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
-from convcache.torch._layer import HOOK, Layer, describe, operands, run_untuned
+from convcache.torch._hooks.layer import HOOK, Layer, describe, operands, run_untuned
 
 Advise = Callable[[Conv], Runner | None]
 

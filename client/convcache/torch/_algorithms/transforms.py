@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from convcache.torch._candidate import Candidate, add_bias, by_slices
+from convcache.torch._algorithms.candidate import Candidate, add_bias, by_slices
 
 # How many transformed numbers to work on at once on a CPU: about the size of its cache.
 _SLICE_ELEMENTS = 1 << 19

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from convcache.torch._candidate import Candidate, add_bias, by_slices
+from convcache.torch._algorithms.candidate import Candidate, add_bias, by_slices
+from convcache.torch._algorithms.transforms import Fft, Winograd
 from convcache.torch._conv import Sizes
-from convcache.torch._transforms import Fft, Winograd
 
 _MOST_UNFOLDED_ELEMENTS = 1 << 27
 

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from convcache.torch._candidate import Runner
+from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
-from convcache.torch._dispatch import Dispatcher
-from convcache.torch._layer import HOOK, Layer, describe
-from convcache.torch._state import state_kept
+from convcache.torch._hooks.layer import HOOK, Layer, describe
+from convcache.torch._hooks.module import Dispatcher
+from convcache.torch._hooks.state import state_kept
 
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d\b|convolution\b")
 

@@ -1,0 +1,1 @@
+"""The convolution algorithms that compete with PyTorch's default."""
