@@ -9,7 +9,7 @@ from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
 from convcache_server import metrics
-from convcache_server.edge import SERVICE_NAME
+from convcache_server.rpc.handler import SERVICE_NAME
 from convcache_server.store import Store
 
 log = logging.getLogger(__name__)

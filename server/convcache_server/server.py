@@ -13,12 +13,12 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from convcache._core import limits
 from convcache_server.access import Gate
 from convcache_server.addresses import Address
-from convcache_server.edge import SERVICE_NAME, Edge, Reflection
 from convcache_server.readiness import Readiness
-from convcache_server.routes import routes
+from convcache_server.rpc.handler import SERVICE_NAME, Edge, Reflection
+from convcache_server.rpc.routes import routes
 from convcache_server.service import Services
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Database, LeaseTerms, Store, Tokens
-from convcache_server.usage import UsageCounter
 
 _THREADS = 16  # For health and refusals. Each lane has its own.
 _GRACE_SECONDS = 10

@@ -10,8 +10,8 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import LEASE_AVAILABLE, LEASE_GRANTED, LEASE_TAKEN
 from convcache_server import service
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import LeaseTerms, Scope, Store, migrate, open_database
-from convcache_server.usage import UsageCounter
 from support.samples import ENV, conv, timed
 
 WHERE = {"environment": environment_to_proto(ENV)}

@@ -13,9 +13,9 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service.lookups import Lookups
+from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Writes
 from convcache_server.store import Scope, Store, Usage, migrate, open_database
-from convcache_server.usage import UsageCounter
 from support.entries import entry_of
 from support.samples import ENV, conv, timed
 
@@ -236,8 +236,8 @@ def test_commits_wait_for_the_disk(database, database_url):
 def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
     store, database, monkeypatch, caplog, limit, value, unmarked
 ):
-    monkeypatch.setattr(f"convcache_server.usage.{limit}", value)
-    monkeypatch.setattr("convcache_server.usage._MARKED_AT_ONCE", 3)
+    monkeypatch.setattr(f"convcache_server.service.usage.{limit}", value)
+    monkeypatch.setattr("convcache_server.service.usage._MARKED_AT_ONCE", 3)
     problems = [conv(batch) for batch in range(1, 12)]
     record(store, [(problem, []) for problem in problems])
     with database.write() as connection:

@@ -5,12 +5,12 @@ from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
 from convcache_server.service.deletions import Deletions
+from convcache_server.service.leases import Tuning
 from convcache_server.service.lookups import Lookups
 from convcache_server.service.suggestions import Suggestions
-from convcache_server.service.tuning import Tuning
+from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Writes
 from convcache_server.store import LeaseTerms, Store
-from convcache_server.usage import UsageCounter
 
 
 class Services:

@@ -8,8 +8,8 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import namespace_of, page_size_of, scope_of
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Store
-from convcache_server.usage import UsageCounter
 
 
 class Catalog:

@@ -4,8 +4,8 @@ from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import key_of, scope_of
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Store
-from convcache_server.usage import UsageCounter
 
 
 class Deletions:

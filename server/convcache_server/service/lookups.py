@@ -15,8 +15,8 @@ from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import PreconditionError
 from convcache_server.service.hot import HotResults
 from convcache_server.service.requests import key_of, limit_of, refusal, scope_of
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Contents, Found, Scope, Store, Usage
-from convcache_server.usage import UsageCounter
 
 INVALID = b""
 """Stands for the fingerprint of an item that has none."""

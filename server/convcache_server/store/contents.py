@@ -3,12 +3,12 @@
 import sqlalchemy as sa
 
 from convcache.v1 import cache_pb2 as pb
+from convcache_server.store.aggregates import Surveys
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
 from convcache_server.store.environments import Found
 from convcache_server.store.leases import Leases
 from convcache_server.store.schema import entries, environments
-from convcache_server.store.surveys import Surveys
 
 
 class Contents:

@@ -16,10 +16,10 @@ from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_selector
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import access, errors, metrics
-from convcache_server.lanes import Lane
-from convcache_server.routes import Method, Routes
+from convcache_server.rpc.pools import Lane
+from convcache_server.rpc.routes import Method, Routes
+from convcache_server.rpc.uploads import Uploads
 from convcache_server.store import Grant, Role
-from convcache_server.uploads import Uploads
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.editing import Editor
 from convcache_server.service.lookups import Lookups, Query, usage_of
 from convcache_server.service.requests import limit_of, now, scope_of
+from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Contents, LeaseTerms, Store
-from convcache_server.usage import UsageCounter
 
 
 class _Plan(NamedTuple):

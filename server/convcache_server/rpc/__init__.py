@@ -1,0 +1,1 @@
+"""The gRPC layer: authenticates each call, and runs it on the service."""
