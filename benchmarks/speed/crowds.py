@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import convcache
 from convcache import Measurement, Problem
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from speed.data import ENVIRONMENT
 from speed.imports import import_command
 from speed.sides import Ours, Redis
@@ -77,7 +77,7 @@ def importing(address: str, path: Path) -> Iterator[None]:
     command = import_command(address, path, namespace)
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL) as process,
-        closing(Connection(address, namespace, timeout=60)) as watcher,
+        closing(RpcClient(address, namespace, timeout=60)) as watcher,
     ):
         try:
             while process.poll() is None and not watcher.environments():

@@ -8,7 +8,7 @@ from contextlib import closing
 import sqlalchemy as sa
 
 from convcache import Problem
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache_server.store import copy, open_database
 from convcache_server.store.schema import entries
 from servers import convcache_server
@@ -41,7 +41,7 @@ def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds
 
 def _reading_any(address: str, keys: Sequence[bytes], written: Problem) -> Way:
     """By fingerprint, since the copies have no problems of their own, and after a write."""
-    writer, reader = Ours(address), Connection(address, "default", timeout=60)
+    writer, reader = Ours(address), RpcClient(address, "default", timeout=60)
 
     def prepare() -> Work:
         writer.write(written, random.uniform(1, 2))
@@ -60,7 +60,7 @@ def _read_everything(url: str, keys: Sequence[bytes]) -> tuple[int, int]:
     """A new server's peak memory, before and after."""
     with (
         convcache_server(url) as server,
-        closing(Connection(server.address, "default", timeout=60)) as client,
+        closing(RpcClient(server.address, "default", timeout=60)) as client,
     ):
         before = megabytes(server.pid)
         for start in range(0, len(keys), 10_000):

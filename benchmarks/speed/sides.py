@@ -38,7 +38,7 @@ class Ours:
 
     def wait_for_statistics(self) -> None:
         """Until the server has noted that so many entries were used, which it does soon after."""
-        self.cache._connection.send_long(GetStatsRequest())
+        self.cache._server.send_long(GetStatsRequest())
 
 
 class Redis:

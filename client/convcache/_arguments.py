@@ -18,7 +18,7 @@ Results = Iterable[Measurement] | Message
 """Measurements, or one bare `AlgorithmConfigProto`."""
 
 
-def check_scope(environment: Environment, max_workspace: int | None) -> int | None:
+def check_env_and_limit(environment: Environment, max_workspace: int | None) -> int | None:
     """Returns the limit as a plain int."""
     if type(environment) is not Environment:  # Spares a remembered look-up the call.
         checks.instance("env", environment, Environment)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 
-from convcache._arguments import Results, check_scope, problem_list, record_items
+from convcache._arguments import Results, check_env_and_limit, problem_list, record_items
 from convcache._controls import Controls
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, is_provisional
@@ -15,12 +15,12 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Suggestion
-from convcache._memory import Memory, Scope
+from convcache._memory import Memory, MemoryKey
 from convcache._stats import Counters, Stats
 from convcache._transport.credentials import Credentials, PathArgument
-from convcache._transport.fail_open import Link
-from convcache._transport.rpc_client import DEFAULT_ADDRESS, WRITE_BATCH, Connection, refusals
-from convcache._tuning.batch import Tune, Tuning
+from convcache._transport.fail_open import FailOpen
+from convcache._transport.rpc_client import DEFAULT_ADDRESS, WRITE_BATCH, RpcClient, refusals
+from convcache._tuning.batch import Tune, TuningBatch
 from convcache._tuning.local import LocalEntries
 from convcache._tuning.progress import progress_bar
 from convcache.v1 import service_pb2 as rpc
@@ -77,14 +77,14 @@ def connect(
         tls_key=tls_key,
         tls_server_name=tls_server_name,
     )
-    connection = Connection(
+    server = RpcClient(
         address or os.environ.get("CONVCACHE_SERVER") or DEFAULT_ADDRESS,
         namespace or os.environ.get("CONVCACHE_NAMESPACE") or DEFAULT_NAMESPACE,
         timeout,
         credentials,
         compression,
     )
-    return Client(connection, checks.text("source", source or default_source()), strict)
+    return Client(server, checks.text("source", source or default_source()), strict)
 
 
 def default_source() -> str:
@@ -97,13 +97,13 @@ class Client(Controls):
     Pickling gives a new client with the same settings.
     """
 
-    def __init__(self, connection: Connection, source: str, strict: bool) -> None:
-        super().__init__(connection, Memory())
+    def __init__(self, server: RpcClient, source: str, strict: bool) -> None:
+        super().__init__(server, Memory())
         self._source = source
         self._counters = Counters()
-        self._link = Link(connection, self._counters, strict=strict)
+        self._fail_open = FailOpen(server, self._counters, strict=strict)
         self._local = LocalEntries()
-        weakref.finalize(self, self._link.abandon)
+        weakref.finalize(self, self._fail_open.abandon)
 
     @property
     def stats(self) -> Stats:
@@ -116,18 +116,24 @@ class Client(Controls):
 
         The client remembers the answer, and gives it again until `refresh` or its own write.
         """
-        scope = env, check_scope(env, max_workspace)
-        if type(problem) is Problem and (answer := self._memory.peek(scope, problem.fingerprint)):
+        memory_key = env, check_env_and_limit(env, max_workspace)
+        if type(problem) is Problem and (
+            answer := self._memory.peek(memory_key, problem.fingerprint)
+        ):
             self._counters.add_hit()
             return answer
-        return self._look_up(scope, [checks.instance("problem", problem, Problem).fingerprint])[0]
+        return self._look_up(
+            memory_key, [checks.instance("problem", problem, Problem).fingerprint]
+        )[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
         """As `lookup`, for any number of problems at once. The answers are in the same order."""
-        scope = env, check_scope(env, max_workspace)
-        return self._look_up(scope, [problem.fingerprint for problem in problem_list(problems)])
+        memory_key = env, check_env_and_limit(env, max_workspace)
+        return self._look_up(
+            memory_key, [problem.fingerprint for problem in problem_list(problems)]
+        )
 
     def suggest(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
@@ -137,9 +143,11 @@ class Client(Controls):
         The list is empty if nothing is near. `max_workspace` is compared with an estimate, so ask
         your library for the real size. Each call asks the server, and nothing is stored.
         """
-        limit = check_scope(env, max_workspace)
+        limit = check_env_and_limit(env, max_workspace)
         checks.instance("problem", problem, Problem)
-        return self._link.ask_aside(partial(self._connection.suggest, env, problem, limit)) or []
+        return (
+            self._fail_open.call_optional(partial(self._server.suggest, env, problem, limit)) or []
+        )
 
     def get_or_tune(
         self,
@@ -173,7 +181,7 @@ class Client(Controls):
 
         `progress` draws a bar on standard error.
         """
-        limit, problems = check_scope(env, max_workspace), problem_list(problems)
+        limit, problems = check_env_and_limit(env, max_workspace), problem_list(problems)
         if not callable(tune):
             raise InvalidInputError("tune must be a function of one problem")
         pending = {problem.fingerprint: problem for problem in problems}
@@ -186,8 +194,8 @@ class Client(Controls):
 
         if pending:
             with progress_bar("tuning", len(pending), shown=progress) as advance:
-                tuning = Tuning(
-                    link=self._link,
+                tuning = TuningBatch(
+                    fail_open=self._fail_open,
                     memory=self._memory,
                     local=self._local,
                     counters=self._counters,
@@ -227,7 +235,7 @@ class Client(Controls):
 
         A bad pair raises `ValueError`, but only after the others were sent.
         """
-        limit = check_scope(env, max_workspace)
+        limit = check_env_and_limit(env, max_workspace)
         items, invalid = record_items(pairs)
         for key, item in items:
             self._local.add_failures((env, key), item.measurements)
@@ -236,16 +244,16 @@ class Client(Controls):
             for batch in limits.batches(
                 (x for _, x in items), rpc.RecordItem.ByteSize, WRITE_BATCH
             ):
-                request = self._connection.request(
+                request = self._server.request(
                     rpc.RecordRequest, env, source=self._source, max_workspace=limit, items=batch
                 )
-                if response := self._link.write(request):
+                if response := self._fail_open.write(request):
                     refused += refusals(response.results)
                 else:
                     committed = False
         self._counters.add(errors=len(refused))
         for refusal in refused:
-            self._link.refused(refusal)
+            self._fail_open.refused(refusal)
         if invalid:
             raise invalid
         return committed and not refused
@@ -257,7 +265,7 @@ class Client(Controls):
 
     def close(self) -> None:
         """Makes a last try at sending any held results. An exit does so too."""
-        self._link.close()
+        self._fail_open.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -266,33 +274,33 @@ class Client(Controls):
         self.close()
 
     def __reduce__(self) -> tuple[object, ...]:
-        connection = self._connection
+        server = self._server
         twin = partial(
             connect,
-            namespace=connection.namespace,
+            namespace=server.namespace,
             source=self._source,
-            timeout=connection.timeout,
-            strict=self._link.strict,
-            compression=connection.compression,
-            **asdict(connection.credentials),
+            timeout=server.timeout,
+            strict=self._fail_open.strict,
+            compression=server.compression,
+            **asdict(server.credentials),
         )
-        return twin, (connection.address,)
+        return twin, (server.address,)
 
-    def _look_up(self, scope: Scope, keys: list[bytes]) -> list[Answer | None]:
-        known = self._memory.recall(scope, keys)
+    def _look_up(self, memory_key: MemoryKey, keys: list[bytes]) -> list[Answer | None]:
+        known = self._memory.recall(memory_key, keys)
         missing = dict.fromkeys(keys)
         for key in known:
             del missing[key]
-        answers = self._fetch(scope, list(missing)) if missing else {}
+        answers = self._fetch(memory_key, list(missing)) if missing else {}
         answers |= known
         self._counters.add(hits=len(answers))
         return list(map(answers.get, keys))
 
-    def _fetch(self, scope: Scope, keys: list[bytes]) -> dict[bytes, Answer]:
-        environment, limit = scope
-        with self._memory.fetching(scope) as keep:
-            call = partial(self._connection.answers, environment, keys, limit)
-            answers = self._link.ask(call, problems=len(keys)) or []
+    def _fetch(self, memory_key: MemoryKey, keys: list[bytes]) -> dict[bytes, Answer]:
+        environment, limit = memory_key
+        with self._memory.fetching(memory_key) as keep:
+            call = partial(self._server.answers, environment, keys, limit)
+            answers = self._fail_open.call(call, problems=len(keys)) or []
             found = keep({k: answer for k, answer in zip(keys, answers, strict=False) if answer})
         if misses := len(answers) - len(found):
             self._counters.add(misses=misses)

@@ -12,15 +12,15 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._memory import Memory
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 
 
 class Controls:
     """These go straight to the server, and so raise `Error` even if the client is not strict."""
 
-    def __init__(self, connection: Connection, memory: Memory) -> None:
-        self._connection = connection
+    def __init__(self, server: RpcClient, memory: Memory) -> None:
+        self._server = server
         self._memory = memory
 
     def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> None:
@@ -31,7 +31,7 @@ class Controls:
         """
         checks.instance("problem", problem, Problem)
         with self._changing(env, [problem.fingerprint]):
-            self._connection.call(
+            self._server.call(
                 rpc.PinRequest, env, problem=problem.to_proto(), selector=selector(algorithm)
             )
 
@@ -39,7 +39,7 @@ class Controls:
         """Returns whether there was a pin."""
         checks.instance("problem", problem, Problem)
         with self._changing(env, [problem.fingerprint]):
-            response = self._connection.call(rpc.UnpinRequest, env, problem=problem.to_proto())
+            response = self._server.call(rpc.UnpinRequest, env, problem=problem.to_proto())
         return bool(response.was_pinned)
 
     def block(self, env: Environment, algorithm: str | Message) -> int:
@@ -49,21 +49,21 @@ class Controls:
         it gives. Returns how many entries are left with no alternative.
         """
         with self._changing(env):
-            return self._connection.block(env, selector(algorithm)).entries_with_no_alternative
+            return self._server.block(env, selector(algorithm)).entries_with_no_alternative
 
     def unblock(self, env: Environment, algorithm: str | Message) -> bool:
         """Takes `algorithm` as it was blocked. Returns whether there was such a block."""
         with self._changing(env):
-            return self._connection.unblock(env, selector(algorithm))
+            return self._server.unblock(env, selector(algorithm))
 
     def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
         """Deletes those entries, or with None all, and returns how many. Blocks stay."""
         if problems is None:
             with self._changing(env):
-                return self._connection.forget(env, None)
+                return self._server.forget(env, None)
         problems = problem_list(problems)
         with self._changing(env, [problem.fingerprint for problem in problems]):
-            return self._connection.forget(env, map(Problem.to_proto, problems))
+            return self._server.forget(env, map(Problem.to_proto, problems))
 
     def prune(
         self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
@@ -77,17 +77,17 @@ class Controls:
             raise InvalidInputError("unused_for must be above 0")
         if env is not None:
             checks.instance("env", env, Environment)
-        environments = [env] if env else self._connection.environments()
-        return sum(self._connection.prune(where, seconds, dry_run) for where in environments)
+        environments = [env] if env else self._server.environments()
+        return sum(self._server.prune(where, seconds, dry_run) for where in environments)
 
     def freeze(self, name: str) -> int:
         """Copies the namespace into a new one that never changes. Returns its count of entries."""
-        return self._connection.freeze(name)
+        return self._server.freeze(name)
 
     def delete_namespace(self, name: str) -> int:
         """Deletes any namespace, even a frozen one. Returns how many entries it had."""
-        count = self._connection.delete_namespace(name)
-        if name == self._connection.namespace:
+        count = self._server.delete_namespace(name)
+        if name == self._server.namespace:
             self._memory.clear()
         return count
 

@@ -11,7 +11,7 @@ from convcache._core.environment import Environment
 
 CAPACITY = 100_000
 
-Scope = tuple[Environment, int | None]
+MemoryKey = tuple[Environment, int | None]
 """An environment, and a workspace limit."""
 Table = dict[bytes, Answer]
 Keep = Callable[[Table], Table]
@@ -35,19 +35,19 @@ class Memory:
         # Each call to the server that may still remember: where, and what was dropped meanwhile.
         self._fetches: dict[object, tuple[Environment, set[bytes]]] = {}
 
-    def peek(self, scope: Scope, key: bytes) -> Answer | None:
+    def peek(self, memory_key: MemoryKey, key: bytes) -> Answer | None:
         """Takes no lock, and so may overlook what `recall` would find."""
-        table = self._young.tables.get(scope)
+        table = self._young.tables.get(memory_key)
         return table.get(key) if table else None
 
-    def recall(self, scope: Scope, keys: Collection[bytes]) -> Table:
+    def recall(self, memory_key: MemoryKey, keys: Collection[bytes]) -> Table:
         with self._lock:
-            known = self._recall(scope, keys)
+            known = self._recall(memory_key, keys)
             self._age_if_full()
         return known
 
     @contextmanager
-    def fetching(self, scope: Scope) -> Iterator[Keep]:
+    def fetching(self, memory_key: MemoryKey) -> Iterator[Keep]:
         """Goes round a call to the server, and gives the function that remembers its answers.
 
         That returns the answers to give: where another thread got one first, that one. It does not
@@ -55,9 +55,9 @@ class Memory:
         """
         fetch = object()
         with self._lock:
-            self._fetches[fetch] = scope[0], set()
+            self._fetches[fetch] = memory_key[0], set()
         try:
-            yield partial(self._keep, fetch, scope)
+            yield partial(self._keep, fetch, memory_key)
         finally:
             with self._lock:
                 self._fetches.pop(fetch, None)
@@ -78,24 +78,24 @@ class Memory:
             self._young = self._young.without(environment)
             self._old = self._old.without(environment)
 
-    def _keep(self, fetch: object, scope: Scope, found: Table) -> Table:
+    def _keep(self, fetch: object, memory_key: MemoryKey, found: Table) -> Table:
         with self._lock:
             if fetch not in self._fetches:
                 return found
-            for key, earlier in self._recall(scope, found).items():
+            for key, earlier in self._recall(memory_key, found).items():
                 if is_provisional(found[key]) or not is_provisional(earlier):
                     found[key] = earlier
             _, overtaken = self._fetches[fetch]
             current = {key: found[key] for key in found.keys() - overtaken} if overtaken else found
-            self._young.add(scope, current)
+            self._young.add(memory_key, current)
             self._age_if_full()
         return found
 
-    def _recall(self, scope: Scope, keys: Collection[bytes]) -> Table:
-        if renewed := self._old.get(scope, keys):
-            self._old.remove(scope, renewed)
-            self._young.add(scope, renewed)
-        return self._young.get(scope, keys)
+    def _recall(self, memory_key: MemoryKey, keys: Collection[bytes]) -> Table:
+        if renewed := self._old.get(memory_key, keys):
+            self._old.remove(memory_key, renewed)
+            self._young.add(memory_key, renewed)
+        return self._young.get(memory_key, keys)
 
     def _age_if_full(self) -> None:
         if self._young.size >= self._capacity:
@@ -104,33 +104,33 @@ class Memory:
 
 class _Generation:
     def __init__(self) -> None:
-        self.tables: dict[Scope, Table] = {}
+        self.tables: dict[MemoryKey, Table] = {}
         self.size = 0
         # A limit that follows free memory makes a table at each call, too many to search.
         self._limits: dict[tuple[Environment, bytes], set[int]] = {}
 
-    def get(self, scope: Scope, keys: Collection[bytes]) -> Table:
-        table = self.tables.get(scope) if self.size else None
+    def get(self, memory_key: MemoryKey, keys: Collection[bytes]) -> Table:
+        table = self.tables.get(memory_key) if self.size else None
         return {key: table[key] for key in table.keys() & keys} if table else {}
 
-    def add(self, scope: Scope, answers: Table) -> None:
+    def add(self, memory_key: MemoryKey, answers: Table) -> None:
         if not answers:
             return
-        table = self.tables.setdefault(scope, {})
+        table = self.tables.setdefault(memory_key, {})
         self.size -= len(table)
         table.update(answers)
         self.size += len(table)
-        if (limit := scope[1]) is not None:
+        if (limit := memory_key[1]) is not None:
             for key in answers:
-                self._limits.setdefault((scope[0], key), set()).add(limit)
+                self._limits.setdefault((memory_key[0], key), set()).add(limit)
 
-    def remove(self, scope: Scope, keys: Iterable[bytes]) -> None:
-        table = self.tables.get(scope, {})
+    def remove(self, memory_key: MemoryKey, keys: Iterable[bytes]) -> None:
+        table = self.tables.get(memory_key, {})
         for key in table.keys() & keys:
             del table[key]
             self.size -= 1
         if not table:
-            self.tables.pop(scope, None)
+            self.tables.pop(memory_key, None)
 
     def drop(self, environment: Environment, keys: set[bytes]) -> None:
         """Under every limit."""
@@ -142,7 +142,7 @@ class _Generation:
     def without(self, environment: Environment | None) -> "_Generation":
         """None means every one."""
         rest = _Generation()
-        for scope, table in self.tables.items():
-            if environment not in (None, scope[0]):
-                rest.add(scope, table)
+        for memory_key, table in self.tables.items():
+            if environment not in (None, memory_key[0]):
+                rest.add(memory_key, table)
         return rest

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from convcache._arguments import check_scope, problem_list
+from convcache._arguments import check_env_and_limit, problem_list
 from convcache._core.answer import Answer, answer_in, look_up
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import merge
@@ -41,7 +41,7 @@ class Snapshot:
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
-        limit = check_scope(env, max_workspace)
+        limit = check_env_and_limit(env, max_workspace)
         answers = []
         for problem in problem_list(problems):
             entry = pb.Entry.FromString(self._entries.get((env, problem.fingerprint), b""))

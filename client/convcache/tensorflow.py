@@ -91,8 +91,8 @@ def max_workspace(
     """
     options = checks.instance("config", config, ConfigProto).gpu_options
     if splits := options.experimental.virtual_devices:
-        sizes = splits[checks.integer("gpu", gpu, most=len(splits) - 1)].memory_limit_mb
-        index = checks.integer("virtual_device", virtual_device, most=max(len(sizes) - 1, 0))
+        sizes = splits[checks.integer("gpu", gpu, maximum=len(splits) - 1)].memory_limit_mb
+        index = checks.integer("virtual_device", virtual_device, maximum=max(len(sizes) - 1, 0))
         if sizes:
             return int(checks.duration("memory_limit_mb", sizes[index]) * MiB)
     field = "per_process_gpu_memory_fraction"

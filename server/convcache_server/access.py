@@ -24,7 +24,7 @@ _PREFIX = "cct_"
 _BEARER = re.compile(rf"(?i:bearer) +({_PREFIX}[\w-]{{43}})", re.ASCII)
 
 # Whatever is not listed needs an admin. That includes MergeEntries, since an entry can hold a pin.
-_LEAST_ROLE = {
+_REQUIRED_ROLE = {
     **dict.fromkeys(
         ("ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks", "GetStats"), Role.READ
     ),
@@ -35,8 +35,8 @@ _LEAST_ROLE = {
 }
 
 
-def least_role(method: str) -> Role:
-    return _LEAST_ROLE.get(method, Role.ADMIN)
+def required_role(method: str) -> Role:
+    return _REQUIRED_ROLE.get(method, Role.ADMIN)
 
 
 def issue(tokens: Tokens, grant: Grant) -> str:
@@ -52,7 +52,7 @@ def issue(tokens: Tokens, grant: Grant) -> str:
     return token
 
 
-class Gate:
+class Authenticator:
     """Tells who is calling. With no `tokens`, it is anyone. Thread-safe."""
 
     def __init__(self, tokens: Tokens | None) -> None:
@@ -76,7 +76,7 @@ class Gate:
 
 
 def check_role(grant: Grant, method: str) -> None:
-    if grant.role < (needed := least_role(method)):
+    if grant.role < (needed := required_role(method)):
         raise ForbiddenError(
             f"{method} needs the role {needed}, and the token {grant.name!r} has {grant.role}"
         )

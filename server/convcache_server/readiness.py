@@ -29,10 +29,10 @@ class Readiness:
         self._stopping = threading.Event()
         self._published: int | None = None
         self._publish()
-        metrics.ready.set_function(lambda: not self.obstacle)
+        metrics.ready.set_function(lambda: not self.why_not_ready)
 
     @property
-    def obstacle(self) -> str:
+    def why_not_ready(self) -> str:
         """Empty if it is ready."""
         if self._stopping.is_set():
             return "the server is stopping"
@@ -70,7 +70,9 @@ class Readiness:
             self._answered_at = time.monotonic()
 
     def _publish(self) -> None:
-        status = HealthCheckResponse.NOT_SERVING if self.obstacle else HealthCheckResponse.SERVING
+        status = (
+            HealthCheckResponse.NOT_SERVING if self.why_not_ready else HealthCheckResponse.SERVING
+        )
         if status != self._published:
             self._published = status
             for service in ("", SERVICE_NAME):

@@ -11,10 +11,10 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from convcache._core import limits
-from convcache_server.access import Gate
+from convcache_server.access import Authenticator
 from convcache_server.addresses import Address
 from convcache_server.readiness import Readiness
-from convcache_server.rpc.handler import SERVICE_NAME, Edge, Reflection
+from convcache_server.rpc.handler import SERVICE_NAME, Reflection, RpcHandler
 from convcache_server.rpc.routes import routes
 from convcache_server.service import Services
 from convcache_server.service.usage import UsageCounter
@@ -40,14 +40,14 @@ class Settings(NamedTuple):
     credentials: grpc.ServerCredentials | None
     needs_tokens: bool
     terms: LeaseTerms
-    most_calls: int
+    max_calls: int
 
 
 class Running(NamedTuple):
     address: Address
     readiness: Readiness
     services: Services
-    gate: Gate
+    authenticator: Authenticator
 
 
 @contextmanager
@@ -55,19 +55,19 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     """Serves a migrated database. Calls under way may finish at the end."""
     store = Store(database)
     usage, readiness = UsageCounter(store), Readiness(store)
-    gate = Gate(Tokens(database) if settings.needs_tokens else None)
+    authenticator = Authenticator(Tokens(database) if settings.needs_tokens else None)
     services = Services(store, usage, settings.terms)
-    lanes = routes(services)
+    pools = routes(services)
 
     server = grpc.server(
         ThreadPoolExecutor(_THREADS),
-        handlers=[Edge(lanes, gate, settings.most_calls)],
+        handlers=[RpcHandler(pools, authenticator, settings.max_calls)],
         options=_OPTIONS,
-        maximum_concurrent_rpcs=len(lanes) * settings.most_calls + _OTHER_CALLS,
+        maximum_concurrent_rpcs=len(pools) * settings.max_calls + _OTHER_CALLS,
     )
     health_pb2_grpc.add_HealthServicer_to_server(readiness.health, server)
     reflector = Reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])
-    reflector.gate = gate
+    reflector.authenticator = authenticator
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflector, server)  # type: ignore[no-untyped-call]
     address = _bind(server, settings)
 
@@ -77,11 +77,11 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     try:
         readiness.start()
         server.start()
-        yield Running(address, readiness, services, gate)
+        yield Running(address, readiness, services, authenticator)
     finally:
         readiness.stop()
         server.stop(_GRACE_SECONDS).wait()
-        usage.hurry()
+        usage.limit_final_save()
         stopping.set()
         saver.join()
         usage.save()

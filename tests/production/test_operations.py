@@ -79,7 +79,8 @@ def test_overload_sheds_one_lane_and_then_passes(sqlite_url, connect):
 def test_clients_that_stall_mid_call_hold_no_thread_for_long(sqlite_url):
     token, resume = new_token(sqlite_url, "read"), threading.Event()
     program = (
-        "from convcache_server import uploads, __main__ as m; uploads.UPLOAD_SECONDS = 1; m.main()"
+        "from convcache_server.rpc import uploads; uploads.UPLOAD_SECONDS = 1;"
+        "from convcache_server.__main__ import main; main()"
     )
     with (
         Server(sqlite_url, "--auth", "token", command=[sys.executable, "-c", program]) as server,

@@ -6,7 +6,7 @@ from convcache import Problem
 from convcache.torch import _race, environment, tune
 from convcache.torch._algorithms.candidate import Candidate
 from convcache.torch._conv import Conv
-from convcache.torch._race import Comparison, Entrant, race, verdicts
+from convcache.torch._race import Comparison, Entrant, race, to_measurements
 from support.samples import ENV
 
 PROBLEM = Problem.convolution((2, 16, 12, 12), (16, 16, 3, 3), padding=1)
@@ -86,20 +86,24 @@ def test_the_workspace_is_measured_or_else_unknown(monkeypatch):
 )
 def test_the_default_stays_unless_it_is_clearly_beaten(cache, laps, served):
     entrants = [Entrant("default", None, laps=[1.0] * 8), Entrant("rival", None, laps=laps)]
-    assert cache.get_or_tune(ENV, PROBLEM, lambda _: verdicts(entrants)).name == served
+    assert cache.get_or_tune(ENV, PROBLEM, lambda _: to_measurements(entrants)).name == served
 
 
 def test_a_second_race_corrects_a_lucky_win(cache):
     for seconds in (0.5, 0.98):
         entrants = [Entrant("default", None, laps=[1.0]), Entrant("rival", None, laps=[seconds])]
-        answer = cache.get_or_tune(ENV, PROBLEM, lambda _, e=entrants: verdicts(e), retune=True)
+        answer = cache.get_or_tune(
+            ENV, PROBLEM, lambda _, e=entrants: to_measurements(e), retune=True
+        )
     assert (answer.seconds, Comparison.from_native(answer.native).speedup) == (1, 1)
 
 
 @pytest.mark.parametrize(("packing", "expected"), [(0.1, ["winograd"]), (0.6, [])])
 def test_training_runs_the_default_where_packing_would_eat_the_gain(cache, runs, packing, expected):
     rival = Entrant("winograd", None, packing_seconds=packing, laps=[0.5])
-    cache.record(environment(), PROBLEM, verdicts([Entrant("default", None, laps=[1.0]), rival]))
+    cache.record(
+        environment(), PROBLEM, to_measurements([Entrant("default", None, laps=[1.0]), rival])
+    )
     model, x = torch.nn.Conv2d(16, 16, 3, padding=1, bias=False), torch.randn(CONV.input)
     tune(model, x, cache=cache)
     assert runs == ["winograd"]  # Even finding the layers did not wait for the default.

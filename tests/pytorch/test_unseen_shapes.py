@@ -14,7 +14,7 @@ from convcache import Measurement, Problem
 from convcache.torch import environment, restore, tune
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._race import Comparison
-from convcache.torch._unseen import _Unraced
+from convcache.torch._unseen import _GuessRunner
 
 
 def image(side):
@@ -56,7 +56,7 @@ def test_an_unseen_shape_runs_the_first_suggestion_that_applies(cache, layer, ra
     tune(layer, image(16), cache=cache, suggest=True)
     assert ran(layer, 20) == ran(copy.deepcopy(layer), 24) == ["im2col"]
     assert ran(pickle.loads(pickle.dumps(layer)), 20) == []
-    assert (cache.stats.tuned, cache._connection.count_entries([environment()])) == (0, 1)
+    assert (cache.stats.tuned, cache._server.count_entries([environment()])) == (0, 1)
 
     tune(layer, image(16), cache=cache)
     assert ran(layer, 20) == []
@@ -83,7 +83,7 @@ def test_a_shape_keeps_its_algorithm_and_few_keep_a_packed_weight(cache, layer, 
     cache.block(environment(), "winograd")
     assert (ran(layer, 17), ran(layer, 40)) == (["winograd"], [])
     gc.collect()
-    packed = [x for x in gc.get_objects() if type(x) is _Unraced and x._packed]
+    packed = [x for x in gc.get_objects() if type(x) is _GuessRunner and x._packed]
     assert len(packed) <= 9
 
 
@@ -128,7 +128,7 @@ def test_a_shape_that_came_in_an_outage_is_asked_about_later(
     teach(cache, 16, "im2col")
     tune(layer, image(16), cache=cache, suggest=True)
     with monkeypatch.context() as outage:
-        outage.setattr(cache._link, "_can_read", False)
+        outage.setattr(cache._fail_open, "_can_read", False)
         assert ran(layer, 20) == []
     assert ran(layer, 20) == then
 

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 import convcache
 from convcache import Environment, Measurement, Problem
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import open_database
@@ -29,7 +29,7 @@ def server(each_server):
 
 @pytest.fixture
 def connection(server, namespace):
-    with closing(Connection(server.address, namespace, 60)) as opened:
+    with closing(RpcClient(server.address, namespace, 60)) as opened:
         yield opened
 
 

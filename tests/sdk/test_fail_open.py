@@ -13,8 +13,7 @@ import pytest
 
 import convcache
 from convcache import Measurement, Problem, Stats
-from convcache._transport import fail_open as _link
-from convcache._transport import write_queue as _held
+from convcache._transport import fail_open, write_queue
 from convcache._transport.channel import Channel
 from convcache_server.store import open_database
 from support.faults import FaultyRelay
@@ -185,7 +184,7 @@ def test_stuck_writes_cost_no_cached_answers(sqlite_url, connect):
 
 
 def test_the_queue_is_bounded(connect, nobody, monkeypatch, caplog):
-    monkeypatch.setattr(_held, "MOST_RESULTS", 5)
+    monkeypatch.setattr(write_queue, "MAX_RESULTS", 5)
     cache = connect(nobody, strict=False)
     for n in range(8):
         cache.record(ENV, Problem.opaque(str(n)), [])
@@ -208,7 +207,7 @@ def test_a_held_write_that_is_refused_does_not_hold_up_the_rest(server, connect,
 
 
 def test_closing_sends_what_is_held(sqlite_url, connect, monkeypatch):
-    monkeypatch.setattr(_link, "_FIRST_COOL_DOWN", 9999)
+    monkeypatch.setattr(fail_open, "_FIRST_COOL_DOWN", 9999)
     with Server(sqlite_url) as server:
         cache = connect(server.address, strict=False)
         server.kill()

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 
 from convcache import Problem, Stats
-from convcache._transport.fail_open import Link
+from convcache._transport.fail_open import FailOpen
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import open_database
 from support.processes import Server
@@ -120,7 +120,7 @@ def test_an_outage_does_not_undo_what_others_had_tuned(connect, sqlite_url):
 
 def test_a_worker_that_cannot_write_yet_still_takes_what_others_tune(connect, monkeypatch):
     problems, cache = [conv(n) for n in range(1, 6)], connect(strict=False)
-    monkeypatch.setattr(Link, "can_write", property(lambda link: link is not cache._link))
+    monkeypatch.setattr(FailOpen, "can_write", property(lambda link: link is not cache._fail_open))
 
     def tune(_):
         connect().record_many(ENV, [(p, [timed(9, 1.0)]) for p in problems[1:]])

@@ -11,7 +11,7 @@ from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import LEASE_AVAILABLE, LEASE_GRANTED, LEASE_TAKEN
 from convcache_server import service
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import LeaseTerms, Scope, Store, migrate, open_database
+from convcache_server.store import EnvironmentKey, LeaseTerms, Store, migrate, open_database
 from support.samples import ENV, conv, timed
 
 WHERE = {"environment": environment_to_proto(ENV)}
@@ -27,22 +27,22 @@ class Harness:
         database.now = lambda connection: real_now(connection) + self.skipped
         self.store = Store(database)
         usage = UsageCounter(self.store)
-        self.tuning = service.Services(self.store, usage, LeaseTerms(100, 250)).tuning
+        self.leases = service.Services(self.store, usage, LeaseTerms(100, 250)).leases
 
     def acquire(self, holder, batches=(1,), most=1):
         lookup = rpc.LookupRequest(**WHERE, problems=[conv(n).to_proto() for n in batches])
         request = rpc.AcquireLeasesRequest(lookup=lookup, holder=holder, max_leases=most)
-        return [result.lease for result in self.tuning.acquire_leases(request).results]
+        return [result.lease for result in self.leases.acquire_leases(request).results]
 
     def renew(self, holder):
-        self.tuning.renew_leases(rpc.RenewLeasesRequest(**WHERE, holder=holder))
+        self.leases.renew_leases(rpc.RenewLeasesRequest(**WHERE, holder=holder))
 
     def finish(self, holder, algo_id):
         item = record_item(conv(1), [timed(algo_id, 1 / algo_id)])
         request = rpc.RecordTuningRequest(
             **WHERE, source=f"{holder}-host", holder=holder, item=item
         )
-        return self.tuning.record_tuning(request).result.answer.config.algorithm.algo_id
+        return self.leases.record_tuning(request).result.answer.config.algorithm.algo_id
 
 
 @pytest.fixture
@@ -73,14 +73,14 @@ def test_a_record_frees_its_lease_and_settles_the_problem(leases):
     leases.acquire("a")
     assert leases.finish("a", 1) == leases.finish("a", 1) == 1
     assert leases.acquire("b") == [SETTLED]
-    with leases.store.reading(Scope("default", ENV)) as contents:
+    with leases.store.reading(EnvironmentKey("default", ENV)) as contents:
         assert contents.leases.holders() == {}
 
 
 def test_a_release_frees_only_the_holders_own(leases):
     leases.acquire("a", [1])
     leases.acquire("b", [2])
-    leases.tuning.release_leases(rpc.ReleaseLeasesRequest(**WHERE, holder="a"))
+    leases.leases.release_leases(rpc.ReleaseLeasesRequest(**WHERE, holder="a"))
     assert leases.acquire("c", [1, 2]) == [LEASE_GRANTED, LEASE_TAKEN]
 
 

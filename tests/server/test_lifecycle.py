@@ -11,7 +11,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import convcache
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache_server.store import open_database
 from support.processes import SERVER, Server, plain_channel, run
 from support.samples import ENV, conv, eventually, timed
@@ -49,7 +49,7 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
         assert "Traceback" not in server.log
 
         server.start()
-        with closing(Connection(server.address, namespace, 60)) as connection:
+        with closing(RpcClient(server.address, namespace, 60)) as connection:
             stats = connection.stats()
         assert (stats.environments[0].entries, stats.unknown_environment_misses) == (1, 1)
 

@@ -15,11 +15,11 @@ from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service.lookups import Lookups
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Writes
-from convcache_server.store import Scope, Store, Usage, migrate, open_database
+from convcache_server.store import EnvironmentKey, Store, Usage, migrate, open_database
 from support.entries import entry_of
 from support.samples import ENV, conv, timed
 
-SCOPE = Scope("default", ENV)
+KEY = EnvironmentKey("default", ENV)
 
 
 @pytest.fixture
@@ -34,27 +34,27 @@ def store(database):
     return Store(database)
 
 
-def record(store, pairs, scope=SCOPE, source="host"):
+def record(store, pairs, env_key=KEY, source="host"):
     request = rpc.RecordRequest(
-        namespace=scope.namespace,
-        environment=environment_to_proto(scope.environment),
+        namespace=env_key.namespace,
+        environment=environment_to_proto(env_key.environment),
         source=source,
         items=[record_item(*pair) for pair in pairs],
     )
     return Writes(store).record(request).results
 
 
-def load(store, problem, scope=SCOPE):
-    with store.reading(scope) as contents:
+def load(store, problem, env_key=KEY):
+    with store.reading(env_key) as contents:
         return contents and contents.entries.load([problem.fingerprint]).get(problem.fingerprint)
 
 
 def test_an_entry_comes_back_whole_with_its_result(store):
     key, entry = conv().fingerprint, entry_of([timed(1, 1e-300, 2**63 - 1), timed(2, 1e300)])
-    with store.writing(SCOPE) as contents:
+    with store.writing(KEY) as contents:
         contents.entries.save({key: entry})
     assert load(store, conv()) == entry
-    with store.reading(SCOPE) as contents:
+    with store.reading(KEY) as contents:
         results = contents.entries.unlimited_replies([key, conv(1).fingerprint])
     assert results.keys() == {key}
     assert rpc.LookupResponse.FromString(results[key]).results == [look_up(entry)]
@@ -62,7 +62,7 @@ def test_an_entry_comes_back_whole_with_its_result(store):
 
 def test_a_failed_transaction_leaves_nothing(store):
     def write_then_fail():
-        with store.writing(SCOPE) as contents:
+        with store.writing(KEY) as contents:
             contents.entries.save({conv().fingerprint: entry_of([timed(1, 1.0)])})
             raise KeyError
 
@@ -72,36 +72,36 @@ def test_a_failed_transaction_leaves_nothing(store):
 
 
 def test_nothing_leaks_between_scopes(store):
-    scopes = [
-        SCOPE,
-        Scope("Default", ENV),
-        Scope("default", Environment(ENV.device.lower(), ENV.library, ENV.version)),
-        Scope("default", Environment(ENV.device, ENV.library, ENV.version + " ")),
-        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"a": ""})),
-        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"a": "b"})),
-        Scope("default", Environment(ENV.device, ENV.library, ENV.version, {"ab": ""})),
+    env_keys = [
+        KEY,
+        EnvironmentKey("Default", ENV),
+        EnvironmentKey("default", Environment(ENV.device.lower(), ENV.library, ENV.version)),
+        EnvironmentKey("default", Environment(ENV.device, ENV.library, ENV.version + " ")),
+        EnvironmentKey("default", Environment(ENV.device, ENV.library, ENV.version, {"a": ""})),
+        EnvironmentKey("default", Environment(ENV.device, ENV.library, ENV.version, {"a": "b"})),
+        EnvironmentKey("default", Environment(ENV.device, ENV.library, ENV.version, {"ab": ""})),
     ]
-    for algo_id, scope in enumerate(scopes):
-        assert load(store, conv(), scope) is None
-        record(store, [(conv(), [timed(algo_id, 1.0)])], scope)
-    for algo_id, scope in enumerate(scopes):
-        assert [c.algorithm.algo_id for c in load(store, conv(), scope).candidates] == [algo_id]
+    for algo_id, env_key in enumerate(env_keys):
+        assert load(store, conv(), env_key) is None
+        record(store, [(conv(), [timed(algo_id, 1.0)])], env_key)
+    for algo_id, env_key in enumerate(env_keys):
+        assert [c.algorithm.algo_id for c in load(store, conv(), env_key).candidates] == [algo_id]
 
 
 def test_text_stays_text_up_to_its_limits(store):
     text = "'); DROP TABLE entries; -- %s :name \\ \N{SNOWMAN}"
     tags = {f"{n} {text}": "v" * 1024 for n in range(64)}
-    scope = Scope(text, Environment(text, "x" * 1024, text, tags))
+    env_key = EnvironmentKey(text, Environment(text, "x" * 1024, text, tags))
     problem = Problem.opaque(text + "k" * 2_000_000)
-    record(store, [(problem, [Measurement(name=text)])], scope)
-    assert store.environments(text) == [scope.environment]
-    assert load(store, problem, scope).problem.variant == problem.variant
+    record(store, [(problem, [Measurement(name=text)])], env_key)
+    assert store.environments(text) == [env_key.environment]
+    assert load(store, problem, env_key).problem.variant == problem.variant
 
 
 def test_a_batch_may_be_larger_than_a_statement(store):
     problems = [Problem.opaque(str(n)) for n in range(2000)]
     record(store, [(problem, []) for problem in problems])
-    with store.reading(SCOPE) as contents:
+    with store.reading(KEY) as contents:
         assert len(contents.entries.load(problem.fingerprint for problem in problems)) == 2000
 
 
@@ -139,7 +139,7 @@ def test_a_server_that_stalls_in_a_write_is_cut_off(postgres, monkeypatch):
         migrate(healthy)
 
         def stall_while_another_writes():
-            with Store(stalled).writing(SCOPE) as contents:
+            with Store(stalled).writing(KEY) as contents:
                 record(Store(healthy), [(conv(), [timed(1, 1.0)])])
                 contents.entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
 
@@ -151,7 +151,7 @@ def test_a_server_that_stalls_in_a_write_is_cut_off(postgres, monkeypatch):
 def test_a_reader_neither_waits_for_a_writer_nor_sees_its_work(store):
     record(store, [(conv(), [timed(1, 1.0)])])
     before = load(store, conv())
-    with store.writing(SCOPE) as contents:
+    with store.writing(KEY) as contents:
         contents.entries.save({conv().fingerprint: entry_of([timed(2, 1.0)])})
         assert load(store, conv()) == before
 
@@ -178,7 +178,7 @@ def test_a_look_up_waits_for_a_failed_connection_only_once(tmp_path):
     with closing(open_database(f"sqlite:///{tmp_path}/no such folder/convcache.db")) as database:
         sa.event.listen(database._reader, "do_connect", lambda *_: attempts.append(1))
         with pytest.raises(DatabaseUnavailableError):
-            Store(database).find(SCOPE)
+            Store(database).find(KEY)
     assert len(attempts) == 1
 
 
@@ -188,7 +188,7 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
     everything = sorted(problem.fingerprint for problem in problems)
 
     def keys(after=b"", size=100, **where):
-        with store.reading(SCOPE) as contents:
+        with store.reading(KEY) as contents:
             return list(contents.entries.page(rpc.EntryFilter(**where), after, size).entries)
 
     assert keys() == everything
@@ -203,7 +203,7 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
 def test_usage_adds_up(store):
     record(store, [(conv(), [])])
     for _ in range(2):
-        store.add_usage(SCOPE, Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25))
+        store.add_usage(KEY, Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25))
     reply = store.stats("default")
     [stats] = reply.environments
     assert (stats.entries, stats.hits, stats.misses, stats.seconds_saved) == (1, 2**41, 4, 0.5)
@@ -231,7 +231,7 @@ def test_commits_wait_for_the_disk(database, database_url):
 
 @pytest.mark.parametrize(
     ("limit", "value", "unmarked"),
-    [("_MERGED_AT_ONCE", 4, 1), ("_MOST_WAITING_BYTES", 500, 6), ("_LAST_SAVE_SECONDS", -1, 11)],
+    [("_MERGED_AT_ONCE", 4, 1), ("_MAX_WAITING_BYTES", 500, 6), ("_LAST_SAVE_SECONDS", -1, 11)],
 )
 def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
     store, database, monkeypatch, caplog, limit, value, unmarked
@@ -244,10 +244,10 @@ def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
         connection.exec_driver_sql("UPDATE entries SET used_at = 0")
     counter = UsageCounter(store)
     for problem in problems[1:]:
-        counter.add(SCOPE, Usage(hits=1), [problem.fingerprint])
-    counter.hurry()
+        counter.add(KEY, Usage(hits=1), [problem.fingerprint])
+    counter.limit_final_save()
     counter.save()
-    with store.reading(SCOPE) as contents:
+    with store.reading(KEY) as contents:
         assert contents.entries.count_unused(3600) == unmarked
     assert store.stats("default").environments[0].hits == 10
     assert ("prune may take" in caplog.text) == (unmarked > 1)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from convcache import Measurement, Problem
 from convcache_server.store import open_database
-from convcache_server.web.guard import MOST_ADMITTED
+from convcache_server.web.guard import MAX_ADMITTED
 from convcache_server.web.plot import time_against_workspace
 from support.entries import entry_of
 from support.processes import Server, administer, new_token
@@ -179,13 +179,13 @@ def test_lookups_in_an_empty_namespace_show(sqlite_url, connect):
     with Server(sqlite_url) as server:
         mistyped = connect(server.address, namespace="prdo")
         mistyped.lookup_many(ENV, [conv(1), conv(2), conv(3)])
-        mistyped._connection.stats()
+        mistyped._server.stats()
         assert "3 look-ups in the namespace <bdi>prdo" in server.get("/")[1]
 
         cache = connect(server.address)
         cache.record(ENV, conv(), [timed(1, 1.0)])
         cache.lookup(ENV, conv())
-        cache._connection.stats()
+        cache._server.stats()
         assert all(text in server.get("/")[1] for text in ("prdo", "<dd>25.0%"))
 
 
@@ -252,14 +252,14 @@ def test_slow_pages_leave_room_for_health_checks_and_lookups(postgres, connect):
         cache.record(ENV, conv(), [timed(1, 1.0)])
         assert cache.lookup(ENV, conv())
         cache.refresh()
-        with ThreadPoolExecutor(MOST_ADMITTED + 1) as pool:
+        with ThreadPoolExecutor(MAX_ADMITTED + 1) as pool:
             with database.write() as connection:
                 connection.exec_driver_sql("LOCK TABLE entries")
-                pages = [pool.submit(server.get, "/") for _ in range(MOST_ADMITTED + 1)]
+                pages = [pool.submit(server.get, "/") for _ in range(MAX_ADMITTED + 1)]
                 eventually(lambda: any(page.done() for page in pages))
                 assert server.get("/healthz")[0] == 200
                 assert cache.lookup(ENV, conv())
-            assert sorted(page.result()[0] for page in pages) == [200] * MOST_ADMITTED + [503]
+            assert sorted(page.result()[0] for page in pages) == [200] * MAX_ADMITTED + [503]
 
 
 @pytest.mark.parametrize(
@@ -272,8 +272,8 @@ def test_slow_pages_leave_room_for_health_checks_and_lookups(postgres, connect):
 )
 def test_a_plot_has_round_ticks(times, labels):
     plot = time_against_workspace(entry_of([timed(n, t, 1024) for n, t in enumerate(times)]), None)
-    assert [tick.label for tick in plot.down] == labels
-    assert [tick.label for tick in plot.across] == ["1 KiB", "2 KiB"]
+    assert [tick.label for tick in plot.y_ticks] == labels
+    assert [tick.label for tick in plot.x_ticks] == ["1 KiB", "2 KiB"]
 
 
 @settings(max_examples=200)

@@ -24,7 +24,7 @@ from convcache._core.environment import DEFAULT_NAMESPACE
 from convcache._display.text import printable
 from convcache._errors import Error
 from convcache._transport.credentials import Credentials
-from convcache._transport.rpc_client import DEFAULT_ADDRESS, Connection
+from convcache._transport.rpc_client import DEFAULT_ADDRESS, RpcClient
 
 _TIMEOUT_SECONDS = 30
 
@@ -68,7 +68,7 @@ def main(ctx: click.Context, server: str, namespace: str) -> None:
     A token comes from $CONVCACHE_TOKEN. For TLS set $CONVCACHE_TLS=1 or $CONVCACHE_TLS_CA, and for
     mutual TLS $CONVCACHE_TLS_CERT and $CONVCACHE_TLS_KEY.
     """
-    ctx.obj = Connection(server, namespace, _TIMEOUT_SECONDS, Credentials.resolve())
+    ctx.obj = RpcClient(server, namespace, _TIMEOUT_SECONDS, Credentials.resolve())
     ctx.call_on_close(ctx.obj.close)
 
 

@@ -48,37 +48,37 @@ def instance(field: str, value: object, kind: type[T]) -> T:
     return value
 
 
-def text(field: str, value: object, most: int = limits.STRING_BYTES) -> str:
+def text(field: str, value: object, limit: int = limits.STRING_BYTES) -> str:
     value = instance(field, value, str)
     if "\0" in value:
         raise InvalidInputError(f"{field} holds a NUL character")
     try:
-        at_most(field, len(value.encode()), most, "bytes")
+        at_most(field, len(value.encode()), limit, "bytes")
     except UnicodeEncodeError:
         raise InvalidInputError(f"{field} is not valid Unicode") from None
     return value
 
 
-def required_text(field: str, value: object, most: int = limits.STRING_BYTES) -> str:
-    if checked := text(field, value, most):
+def required_text(field: str, value: object, limit: int = limits.STRING_BYTES) -> str:
+    if checked := text(field, value, limit):
         return checked
     raise InvalidInputError(f"{field} cannot be empty")
 
 
-def at_most(field: str, count: int, most: int, unit: str = "items") -> None:
-    if count > most:
-        raise InvalidInputError(f"{field} has {count:,} {unit}; the limit is {most:,}")
+def at_most(field: str, count: int, limit: int, unit: str = "items") -> None:
+    if count > limit:
+        raise InvalidInputError(f"{field} has {count:,} {unit}; the limit is {limit:,}")
 
 
-def integer(field: str, value: Any, least: int = 0, most: int = INT64_MAX) -> int:
+def integer(field: str, value: Any, minimum: int = 0, maximum: int = INT64_MAX) -> int:
     try:
         number = operator.index(value)
     except TypeError:
         raise InvalidInputError(f"{field} must be an integer, not {type(value).__name__}") from None
-    if number < least:
-        raise InvalidInputError(f"{field} must be at least {least}")
-    if number > most:
-        raise InvalidInputError(f"{field} must be at most {most}")
+    if number < minimum:
+        raise InvalidInputError(f"{field} must be at least {minimum}")
+    if number > maximum:
+        raise InvalidInputError(f"{field} must be at most {maximum}")
     return number
 
 

@@ -20,7 +20,7 @@ def output_shape(
 ) -> list[int]:
     """The shape that the forward pass gives. Raises if there is no such convolution."""
     rank = spatial_rank(input)
-    for field, sizes, length, least in (
+    for field, sizes, length, minimum in (
         ("input", input, rank + 2, 1),
         ("filter", filter, rank + 2, 1),
         ("conv.paddings", paddings, rank, 0),
@@ -32,8 +32,8 @@ def output_shape(
             raise InvalidInputError(
                 f"{field} needs {length} sizes for a {rank}-D convolution, but has {len(sizes)}"
             )
-        if min(sizes) < least:
-            raise InvalidInputError(f"{field} cannot hold a size below {least}: {min(sizes)}")
+        if min(sizes) < minimum:
+            raise InvalidInputError(f"{field} cannot hold a size below {minimum}: {min(sizes)}")
 
     if filter[1] * groups != input[1]:
         raise InvalidInputError(

@@ -33,14 +33,14 @@ XLA_FILE_BYTES = 512 * MiB
 
 
 def batches(
-    items: Iterable[T], size_of: Callable[[T], int], most: int = BATCH_ITEMS
+    items: Iterable[T], size_of: Callable[[T], int], limit: int = BATCH_ITEMS
 ) -> Iterator[list[T]]:
     """Splits items, lazily, into runs that each fit one message."""
     batch: list[T] = []
     total = 0
     for item in items:
         size = size_of(item)
-        if batch and (len(batch) == most or total + size > BATCH_BYTES):
+        if batch and (len(batch) == limit or total + size > BATCH_BYTES):
             yield batch
             batch, total = [], 0
         batch.append(item)

@@ -61,12 +61,12 @@ class Problem:
         (K, C / groups, spatial...) of the forward pass. The activation and the scales are for the
         kind "forward_bias_activation". An enum's number may stand for its name.
         """
-        input, filter = _sizes("input", input, least=1), _sizes("filter", filter, least=1)
+        input, filter = _sizes("input", input, minimum=1), _sizes("filter", filter, minimum=1)
         rank = geometry.spatial_rank(input)
         conv = dnn.ConvolutionDescriptorProto(
-            paddings=_per_dimension("padding", padding, rank, least=0),
-            strides=_per_dimension("stride", stride, rank, least=1),
-            dilations=_per_dimension("dilation", dilation, rank, least=1),
+            paddings=_per_dimension("padding", padding, rank, minimum=0),
+            strides=_per_dimension("stride", stride, rank, minimum=1),
+            dilations=_per_dimension("dilation", dilation, rank, minimum=1),
             group_count=checks.integer("groups", groups, 1, spelling.INT32_MAX),
         )
         output = geometry.output_shape(
@@ -94,7 +94,7 @@ class Problem:
                 filter_layout=spelling.FILTER_LAYOUTS.parse("filter_layout", filter_layout),
             ),
             dnn.TensorDescriptorProto(
-                dimensions=_sizes("output", output, least=1),
+                dimensions=_sizes("output", output, minimum=1),
                 data_type=output_type,
                 data_layout=data_layout,
             ),
@@ -187,14 +187,14 @@ class Problem:
         return f"<Problem {self}>"
 
 
-def _sizes(field: str, sizes: object, least: int) -> list[int]:
+def _sizes(field: str, sizes: object, minimum: int) -> list[int]:
     if not isinstance(sizes, Iterable) or isinstance(sizes, str | bytes):
         raise InvalidInputError(f"{field} must be a sequence of integers")
-    return [checks.integer(field, size, least) for size in sizes]
+    return [checks.integer(field, size, minimum) for size in sizes]
 
 
-def _per_dimension(field: str, given: int | Sequence[int], rank: int, least: int) -> list[int]:
-    sizes = _sizes(field, given if isinstance(given, Iterable) else [given] * rank, least)
+def _per_dimension(field: str, given: int | Sequence[int], rank: int, minimum: int) -> list[int]:
+    sizes = _sizes(field, given if isinstance(given, Iterable) else [given] * rank, minimum)
     if len(sizes) != rank:
         raise InvalidInputError(f"{field} needs one number, or {rank}; got {len(sizes)}")
     return sizes

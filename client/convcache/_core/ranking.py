@@ -12,13 +12,13 @@ def rank(entry: pb.Entry, ranked_before: int) -> None:
     Pins and withholding play no part in the order, so lifting one restores the old answer.
     """
     candidates = entry.candidates[:]
-    order = _order(list(map(_tally, candidates)), ranked_before)
+    order = _order(list(map(_derive_time_and_workspace, candidates)), ranked_before)
     if order != sorted(order):
         del entry.candidates[:]
         entry.candidates.extend(candidates[index] for index in order)
 
 
-def _tally(candidate: pb.Candidate) -> float:
+def _derive_time_and_workspace(candidate: pb.Candidate) -> float:
     """Derives a candidate's time and workspace from its samples, and returns the time."""
     times, sizes = [], []
     for sample in candidate.samples[:]:

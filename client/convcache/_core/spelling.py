@@ -28,7 +28,7 @@ class Spelling(Generic[E]):
                 choices = ", ".join(self.names)
                 raise InvalidInputError(f"{field} must be one of {choices}; got {given[:40]!r}")
             given = int(given[1:])
-        return cast(E, checks.integer(field, given, most=INT32_MAX))
+        return cast(E, checks.integer(field, given, maximum=INT32_MAX))
 
     def name(self, value: E) -> str:
         return self._by_value.get(value) or f"#{value}"

@@ -112,8 +112,8 @@ def describe_algorithm(algorithm: dnn.AlgorithmProto) -> str:
     return f"{algorithm.algo_id}{tensor_ops}" + (f"{{{knobs}}}" if knobs else "")
 
 
-def _shorten(text: str, most: int) -> str:
-    return text if len(text) <= most else text[: most - 3] + "..."
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def layout_of(tensor: dnn.TensorDescriptorProto) -> str | None:

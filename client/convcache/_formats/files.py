@@ -28,7 +28,7 @@ class RecordLine(NamedTuple):
     item: RecordItem
 
 
-class Survey(NamedTuple):
+class FileInfo(NamedTuple):
     first_line: str
     lines: int
     digest: str
@@ -57,12 +57,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield number, line
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def read_bytes(path: Path, limit: int) -> bytes:
     with _reading(path, "rb") as file:
-        return bytes(file.read(most))
+        return bytes(file.read(limit))
 
 
-def survey(path: Path) -> Survey:
+def file_info(path: Path) -> FileInfo:
     """Reads the whole file, so that one that cannot be read is refused before any of it is used."""
     if path.exists() and not path.is_file():
         raise InvalidInputError("is not a regular file")
@@ -71,7 +71,7 @@ def survey(path: Path) -> Survey:
         first = first or line
         count += 1
         digest.update(line.encode(errors="surrogateescape") + b"\n")
-    return Survey(first, count, digest.hexdigest())
+    return FileInfo(first, count, digest.hexdigest())
 
 
 def replacing(path: Path) -> AbstractContextManager[IO[str]]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import NoReturn
 
 _FROM_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
-_PASSED_ON = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED = (*_FROM_KEYBOARD, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _SENT_BY_KERNEL = 0x80
 
 
@@ -20,8 +20,8 @@ class Job:
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
-        for number in filter(_is_heeded, _PASSED_ON):
-            signal.signal(number, self._pass_on)
+        for number in filter(_is_not_ignored, _FORWARDED):
+            signal.signal(number, self._forward)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, the status is lost.
         self._process = self._started = _spawn(command, variables)
         for early in self._early:
@@ -29,7 +29,7 @@ class Job:
 
     def wait(self) -> None:
         """Takes the keyboard's signals itself, since a handler is not told who sent one."""
-        watched = {signal.SIGCHLD, *filter(_is_heeded, _FROM_KEYBOARD)}
+        watched = {signal.SIGCHLD, *filter(_is_not_ignored, _FROM_KEYBOARD)}
         signal.pthread_sigmask(signal.SIG_BLOCK, watched)
         while self._started.poll() is None:
             got = signal.sigtimedwait(watched, 0.5)
@@ -38,7 +38,7 @@ class Job:
                 self._started.send_signal(got.si_signo)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
 
-    def exit_alike(self) -> NoReturn:
+    def exit_with_same_status(self) -> NoReturn:
         """With the job's status, or by the signal that ended it."""
         status = self._started.wait()
         if status < 0:
@@ -50,14 +50,14 @@ class Job:
         # Process 1 of a container survives its own signals.
         raise SystemExit(status if status >= 0 else 128 - status)
 
-    def _pass_on(self, number: int, _frame: object) -> None:
+    def _forward(self, number: int, _frame: object) -> None:
         if self._process is None:
             self._early.append(number)
         else:
             self._process.send_signal(number)
 
 
-def _is_heeded(number: int) -> bool:
+def _is_not_ignored(number: int) -> bool:
     """One that is ignored, as under nohup, must stay so for the job."""
     return signal.getsignal(number) != signal.SIG_IGN
 

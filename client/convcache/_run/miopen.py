@@ -19,7 +19,7 @@ from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import Seed, join, pairs
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import RecordItem
 
@@ -43,7 +43,7 @@ class Miopen:
         self._seen: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
         self._from_the_user: list[Result] = []
 
-    def pull(self, connection: Connection, found: list[Environment]) -> None:
+    def pull(self, connection: RpcClient, found: list[Environment]) -> None:
         user_environments = filter(_has_user_database, found)
         lines = _lines((e, entry) for e in user_environments for entry in connection.entries(e))
         files.write_bytes(self._last_pull, json.dumps(lines).encode())
@@ -95,7 +95,7 @@ class Miopen:
         """Takes in one file of the user's own database."""
         if environment := _user_environment(path.name):
             # As an import: hosts that share a home must not each vote for its lines.
-            source = FILE_SOURCE + files.survey(path).digest[:16]
+            source = FILE_SOURCE + files.file_info(path).digest[:16]
             added = seeds[path.name].add(files.read_lines(path))
             if self._is_wanted(environment):
                 items = self._parse(path, added)

@@ -20,7 +20,7 @@ from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.environments import is_new
 from convcache._run.folder import try_lock
 from convcache._run.framework import Result
-from convcache._transport.rpc_client import WRITE_BATCH, Connection, refusals
+from convcache._transport.rpc_client import WRITE_BATCH, RpcClient, refusals
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -31,7 +31,7 @@ class Outbox:
     """Jobs on one host share it, and whichever reaches the server sends all that it holds."""
 
     def __init__(
-        self, folder: Path, connection: Connection, source: str, warn: Callable[[str], None]
+        self, folder: Path, connection: RpcClient, source: str, warn: Callable[[str], None]
     ) -> None:
         self._folder, self._connection, self._source, self._warn = folder, connection, source, warn
         self._unsaved: list[rpc.RecordRequest] = []

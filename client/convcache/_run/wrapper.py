@@ -10,22 +10,22 @@ from typing import NoReturn, Protocol
 from convcache._client import default_source
 from convcache._core.environment import Environment
 from convcache._run import folder, settings
-from convcache._run.exchange import Exchange
 from convcache._run.installed import installed_xla
 from convcache._run.job import Job
 from convcache._run.miopen import Miopen
 from convcache._run.outbox import Outbox
+from convcache._run.sync import Sync
 from convcache._run.xla import Xla
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 _POLL_SECONDS = 1.0
-_MOST_WARNINGS = 20
+_MAX_WARNINGS = 20
 _NOT_PUSHED = "results not pushed"
 # As in a shell.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
-class Narrowing(Protocol):
+class EnvironmentMatcher(Protocol):
     """Its `repr` must be the same in every run."""
 
     def matches(self, environment: Environment) -> bool: ...
@@ -33,8 +33,8 @@ class Narrowing(Protocol):
 
 def wrap(
     command: Sequence[str],
-    connection: Connection,
-    narrowing: Narrowing,
+    connection: RpcClient,
+    matcher: EnvironmentMatcher,
     root: Path | None,
     shared_dump: bool | None,
     say: Callable[[str], None],
@@ -42,35 +42,35 @@ def wrap(
     said: set[str] = set()
 
     def warn(message: str) -> None:
-        if message not in said and len(said) < _MOST_WARNINGS:
+        if message not in said and len(said) < _MAX_WARNINGS:
             said.add(message)
             say(f"warning: {message}")
 
     @contextmanager
-    def at_worst(consequence: str) -> Iterator[None]:
+    def warn_on_error(consequence: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             warn(f"{consequence}: {error}")
 
-    with ExitStack() as held:
-        exchange, variables = None, dict(os.environ)
-        with at_worst("the job runs without the cache"):
+    with ExitStack() as cleanup:
+        sync, variables = None, dict(os.environ)
+        with warn_on_error("the job runs without the cache"):
             for warning in settings.warnings(command, variables):
                 warn(warning)
             is_jax, entry_versions = installed_xla(command[0])
             if shared_dump is None:
                 # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
                 shared_dump = settings.is_a_rank_of_jax(variables, is_jax)
-            identity = connection.address, connection.namespace, narrowing, entry_versions
-            claimed = held.enter_context(folder.claim(root or folder.default_root(), identity))
+            identity = connection.address, connection.namespace, matcher, entry_versions
+            claimed = cleanup.enter_context(folder.claim(root or folder.default_root(), identity))
             frameworks = (
                 Xla(claimed, warn, entry_versions, shared_dump),
-                Miopen(claimed, warn, narrowing.matches),
+                Miopen(claimed, warn, matcher.matches),
             )
             outbox = Outbox(claimed.shared / "outbox", connection, default_source(), warn)
-            unready = Exchange(connection, frameworks, outbox, warn)
-            exchange, variables = unready, unready.begin(narrowing.matches, variables)
+            starting = Sync(connection, frameworks, outbox, warn)
+            sync, variables = starting, starting.begin(matcher.matches, variables)
 
         try:
             job = Job(command, variables)
@@ -79,14 +79,14 @@ def wrap(
             missing = isinstance(error, FileNotFoundError)
             raise SystemExit(_NOT_FOUND if missing else _NOT_EXECUTABLE) from None
 
-        if exchange is None:
+        if sync is None:
             job.wait()
         else:
-            with _repeating(at_worst(_NOT_PUSHED)(exchange.keep_up)):
+            with _repeating(warn_on_error(_NOT_PUSHED)(sync.poll)):
                 job.wait()
-            with at_worst(_NOT_PUSHED):
-                say(exchange.end())
-    job.exit_alike()
+            with warn_on_error(_NOT_PUSHED):
+                say(sync.end())
+    job.exit_with_same_status()
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from convcache._formats.xla.selection import select
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
 from convcache._run.settings import DUMP_FLAGS, LOAD_FLAGS, flag_value, path_flag, xla_flags
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 # In each slot: digests of all that was pulled on this host since the slot's job began.
 _SERVED = "xla-served"
@@ -31,7 +31,7 @@ class Xla:
         self.unreadable: str | None = None
         (folder.slot / _SERVED).write_bytes(b"")
 
-    def pull(self, connection: Connection, found: list[Environment]) -> None:
+    def pull(self, connection: RpcClient, found: list[Environment]) -> None:
         blocks = blocks_in_new_format(connection.environments(), connection.blocks)
         selection = select(filter(self._can_load, found), connection.entries, blocks)
         if selection.unconverted:

@@ -67,14 +67,14 @@ class Channel:
         self._open: tuple[grpc.Channel, Stub] | None = None
         _forks.watch(self)
 
-    def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
+    def send(self, request: Message, timeout: float, *, wait_for_ready: bool = False) -> Any:
         """Calls the RPC that the request is named after, and gives its response.
 
         A patient call spends its timeout on a refused connection too, and so rides out a restart.
         """
         metadata, stub = self._credentials.metadata(self._address), self._stub()
         method = stub[request.DESCRIPTOR.name]
-        call = partial(method, request, wait_for_ready=patient, metadata=metadata)
+        call = partial(method, request, wait_for_ready=wait_for_ready, metadata=metadata)
         deadline = time.monotonic() + timeout
         try:
             try:

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 from convcache import _forks
 from convcache._errors import Error, UnavailableError
 from convcache._stats import Counters
-from convcache._transport.rpc_client import Connection, refusals
-from convcache._transport.write_queue import HeldWrites, Write, results_in
+from convcache._transport.rpc_client import RpcClient, refusals
+from convcache._transport.write_queue import Write, WriteQueue, results_in
 from convcache.v1 import service_pb2 as rpc
 
 log = logging.getLogger("convcache")
@@ -27,10 +27,10 @@ T = TypeVar("T")
 # A server that answers a probe and then fails the job again earns twice the cool-down each time.
 _FIRST_COOL_DOWN, _LONGEST_COOL_DOWN = 1.0, 60.0
 _PROBE_EVERY = 1.0
-_ASIDES_PAUSE = 30.0
-_MOST_WARNINGS = 100
+_OPTIONAL_CALL_PAUSE = 30.0
+_MAX_WARNINGS = 100
 
-_links: weakref.WeakSet["Link"] = weakref.WeakSet()
+_instances: weakref.WeakSet["FailOpen"] = weakref.WeakSet()
 
 
 class _Recovery(NamedTuple):
@@ -38,38 +38,38 @@ class _Recovery(NamedTuple):
     stop: threading.Event
 
 
-class Link:
+class FailOpen:
     """A connection that is up or down. Thread-safe.
 
     While it is down, calls skip the network and writes are held. A background thread, not the job,
     waits on the server. Reads resume once that answers, and writes once the held ones are sent.
     """
 
-    def __init__(self, connection: Connection, counters: Counters, *, strict: bool) -> None:
-        self.connection = connection
+    def __init__(self, server: RpcClient, counters: Counters, *, strict: bool) -> None:
+        self.server = server
         self.strict = strict
         self._counters = counters
         self._abandoned = False
         self.after_fork()
         _forks.watch(self)
-        _links.add(self)
+        _instances.add(self)
 
     def after_fork(self) -> None:
         """What is held stays the parent's to send."""
         self._lock = threading.Lock()
         self._closing = threading.Lock()
-        self._held = HeldWrites(self._counters)
+        self._queue = WriteQueue(self._counters)
         self._recovery: _Recovery | None = None
         self._can_read = True
         self._cool_down = self._next_wait = _FIRST_COOL_DOWN
-        self._asides_resume_at = 0.0
+        self._optional_calls_resume_at = 0.0
         self._warned_of: set[str] = set()
 
     @property
     def can_write(self) -> bool:
         return self._recovery is None
 
-    def ask(self, call: Callable[[], T], *, problems: int, writes: bool = False) -> T | None:
+    def call(self, call: Callable[[], T], *, problems: int, writes: bool = False) -> T | None:
         """What the call gives, or None if the link is down or the call takes it down."""
         if self.can_write if writes else self._can_read:
             try:
@@ -79,47 +79,47 @@ class Link:
                     self._counters.add(errors=problems)
                     raise
                 with self._lock:
-                    self._go_down(error)
+                    self._start_outage(error)
             else:
                 self._cool_down = _FIRST_COOL_DOWN
                 return reply
         self._counters.add(errors=problems)
         return None
 
-    def ask_aside(self, call: Callable[[], T]) -> T | None:
-        """As `ask`, for a call that is dearer than a look-up, and so can fail where those do not.
+    def call_optional(self, call: Callable[[], T]) -> T | None:
+        """As `call`, for a call that is dearer than a look-up, and so can fail where those do not.
 
         A failure pauses only such calls, and leaves the link up.
         """
-        if self._can_read and time.monotonic() >= self._asides_resume_at:
+        if self._can_read and time.monotonic() >= self._optional_calls_resume_at:
             try:
                 return call()
             except Error as error:
                 if self.strict:
                     self._counters.add(errors=1)
                     raise
-                self._asides_resume_at = time.monotonic() + _ASIDES_PAUSE
+                self._optional_calls_resume_at = time.monotonic() + _OPTIONAL_CALL_PAUSE
                 self.warn_once(f"carrying on without suggestions: {error}")
         self._counters.add(errors=1)
         return None
 
-    def write(self, request: Write, *, patient: bool = False) -> Any | None:
+    def write(self, request: Write, *, wait_for_ready: bool = False) -> Any | None:
         """The response, or None if the write was held or refused."""
         with self._lock:
             if not self.can_write:
                 self._counters.add(errors=results_in(request))
-                self._hold(request)
+                self._enqueue(request)
                 return None
         try:
-            return self.connection.send(request, patient=patient)
+            return self.server.send(request, wait_for_ready=wait_for_ready)
         except Error as error:
             self._counters.add(errors=results_in(request))
             if self.strict or not isinstance(error, UnavailableError):
                 self.refused(error, results_in(request))
             else:
                 with self._lock:
-                    self._hold(request)
-                    self._go_down(error)
+                    self._enqueue(request)
+                    self._start_outage(error)
             return None
 
     def refused(self, error: Error, results: int = 1) -> None:
@@ -130,7 +130,7 @@ class Link:
         self.warn_once(str(error))
 
     def warn_once(self, message: str) -> None:
-        if message not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
+        if message not in self._warned_of and len(self._warned_of) < _MAX_WARNINGS:
             self._warned_of.add(message)
             log.warning("%s", message)
 
@@ -141,24 +141,24 @@ class Link:
                 if recovery := self._recovery:
                     recovery.stop.set()
             if recovery:
-                self.connection.close()  # Ends its call, and gRPC's wait before it reconnects.
+                self.server.close()  # Ends its call, and gRPC's wait before it reconnects.
                 if recovery.thread.is_alive():
                     recovery.thread.join()
                 with suppress(UnavailableError):
-                    self._send_held(threading.Event())
-                self._give_up()
-            self.connection.close()
+                    self._send_queued(threading.Event())
+                self._drop_queue()
+            self.server.close()
 
     def abandon(self) -> None:
         """Nobody will call again. Takes no lock, since the garbage collector calls it."""
         self._abandoned = True
 
-    def _hold(self, request: Write) -> None:
-        if not self._held.add(request):
+    def _enqueue(self, request: Write) -> None:
+        if not self._queue.add(request):
             full = Error("too many results are waiting for the convcache server; losing new ones")
             self.refused(full, results_in(request))
 
-    def _go_down(self, error: Error) -> None:
+    def _start_outage(self, error: Error) -> None:
         if _forks.grpc_is_inherited():
             self.warn_once(str(error))
             return
@@ -181,25 +181,25 @@ class Link:
     def _recover(self, stop: threading.Event) -> None:
         # Jitter keeps a fleet from returning all at once. The job's own seed must not be touched.
         while not stop.wait(self._next_wait * random.SystemRandom().uniform(0.5, 1)):
-            if self._abandoned and not self._held:
+            if self._abandoned and not self._queue:
                 return
             self._next_wait = _PROBE_EVERY
             with suppress(Error):
-                self.connection.environments()
+                self.server.environments()
                 self._can_read = True
                 while self._can_read and not stop.is_set():
-                    self._send_held(stop)
+                    self._send_queued(stop)
                     with self._lock:
-                        if self._can_read and not self._held and not stop.is_set():
+                        if self._can_read and not self._queue and not stop.is_set():
                             self._recovery = None
                             log.info("the convcache server is back")
                             return
 
-    def _send_held(self, stop: threading.Event) -> None:
-        while self._held and not stop.is_set():
-            request = self._held.oldest
+    def _send_queued(self, stop: threading.Event) -> None:
+        while self._queue and not stop.is_set():
+            request = self._queue.oldest
             try:
-                response = self.connection.send(request)
+                response = self.server.send(request)
             except UnavailableError:
                 raise
             except Error as error:
@@ -209,22 +209,22 @@ class Link:
                     for refusal in refusals(response.results):
                         self.refused(refusal)
             with self._lock:
-                self._held.remove_oldest()
+                self._queue.remove_oldest()
 
-    def _give_up(self) -> None:
+    def _drop_queue(self) -> None:
         with self._lock:
-            if lost := self._held.results:
+            if lost := self._queue.results:
                 log.warning("the convcache server did not return; results lost: %d", lost)
                 self._counters.add(lost=lost)
-            while self._held:
-                self._held.remove_oldest()
+            while self._queue:
+                self._queue.remove_oldest()
             self._recovery, self._can_read = None, True
 
 
 @atexit.register
 def _close_all() -> None:
-    for link in list(_links):
-        link.close()
+    for fail_open in list(_instances):
+        fail_open.close()
 
 
 @functools.cache

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from convcache._transport.channel import Channel
 
 # How long one that failed goes last.
-_SHUNNED_SECONDS = 10
+_AVOID_SECONDS = 10
 
 
 def split_address(address: str) -> list[str]:
@@ -33,12 +33,12 @@ class Replicas:
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels
         # Workers that make one call each must not all start with the same server.
-        self._turns = itertools.count(int.from_bytes(os.urandom(2), "big"))
-        self._shunned_until = dict.fromkeys(channels, 0.0)
+        self._next_replica = itertools.count(int.from_bytes(os.urandom(2), "big"))
+        self._avoid_until = dict.fromkeys(channels, 0.0)
 
-    def send(self, request: Message, timeout: float, *, patient: bool = False) -> Any:
+    def send(self, request: Message, timeout: float, *, wait_for_ready: bool = False) -> Any:
         def attempt(channel: Channel, left: float, is_last: bool) -> Any:
-            return channel.send(request, left, patient=patient and is_last)
+            return channel.send(request, left, wait_for_ready=wait_for_ready and is_last)
 
         return self._fail_over(attempt, timeout)
 
@@ -57,16 +57,16 @@ class Replicas:
 
     def _fail_over(self, attempt: Callable[[Channel, float, bool], Any], timeout: float) -> Any:
         """One deadline covers them all."""
-        now, first = time.monotonic(), next(self._turns) % len(self._channels)
-        in_turn = *self._channels[first:], *self._channels[:first]
-        untried = sorted(in_turn, key=lambda each: max(self._shunned_until[each], now))
+        now, first = time.monotonic(), next(self._next_replica) % len(self._channels)
+        rotated = *self._channels[first:], *self._channels[:first]
+        untried = sorted(rotated, key=lambda each: max(self._avoid_until[each], now))
         left = timeout
         while True:
             channel = untried.pop(0)
             try:
                 return attempt(channel, left, not untried)
             except UnavailableError as error:
-                self._shunned_until[channel] = time.monotonic() + _SHUNNED_SECONDS
+                self._avoid_until[channel] = time.monotonic() + _AVOID_SECONDS
                 left = timeout - (time.monotonic() - now)
                 if not (untried and left > 0 and isinstance(error, UnreachableError)):
                     raise

@@ -35,7 +35,7 @@ _LONG_CALL_SECONDS = 3600
 _as_proto = functools.lru_cache(64)(environment_to_proto)
 
 
-class Connection:
+class RpcClient:
     """Thread-safe."""
 
     def __init__(
@@ -50,7 +50,7 @@ class Connection:
         # data loaders, or one that reads a snapshot.
         from convcache._transport.channel import Channel
 
-        self.address = checks.required_text("address", address, most=limits.MiB)
+        self.address = checks.required_text("address", address, limit=limits.MiB)
         self.namespace = checks.required_text("namespace", namespace)
         self.timeout = timeout
         self.credentials = credentials or Credentials()
@@ -59,7 +59,7 @@ class Connection:
             raise InvalidInputError("address must be HOST:PORT, or several with commas between")
         self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
 
-    def in_namespace(self, namespace: str) -> "Connection":
+    def in_namespace(self, namespace: str) -> "RpcClient":
         """On the same channels."""
         other = copy.copy(self)
         other.namespace = checks.required_text("namespace", namespace)
@@ -69,8 +69,8 @@ class Connection:
         fields["namespace"], fields["environment"] = self.namespace, _as_proto(environment)
         return kind(**fields)
 
-    def send(self, request: Message, *, patient: bool = False) -> Any:
-        return self._replicas.send(request, self.timeout, patient=patient)
+    def send(self, request: Message, *, wait_for_ready: bool = False) -> Any:
+        return self._replicas.send(request, self.timeout, wait_for_ready=wait_for_ready)
 
     def call(self, kind: type[Message], environment: Environment, **fields: Any) -> Any:
         return self.send(self.request(kind, environment, **fields))

@@ -8,11 +8,11 @@ from convcache.v1 import service_pb2 as rpc
 
 Write = rpc.RecordRequest | rpc.RecordTuningRequest
 
-MOST_RESULTS = 10_000
-MOST_BYTES = 32 * limits.MiB
+MAX_RESULTS = 10_000
+MAX_BYTES = 32 * limits.MiB
 
 
-class HeldWrites:
+class WriteQueue:
     """A bounded queue. Its owner locks it."""
 
     def __init__(self, counters: Counters) -> None:
@@ -31,7 +31,7 @@ class HeldWrites:
     def add(self, request: Write) -> bool:
         """False if it is full."""
         results, size = results_in(request), request.ByteSize()
-        if self.results + results > MOST_RESULTS or self._bytes + size > MOST_BYTES:
+        if self.results + results > MAX_RESULTS or self._bytes + size > MAX_BYTES:
             return False
         self._queue.append(request)
         self._account(results, size)

@@ -12,9 +12,9 @@ from convcache._core.answer import Answer, answer_in
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._errors import ReadOnlyError
-from convcache._memory import Keep, Memory, Scope
+from convcache._memory import Keep, Memory, MemoryKey
 from convcache._stats import Counters
-from convcache._transport.fail_open import Link
+from convcache._transport.fail_open import FailOpen
 from convcache._tuning.leases import Leases
 from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
@@ -23,8 +23,8 @@ from convcache.v1 import service_pb2 as rpc
 Tune = Callable[[Problem], Results | None]
 
 # A worker takes about this much work at a time: more saves calls, and less shares it out better.
-_TURN_SECONDS = 0.25
-_MOST_LEASES = 4
+_ROUND_SECONDS = 0.25
+_MAX_LEASES = 4
 # How many of the problems that want tuning it asks about at a time. Fewer would spare the server,
 # but a worker would lag behind the others' answers, and in an outage tune those problems again.
 _WINDOW = 500
@@ -37,8 +37,8 @@ _NOTHING_FOUND = (
 
 
 @dataclass(kw_only=True)
-class Tuning:
-    link: Link
+class TuningBatch:
+    fail_open: FailOpen
     memory: Memory
     local: LocalEntries
     counters: Counters
@@ -59,10 +59,10 @@ class Tuning:
         """Settles each problem: by looking it up, tuning it under a lease, or waiting."""
         self._look_up(list(self.pending))
         try:
-            with closing(Leases(self.link, self.environment, self.limit)) as leases:
+            with closing(Leases(self.fail_open, self.environment, self.limit)) as leases:
                 idle_since = time.monotonic()
                 while left := len(self.pending):
-                    self._take_turn(leases)
+                    self._run_round(leases)
                     if len(self.pending) < left:
                         idle_since = time.monotonic()
                     else:
@@ -70,10 +70,10 @@ class Tuning:
                         idle = time.monotonic() - idle_since
                         time.sleep(min(max(idle / 10, _SHORTEST_POLL), _LONGEST_POLL))
         except _LeasesRefusedError as refusal:
-            self.link.warn_once(f"tuning for this process alone: {refusal}")
+            self.fail_open.warn_once(f"tuning for this process alone: {refusal}")
             for key in list(self.pending):
                 self.counters.add(**{"hits" if key in self._provisional else "misses": 1})
-                self._settle_alone(key, read_only=True)
+                self._resolve_locally(key, read_only=True)
         return self._answers
 
     def retune(self) -> dict[bytes, Answer | None]:
@@ -85,39 +85,39 @@ class Tuning:
     def _look_up(self, keys: list[bytes]) -> None:
         """Takes no lock on the server, so what is tuned arrives even while writes are stuck."""
         call = partial(
-            self.link.connection.lookup, self.environment, keys, self.limit, will_tune=True
+            self.fail_open.server.lookup, self.environment, keys, self.limit, will_tune=True
         )
-        with self.memory.fetching(self._scope) as keep:
-            results = dict(zip(keys, self.link.ask(call, problems=0) or (), strict=False))
+        with self.memory.fetching(self._memory_key) as keep:
+            results = dict(zip(keys, self.fail_open.call(call, problems=0) or (), strict=False))
             self._accept({key: r for key, r in results.items() if not r.wants_tuning}, keep)
         for key in self.pending.keys() & results:
             if results[key].HasField("answer"):
                 self._provisional[key] = results[key]
 
-    def _take_turn(self, leases: Leases) -> None:
+    def _run_round(self, leases: Leases) -> None:
         keys = list(itertools.islice(self.pending, _WINDOW))
-        granted = self.link.ask(partial(self._acquire, leases, keys), problems=0, writes=True)
+        granted = self.fail_open.call(partial(self._acquire, leases, keys), problems=0, writes=True)
         if granted is None:
             self._look_up(keys)  # After an outage, reads resume before writes do.
             if keys[0] in self.pending:
                 # One at a time, since the server may be back for the next.
                 self.counters.add(errors=1)
-                self._settle_alone(keys[0], read_only=False)
+                self._resolve_locally(keys[0], read_only=False)
             return
 
         start = time.monotonic()
         for done, key in enumerate(granted, 1):
             self._tune_and_record(key, leases.holder)
-            leases.held.discard(key)
+            leases.granted.discard(key)
             spent = max(time.monotonic() - start, 1e-6)
-            self._leases_wanted = min(max(int(_TURN_SECONDS * done / spent), 1), _MOST_LEASES)
-            if spent > 4 * _TURN_SECONDS:
+            self._leases_wanted = min(max(int(_ROUND_SECONDS * done / spent), 1), _MAX_LEASES)
+            if spent > 4 * _ROUND_SECONDS:
                 leases.release()  # These are slower than the last, and others may be idle.
                 return
 
     def _acquire(self, leases: Leases, keys: list[bytes]) -> list[bytes]:
         """Settles what others have tuned meanwhile, and gives what was granted."""
-        with self.memory.fetching(self._scope) as keep:
+        with self.memory.fetching(self._memory_key) as keep:
             try:
                 results = leases.acquire(keys, self._leases_wanted)
             except ReadOnlyError as error:
@@ -129,27 +129,31 @@ class Tuning:
                 elif lease == rpc.LEASE_NOT_NEEDED:
                     final[key] = result.lookup
             self._accept(final, keep)
-        self.counters.add(misses=len(leases.held))
-        return [key for key in keys if key in leases.held]
+        self.counters.add(misses=len(leases.granted))
+        return [key for key in keys if key in leases.granted]
 
-    def _settle_alone(self, key: bytes, *, read_only: bool) -> None:
+    def _resolve_locally(self, key: bytes, *, read_only: bool) -> None:
         if key in self._provisional:
-            self._settle(key, self._provisional[key], settled=read_only)
+            self._resolve(key, self._provisional[key], is_final=read_only)
             return
-        with self.local.turn((self.environment, key)):
+        with self.local.lock_for((self.environment, key)):
             result = self._look_up_locally(key)
             if not result.wants_tuning:
-                self._settle(key, result)
+                self._resolve(key, result)
             elif read_only:
-                self._settle_tuned(key, self._record_locally(key, self._measure(key)))
+                self._resolve_tuned(key, self._record_locally(key, self._measure(key)))
             else:
                 self._tune_and_record(key)
 
     def _tune_and_record(self, key: bytes, holder: str = "") -> None:
         request = self._measure(key)
         request.holder = holder
-        response: rpc.RecordTuningResponse | None = self.link.write(request, patient=bool(holder))
-        self._settle_tuned(key, response.result if response else self._record_locally(key, request))
+        response: rpc.RecordTuningResponse | None = self.fail_open.write(
+            request, wait_for_ready=bool(holder)
+        )
+        self._resolve_tuned(
+            key, response.result if response else self._record_locally(key, request)
+        )
 
     def _measure(self, key: bytes) -> rpc.RecordTuningRequest:
         problem = self.pending[key]
@@ -157,7 +161,7 @@ class Tuning:
         start = time.perf_counter()
         results = self.tune(problem)
         item = record_item(problem, [] if results is None else results)  # It may be a generator.
-        return self.link.connection.request(
+        return self.fail_open.server.request(
             rpc.RecordTuningRequest,
             self.environment,
             source=self.source,
@@ -175,11 +179,11 @@ class Tuning:
 
     @cached_property
     def _blocks(self) -> list[pb.Selector]:
-        call = partial(self.link.connection.blocks, self.environment)
-        return self.link.ask(call, problems=0) or []
+        call = partial(self.fail_open.server.blocks, self.environment)
+        return self.fail_open.call(call, problems=0) or []
 
     @property
-    def _scope(self) -> Scope:
+    def _memory_key(self) -> MemoryKey:
         return self.environment, self.limit
 
     def _accept(self, results: dict[bytes, rpc.LookupResult], keep: Keep) -> None:
@@ -187,22 +191,22 @@ class Tuning:
         found = keep({key: a for key, result in results.items() if (a := answer_in(result))})
         self.counters.add(hits=len(found), misses=len(results) - len(found))
         for key in results:
-            self._give(key, found.get(key))
+            self._finish(key, found.get(key))
 
-    def _settle_tuned(self, key: bytes, result: rpc.LookupResult) -> None:
+    def _resolve_tuned(self, key: bytes, result: rpc.LookupResult) -> None:
         if not result.HasField("answer"):
-            self.link.warn_once(_NOTHING_FOUND)
+            self.fail_open.warn_once(_NOTHING_FOUND)
         self.memory.drop(self.environment, [key])
-        self._settle(key, result)
+        self._resolve(key, result)
 
-    def _settle(self, key: bytes, result: rpc.LookupResult, *, settled: bool = True) -> None:
-        result.wants_tuning = not settled
+    def _resolve(self, key: bytes, result: rpc.LookupResult, *, is_final: bool = True) -> None:
+        result.wants_tuning = not is_final
         if answer := answer_in(result):
-            with self.memory.fetching(self._scope) as keep:
+            with self.memory.fetching(self._memory_key) as keep:
                 answer = keep({key: answer})[key]
-        self._give(key, answer)
+        self._finish(key, answer)
 
-    def _give(self, key: bytes, answer: Answer | None) -> None:
+    def _finish(self, key: bytes, answer: Answer | None) -> None:
         self._answers[key] = answer
         del self.pending[key]
         self.on_answer()

@@ -7,31 +7,33 @@ from contextlib import suppress
 
 from convcache._core.environment import Environment
 from convcache._errors import Error
-from convcache._transport.fail_open import Link
+from convcache._transport.fail_open import FailOpen
 from convcache.v1 import service_pb2 as rpc
 
 
 class Leases:
     """Renews what it was granted, from a thread of its own, until it is closed."""
 
-    def __init__(self, link: Link, environment: Environment, limit: int | None) -> None:
+    def __init__(self, fail_open: FailOpen, environment: Environment, limit: int | None) -> None:
         self.holder = uuid.uuid4().hex
-        self.held: set[bytes] = set()
-        self._link = link
+        self.granted: set[bytes] = set()
+        self._fail_open = fail_open
         self._environment = environment
         self._limit = limit
         self._closed = threading.Event()
         self._renewer: threading.Thread | None = None
 
-    def acquire(self, fingerprints: Sequence[bytes], most: int) -> dict[bytes, rpc.LeaseResult]:
-        connection = self._link.connection
-        lookup = connection.lookup_request(self._environment, fingerprints, self._limit)
-        request = rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=most)
+    def acquire(
+        self, fingerprints: Sequence[bytes], max_leases: int
+    ) -> dict[bytes, rpc.LeaseResult]:
+        server = self._fail_open.server
+        lookup = server.lookup_request(self._environment, fingerprints, self._limit)
+        request = rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=max_leases)
         # The server has only just answered, and workers who gave up on it now would disagree.
-        response: rpc.AcquireLeasesResponse = connection.send(request, patient=True)
+        response: rpc.AcquireLeasesResponse = server.send(request, wait_for_ready=True)
         results = dict(zip(fingerprints, response.results, strict=False))
-        self.held = {key for key, result in results.items() if result.lease == rpc.LEASE_GRANTED}
-        if self.held and self._renewer is None:
+        self.granted = {key for key, result in results.items() if result.lease == rpc.LEASE_GRANTED}
+        if self.granted and self._renewer is None:
             self._renewer = threading.Thread(
                 target=self._renew,
                 args=[response.lease_seconds / 3],
@@ -43,9 +45,9 @@ class Leases:
 
     def release(self) -> None:
         """If the server cannot be told, the leases run out by themselves."""
-        if self.held and self._link.can_write:
+        if self.granted and self._fail_open.can_write:
             self._try(rpc.ReleaseLeasesRequest)
-        self.held = set()
+        self.granted = set()
 
     def close(self) -> None:
         self._closed.set()
@@ -53,9 +55,9 @@ class Leases:
 
     def _renew(self, every: float) -> None:
         while not self._closed.wait(every):
-            if self.held:
+            if self.granted:
                 self._try(rpc.RenewLeasesRequest)
 
     def _try(self, kind: type[rpc.RenewLeasesRequest | rpc.ReleaseLeasesRequest]) -> None:
         with suppress(Error):
-            self._link.connection.call(kind, self._environment, holder=self.holder)
+            self._fail_open.server.call(kind, self._environment, holder=self.holder)

@@ -32,14 +32,14 @@ class LocalEntries:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        self._turns: weakref.WeakValueDictionary[Key, threading.RLock] = (
+        self._locks: weakref.WeakValueDictionary[Key, threading.RLock] = (
             weakref.WeakValueDictionary()
         )
 
-    def turn(self, key: Key) -> threading.RLock:
+    def lock_for(self, key: Key) -> threading.RLock:
         """Does for the threads of this process what a lease does for a fleet."""
         with self._lock:
-            return self._turns.setdefault(key, threading.RLock())
+            return self._locks.setdefault(key, threading.RLock())
 
     def look_up(
         self, key: Key, limit: int | None, blocks: Sequence[pb.Selector]

@@ -23,11 +23,11 @@ from convcache.torch._hooks.module import set_runner
 
 _ROUNDS = 15
 # Past this, a race ends as soon as it has its fewest rounds.
-_RACE_SECONDS, _FEWEST_ROUNDS = 5.0, 5
+_RACE_SECONDS, _MIN_ROUNDS = 5.0, 5
 # A lap repeats its call until the clock's own error does not matter.
 _LAP_SECONDS = 1e-3
 # After this many rounds, one whose best lap is this many times the leader's is dropped.
-_HOPELESS = {2: 2.0, 4: 1.3}
+_DROP_RATIO_AFTER_ROUND = {2: 2.0, 4: 1.3}
 # To replace the default, a candidate must save this share of its time, in this share of rounds.
 _MARGIN, _MAJORITY = 0.07, 0.75
 # The largest error allowed, as a share of the largest output.
@@ -69,12 +69,12 @@ class Entrant:
 
 def race(conv: Conv, max_workspace: int | None = None) -> list[Measurement]:
     with torch.no_grad(), torch.autocast(conv.device.type, enabled=False):
-        entrants, failures = _qualify(conv)
+        entrants, failures = _check_candidates(conv)
         _run_rounds(entrants, conv.device, max_workspace)
-    return [*verdicts(entrants), *failures]
+    return [*to_measurements(entrants), *failures]
 
 
-def verdicts(entrants: list[Entrant]) -> list[Measurement]:
+def to_measurements(entrants: list[Entrant]) -> list[Measurement]:
     """The first is the default. A doubtful win counts as a tie, which the first one wins."""
     default, measurements = entrants[0], []
     for entrant in entrants:
@@ -92,7 +92,7 @@ def verdicts(entrants: list[Entrant]) -> list[Measurement]:
     return measurements
 
 
-def _qualify(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
+def _check_candidates(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
     """Those that give the right output, warmed up, and the failures of those that do not."""
     input, weight, bias = _random_operands(conv)
 
@@ -120,7 +120,7 @@ def _qualify(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
             if is_right and runner.packs:
                 entrant.packing_seconds = _seconds_of(partial(runner.repack, weight), conv.device)
         except RuntimeError as error:
-            if _is_blameless(error):
+            if _is_out_of_memory_or_unsupported(error):
                 continue
             is_right = False
         if is_right:
@@ -149,13 +149,13 @@ def _run_rounds(entrants: list[Entrant], device: torch.device, max_workspace: in
         first = done % len(running)
         for entrant in running[first:] + running[:first]:
             _run_lap(entrant, device)
-        if done in _HOPELESS:
+        if done in _DROP_RATIO_AFTER_ROUND:
             # One that cannot be served must not drive out the best that can.
             servable = [e for e in running if _fits(e, max_workspace)] or running
-            bar = _HOPELESS[done] * min(min(entrant.laps) for entrant in servable)
+            bar = _DROP_RATIO_AFTER_ROUND[done] * min(min(entrant.laps) for entrant in servable)
             running = [entrant for entrant in running if min(entrant.laps) <= bar]
         is_late = time.perf_counter() - start > _RACE_SECONDS
-        if done >= _FEWEST_ROUNDS and (is_late or len(running) == 1):
+        if done >= _MIN_ROUNDS and (is_late or len(running) == 1):
             return
 
 
@@ -214,7 +214,7 @@ def _is_close(output: Tensor, expected: Tensor, allowed: float) -> bool:
     return is_alike and output.sub_(expected).abs_().max().item() <= allowed
 
 
-def _is_blameless(error: RuntimeError) -> bool:
+def _is_out_of_memory_or_unsupported(error: RuntimeError) -> bool:
     """Neither a lack of memory nor a kernel that this build lacks says anything of an algorithm."""
     return isinstance(error, NotImplementedError) or is_out_of_memory(error)
 

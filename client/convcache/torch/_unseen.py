@@ -19,7 +19,7 @@ from convcache.torch._conv import Conv
 from convcache.torch._environment import environment
 from convcache.torch._serving import suits_training
 
-_MOST_SHAPES = 100_000
+_MAX_SHAPES = 100_000
 # Not at once, or an outage would add to every forward pass.
 _ASK_AGAIN_SECONDS = 30
 
@@ -36,7 +36,7 @@ class Advisor:
     def __init__(self, cache: Client, max_workspace: int | None) -> None:
         self._cache = cache
         self._max_workspace = max_workspace
-        self._choice_for = functools.lru_cache(_MOST_SHAPES)(lambda _conv: _Choice())
+        self._choice_for = functools.lru_cache(_MAX_SHAPES)(lambda _conv: _Choice())
 
     def __call__(self, conv: Conv) -> Runner | None:
         """One that all layers share, and so must copy. None means the default."""
@@ -51,10 +51,10 @@ class Advisor:
     def _choose(self, conv: Conv) -> Runner | None:
         ranked = self._ranked(conv)
         if (best := next(ranked, None)) and not best.suits_training:
-            best.stand_in = next((each for each in ranked if each.suits_training), None)
+            best.fallback = next((each for each in ranked if each.suits_training), None)
         return best
 
-    def _ranked(self, conv: Conv) -> Iterator["_Unraced"]:
+    def _ranked(self, conv: Conv) -> Iterator["_GuessRunner"]:
         """Those that apply and rank above the default. It asks the server only as far as needed."""
         try:
             where, problem = environment(conv.device), conv.to_problem()
@@ -78,10 +78,10 @@ class Advisor:
         return self._cache.lookup(where, problem, max_workspace=self._max_workspace)
 
 
-class _Unraced(Runner):
+class _GuessRunner(Runner):
     """On a shape that may never come again, and on which it may raise. The default stands by."""
 
-    stand_in: "_Unraced | None" = None
+    fallback: "_GuessRunner | None" = None
     """For a shape's first call, if packing a weight for just one call would not pay."""
     _is_new, _has_failed = True, False
 
@@ -90,15 +90,15 @@ class _Unraced(Runner):
         if self.packs:
             self.suits_training = bool(race and race.name == name and suits_training(race))
 
-    def unpacked(self) -> "_Unraced":
-        twin = _Unraced(type(self.candidate), self.conv, suits_training=self.suits_training)
-        twin.stand_in = self.stand_in
+    def unpacked(self) -> "_GuessRunner":
+        twin = _GuessRunner(type(self.candidate), self.conv, suits_training=self.suits_training)
+        twin.fallback = self.fallback
         return twin
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         pays_to_pack, self._is_new = self.suits_training or not self._is_new, False
-        if not pays_to_pack and self.stand_in:
-            return self.stand_in.unpacked()(input, weight, bias)
+        if not pays_to_pack and self.fallback:
+            return self.fallback.unpacked()(input, weight, bias)
         if pays_to_pack and not self._has_failed:
             try:
                 return super().__call__(input, weight, bias)
@@ -107,6 +107,6 @@ class _Unraced(Runner):
         return self.conv.run_default(input, weight, bias).detach()
 
 
-def _applicable(name: str, conv: Conv) -> _Unraced | None:
-    runner = _Unraced(CANDIDATES[name], conv) if name in CANDIDATES else None
+def _applicable(name: str, conv: Conv) -> _GuessRunner | None:
+    runner = _GuessRunner(CANDIDATES[name], conv) if name in CANDIDATES else None
     return runner if runner and runner.applies() else None

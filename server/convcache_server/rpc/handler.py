@@ -16,7 +16,7 @@ from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_selector
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import access, errors, metrics
-from convcache_server.rpc.pools import Lane
+from convcache_server.rpc.pools import CallPool
 from convcache_server.rpc.routes import Method, Routes
 from convcache_server.rpc.uploads import Uploads
 from convcache_server.store import Grant, Role
@@ -35,14 +35,14 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 }
 
 
-class Edge(grpc.GenericRpcHandler):
-    def __init__(self, routes: Routes, gate: access.Gate, most_calls: int) -> None:
+class RpcHandler(grpc.GenericRpcHandler):
+    def __init__(self, routes: Routes, authenticator: access.Authenticator, max_calls: int) -> None:
         self._endpoints: dict[str, _Endpoint] = {}
         uploads = Uploads()
-        for lane_name, methods in routes.items():
-            lane = Lane(lane_name, most_calls)
+        for pool_name, methods in routes.items():
+            pool = CallPool(pool_name, max_calls)
             for name, method in methods.items():
-                endpoint = _Endpoint(name, method, lane, gate, uploads)
+                endpoint = _Endpoint(name, method, pool, authenticator, uploads)
                 self._endpoints[f"/{SERVICE_NAME}/{name}"] = endpoint
 
     def service(self, details: grpc.HandlerCallDetails) -> Any:
@@ -54,11 +54,11 @@ class Edge(grpc.GenericRpcHandler):
 class Reflection(ReflectionServicer):
     """For holders of any token."""
 
-    gate: access.Gate
+    authenticator: access.Authenticator
 
     def ServerReflectionInfo(self, requests: Any, context: Any) -> Iterator[Any]:  # noqa: N802
         try:
-            self.gate.identify(_authorization(context))
+            self.authenticator.identify(_authorization(context))
         except Exception as error:
             context.abort(*_status("reflection", error))
         yield from super().ServerReflectionInfo(requests, context)
@@ -69,9 +69,19 @@ class Reflection(ReflectionServicer):
 
 class _Endpoint:
     def __init__(
-        self, name: str, method: Method, lane: Lane, gate: access.Gate, uploads: Uploads
+        self,
+        name: str,
+        method: Method,
+        pool: CallPool,
+        authenticator: access.Authenticator,
+        uploads: Uploads,
     ) -> None:
-        self._name, self._method, self._lane, self._gate = name, method, lane, gate
+        self._name, self._method, self._pool, self._authenticator = (
+            name,
+            method,
+            pool,
+            authenticator,
+        )
         self._uploads = uploads
         self._request_type: type[Message] = getattr(rpc, f"{name}Request")
         self._seconds = metrics.call_seconds.labels(name)
@@ -80,17 +90,19 @@ class _Endpoint:
         def admit(requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
             return self._answer(requests, context)
 
-        admit.experimental_thread_pool = lane  # type: ignore[attr-defined]
+        admit.experimental_thread_pool = pool  # type: ignore[attr-defined]
         # As streams, which are the same on the wire, so that a refusal waits for no request.
-        self._admitting: object = grpc.stream_unary_rpc_method_handler(admit)
-        self._shedding: object = grpc.stream_unary_rpc_method_handler(self._shed)
+        self._handler: object = grpc.stream_unary_rpc_method_handler(admit)
+        self._overloaded_handler: object = grpc.stream_unary_rpc_method_handler(
+            self._refuse_overload
+        )
 
     def handler(self) -> object:
-        return self._shedding if self._lane.is_full else self._admitting
+        return self._overloaded_handler if self._pool.is_full else self._handler
 
-    def _shed(self, _requests: object, context: grpc.ServicerContext) -> None:
-        lane = self._lane
-        cause = f"overloaded: {lane.most_calls:,} {lane.name} calls are in flight (--max-calls)"
+    def _refuse_overload(self, _requests: object, context: grpc.ServicerContext) -> None:
+        pool = self._pool
+        cause = f"overloaded: {pool.max_calls:,} {pool.name} calls are in flight (--max-calls)"
         self._refuse(context, grpc.StatusCode.RESOURCE_EXHAUSTED, cause)
 
     def _answer(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> bytes:
@@ -105,7 +117,7 @@ class _Endpoint:
         return response if isinstance(response, bytes) else response.SerializeToString()
 
     def _call(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Message | bytes:
-        grant = self._gate.identify(_authorization(context))
+        grant = self._authenticator.identify(_authorization(context))
         access.check_role(grant, self._name)
         try:
             request = self._request_type.FromString(self._uploads.receive(requests, context))
@@ -119,7 +131,7 @@ class _Endpoint:
         if isinstance(response, rpc.ListNamespacesResponse):
             covered = (each for each in response.namespaces if grant.covers(each.name))
             return rpc.ListNamespacesResponse(namespaces=covered)
-        if access.least_role(self._name) == Role.ADMIN:
+        if access.required_role(self._name) == Role.ADMIN:
             self._audit(request, grant, context)
         return response
 

@@ -14,19 +14,19 @@ _THREADS = 16
 _FEWER_THREADS = {"search": 2, "survey": 1}
 
 
-class Lane(ThreadPoolExecutor):
+class CallPool(ThreadPoolExecutor):
     """Counts its tasks, and not handlers, since gRPC calls none for a call that was cancelled."""
 
-    def __init__(self, name: str, most_calls: int) -> None:
+    def __init__(self, name: str, max_calls: int) -> None:
         super().__init__(_FEWER_THREADS.get(name, _THREADS), name)
-        self.name, self.most_calls = name, most_calls
+        self.name, self.max_calls = name, max_calls
         self._calls = 0
         self._counting = threading.Lock()
         metrics.calls_in_flight.labels(name).set_function(lambda: self._calls)
 
     @property
     def is_full(self) -> bool:
-        return self._calls >= self.most_calls
+        return self._calls >= self.max_calls
 
     def submit(self, task: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         self._count(1)

@@ -14,7 +14,7 @@ Routes = dict[str, dict[str, Method]]
 
 def routes(services: Services) -> Routes:
     """Each lane has its own threads, so that writers who wait their turn starve no look-up."""
-    writes, tuning, catalog = services.writes, services.tuning, services.catalog
+    writes, leases, catalog = services.writes, services.leases, services.catalog
     controls, deletions = services.controls, services.deletions
     return {
         "read": {
@@ -27,14 +27,14 @@ def routes(services: Services) -> Routes:
         "search": {"Suggest": services.suggestions.suggest},
         "survey": {"Diff": services.comparisons.diff},
         "lease": {
-            "AcquireLeases": tuning.acquire_leases,
-            "RenewLeases": tuning.renew_leases,
-            "ReleaseLeases": tuning.release_leases,
+            "AcquireLeases": leases.acquire_leases,
+            "RenewLeases": leases.renew_leases,
+            "ReleaseLeases": leases.release_leases,
         },
         "write": {
             "Record": writes.record,
             "MergeEntries": writes.merge_entries,
-            "RecordTuning": tuning.record_tuning,
+            "RecordTuning": leases.record_tuning,
             "Pin": controls.pin,
             "Unpin": controls.unpin,
             "Block": controls.block,

@@ -5,7 +5,7 @@ from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
 from convcache_server.service.deletions import Deletions
-from convcache_server.service.leases import Tuning
+from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
 from convcache_server.service.suggestions import Suggestions
 from convcache_server.service.usage import UsageCounter
@@ -18,7 +18,7 @@ class Services:
         self.lookups = Lookups(store, usage)
         self.suggestions = Suggestions(store)
         self.writes = Writes(store)
-        self.tuning = Tuning(store, self.lookups, usage, terms)
+        self.leases = LeaseService(store, self.lookups, usage, terms)
         self.controls = Controls(store)
         self.deletions = Deletions(store, usage)
         self.catalog = Catalog(store, usage)

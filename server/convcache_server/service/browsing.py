@@ -6,7 +6,7 @@ from typing import NamedTuple
 from convcache._core import checks, limits
 from convcache._core.summary import OPAQUE
 from convcache.v1 import cache_pb2 as pb
-from convcache_server.store import Place, Scope, Search, Store
+from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store
 
 
 class Listing(NamedTuple):
@@ -23,19 +23,19 @@ class Browsing:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def places(self) -> list[Place]:
-        return self._store.places()
+    def environment_infos(self) -> list[EnvironmentInfo]:
+        return self._store.environment_infos()
 
     def namespaces(self) -> list[str]:
         """Also those that hold nothing, but were looked in."""
         return self._store.namespace_names()
 
-    def search(self, scope: Scope, search: Search, offset: int, count: int) -> Listing:
+    def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
         wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
         for field, text in wanted.items():
             checks.text(field, text, limits.VARIANT_BYTES)
-        with self._store.reading(scope) as contents:
-            groups = contents.surveys.groups(search) if contents else []
+        with self._store.reading(env_key) as contents:
+            groups = contents.aggregates.groups(search) if contents else []
             total, wins = 0, Counter[str]()
             for group in groups:
                 if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
@@ -45,7 +45,7 @@ class Browsing:
                     wins[group.algorithm] += group.timed if is_aside else group.entries
             page = {}
             if contents and offset < total:
-                keys = contents.surveys.slowest(search, offset, offset + count, total)
+                keys = contents.aggregates.slowest(search, offset, offset + count, total)
                 found = contents.entries.load(keys)
                 page = {key: found[key] for key in keys if key in found}
         choices = {

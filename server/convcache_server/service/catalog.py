@@ -7,7 +7,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service.requests import namespace_of, page_size_of, scope_of
+from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Store
 
@@ -24,7 +24,7 @@ class Catalog:
             raise InvalidInputError("page_token did not come from a previous page")
         after = bytes.fromhex(request.page_token)
 
-        with self._store.reading(scope_of(request)) as contents:
+        with self._store.reading(env_key_of(request)) as contents:
             if contents is None:
                 return rpc.ListEntriesResponse()
             page = contents.entries.page(request.filter, after, page_size_of(request))
@@ -46,7 +46,7 @@ class Catalog:
         return self._store.stats(namespace)
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
-        with self._store.reading(scope_of(request)) as contents:
+        with self._store.reading(env_key_of(request)) as contents:
             blocks = pb.Blocks(selectors=contents.blocks if contents else ())
         return rpc.ListBlocksResponse(blocks=blocks)
 

@@ -14,16 +14,16 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service.requests import namespace_of, page_size_of, scope_of
-from convcache_server.store import Change, Scope, Store, Tally
+from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
+from convcache_server.store import Change, DiffCounts, EnvironmentKey, Store
 
 # An entry can take 3 MiB.
 _READ_AT_ONCE = 16
 
 
 class _Pair(NamedTuple):
-    before: Scope
-    after: Scope
+    before: EnvironmentKey
+    after: EnvironmentKey
 
 
 class Comparisons:
@@ -57,55 +57,57 @@ class Comparisons:
         sides = {"before": request.before, "after": request.after}
         if request.before.HasField("environment") != request.after.HasField("environment"):
             raise InvalidInputError("environment must be given on both sides, or on neither")
-        names, scopes = [], []
+        names, env_keys = [], []
         for field, side in sides.items():
             with checks.within(field):
                 names.append(namespace_of(side))
-                scopes += [scope_of(side)] if side.HasField("environment") else []
-        if scopes:
-            yield _Pair(*scopes)
+                env_keys += [env_key_of(side)] if side.HasField("environment") else []
+        if env_keys:
+            yield _Pair(*env_keys)
             return
         for environment in dict.fromkeys(e for n in names for e in self._store.environments(n)):
-            yield _Pair(*(Scope(name, environment) for name in names))
+            yield _Pair(*(EnvironmentKey(name, environment) for name in names))
 
     def _compare(
-        self, pair: _Pair, only_winners: bool, most: int, counts: rpc.DiffResponse
+        self, pair: _Pair, only_winners: bool, limit: int, counts: rpc.DiffResponse
     ) -> list[Change]:
         """Adds to the counts, and gives the worst changes."""
         with self._store.reading(pair.after) as after:
-            after_count = after.surveys.count() if after else 0
+            after_count = after.aggregates.count() if after else 0
         with self._store.reading(pair.before) as before:
-            before_count = before.surveys.count() if before else 0
-            tally = before.surveys.tally(after.id) if before and after else Tally()
-            listed = tally.changed_winners if only_winners else tally.different
+            before_count = before.aggregates.count() if before else 0
+            diff_counts = (
+                before.aggregates.diff_counts(after.id) if before and after else DiffCounts()
+            )
+            listed = diff_counts.changed_winners if only_winners else diff_counts.different
             changes = []
             if before and after and listed:
-                changes = before.surveys.changes(after.id, most, only_winners=only_winners)
+                changes = before.aggregates.changes(after.id, limit, only_winners=only_winners)
 
-        counts.in_both += tally.in_both
-        counts.changed_winners += tally.changed_winners
-        counts.slower += tally.slower
-        counts.faster += tally.faster
+        counts.in_both += diff_counts.in_both
+        counts.changed_winners += diff_counts.changed_winners
+        counts.slower += diff_counts.slower
+        counts.faster += diff_counts.faster
         counts.total += listed
         # Writers go on meanwhile, so a count may be older than the tally.
-        counts.only_before += max(before_count - tally.in_both, 0)
-        counts.only_after += max(after_count - tally.in_both, 0)
+        counts.only_before += max(before_count - diff_counts.in_both, 0)
+        counts.only_after += max(after_count - diff_counts.in_both, 0)
         return changes
 
     def _describe(self, changes: Sequence[tuple[Change, _Pair]]) -> Iterator[rpc.Difference]:
         """Leaves out those that were deleted meanwhile."""
-        keys: defaultdict[Scope, list[bytes]] = defaultdict(list)
+        keys: defaultdict[EnvironmentKey, list[bytes]] = defaultdict(list)
         for change, pair in changes:
-            for scope in pair:
-                keys[scope].append(change.fingerprint)
-        entries = {scope: self._load(scope, keys[scope]) for scope in keys}
+            for env_key in pair:
+                keys[env_key].append(change.fingerprint)
+        entries = {env_key: self._load(env_key, keys[env_key]) for env_key in keys}
         for change, pair in changes:
-            before, after = (entries[scope].get(change.fingerprint) for scope in pair)
+            before, after = (entries[env_key].get(change.fingerprint) for env_key in pair)
             if before is not None and after is not None:
                 yield _difference(change, pair, before, after)
 
-    def _load(self, scope: Scope, keys: list[bytes]) -> dict[bytes, pb.Entry]:
-        with self._store.reading(scope) as contents:
+    def _load(self, env_key: EnvironmentKey, keys: list[bytes]) -> dict[bytes, pb.Entry]:
+        with self._store.reading(env_key) as contents:
             return contents.entries.load(keys) if contents else {}
 
 

@@ -9,7 +9,7 @@ from convcache._core.withholding import as_block, check_selector, is_blocked, wi
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.editing import Editor
-from convcache_server.service.requests import key_of, namespace_of, now, scope_of
+from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
 from convcache_server.store import Contents, Store
 
 
@@ -21,7 +21,7 @@ class Controls:
         key = key_of(request.problem)
         with checks.within("selector"):
             check_selector(request.selector)
-        with self._store.writing(scope_of(request)) as contents:
+        with self._store.writing(env_key_of(request)) as contents:
             editor = Editor(contents, [key])
             editor.edit(key, request.problem, partial(pin, selector=request.selector, now=now()))
             editor.save()
@@ -29,7 +29,7 @@ class Controls:
 
     def unpin(self, request: rpc.UnpinRequest) -> rpc.UnpinResponse:
         key, response = key_of(request.problem), rpc.UnpinResponse()
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents and (editor := Editor(contents, [key])).entries:
                 response.was_pinned = editor.edit(key, request.problem, unpin)
                 editor.save()
@@ -38,7 +38,7 @@ class Controls:
     def block(self, request: rpc.BlockRequest) -> rpc.BlockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        with self._store.writing(scope_of(request)) as contents:
+        with self._store.writing(env_key_of(request)) as contents:
             if block not in contents.blocks:
                 checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
                 contents.set_blocks([*contents.blocks, block])
@@ -47,7 +47,7 @@ class Controls:
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents is None or block not in contents.blocks:
                 return rpc.UnblockResponse(was_blocked=False)
             contents.set_blocks([other for other in contents.blocks if other != block])

@@ -3,7 +3,7 @@
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service.requests import key_of, scope_of
+from convcache_server.service.requests import env_key_of, key_of
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Store
 
@@ -18,7 +18,7 @@ class Deletions:
         if request.everything and request.problems:
             raise InvalidInputError("everything cannot be given together with problems")
         keys = [key_of(problem) for problem in request.problems]
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents is None:
                 return rpc.ForgetResponse()
             entries = contents.entries
@@ -31,7 +31,7 @@ class Deletions:
         if not seconds:
             raise InvalidInputError("unused_seconds must be above 0")
         self._usage.save()
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents is None:
                 return rpc.PruneResponse()
             if request.dry_run:

@@ -13,7 +13,7 @@ from convcache._core.reply import Reply
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.editing import Editor
 from convcache_server.service.lookups import Lookups, Query, usage_of
-from convcache_server.service.requests import limit_of, now, scope_of
+from convcache_server.service.requests import env_key_of, limit_of, now
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Contents, LeaseTerms, Store
 
@@ -26,7 +26,7 @@ class _Plan(NamedTuple):
     """Those that must be granted to make that true."""
 
 
-class Tuning:
+class LeaseService:
     def __init__(
         self, store: Store, lookups: Lookups, usage: UsageCounter, terms: LeaseTerms
     ) -> None:
@@ -41,10 +41,10 @@ class Tuning:
             query = Query.of(request.lookup)
 
         # Most calls find everything tuned or taken, and those need no lock.
-        with self._store.reading(query.scope) as contents:
+        with self._store.reading(query.env_key) as contents:
             plan = self._plan(query, contents, holder, request.max_leases)
         if plan.free:
-            with self._store.writing(query.scope) as contents:
+            with self._store.writing(query.env_key) as contents:
                 plan = self._plan(query, contents, holder, request.max_leases)
                 contents.leases.grant(plan.free, holder, self._terms)
 
@@ -56,19 +56,19 @@ class Tuning:
                 final.append((key, result))
         usage, used = usage_of(final)
         usage.misses += len(plan.free)
-        self._usage.add(query.scope, usage, used)
+        self._usage.add(query.env_key, usage, used)
         return response
 
     def renew_leases(self, request: rpc.RenewLeasesRequest) -> rpc.RenewLeasesResponse:
         holder = checks.required_text("holder", request.holder)
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents:
                 contents.leases.renew(holder, self._terms)
         return rpc.RenewLeasesResponse()
 
     def release_leases(self, request: rpc.ReleaseLeasesRequest) -> rpc.ReleaseLeasesResponse:
         holder = checks.required_text("holder", request.holder)
-        with self._store.writing_if_known(scope_of(request)) as contents:
+        with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents:
                 contents.leases.release(holder)
         return rpc.ReleaseLeasesResponse()
@@ -87,7 +87,7 @@ class Tuning:
             tuning_seconds=check_tuning_seconds(request.tuning_seconds),
         )
 
-        with self._store.writing(scope_of(request)) as contents:
+        with self._store.writing(env_key_of(request)) as contents:
             editor = Editor(contents, [key])
             if holder and key in editor.entries and contents.leases.holders().get(key) != holder:
                 result = look_up(editor.entries[key], limit)
@@ -99,7 +99,7 @@ class Tuning:
             contents.leases.end(key)
         return rpc.RecordTuningResponse(result=look_up(editor.entries[key], limit))
 
-    def _plan(self, query: Query, contents: Contents | None, holder: str, most: int) -> _Plan:
+    def _plan(self, query: Query, contents: Contents | None, holder: str, max_leases: int) -> _Plan:
         results = Reply(b"".join(self._lookups.run(query, contents))).results()
         wanted = (k for k, result in zip(query.keys, results, strict=False) if result.wants_tuning)
         leases = dict.fromkeys(wanted, rpc.LEASE_AVAILABLE)
@@ -108,6 +108,6 @@ class Tuning:
         for key in leases.keys() & holders:
             # A holder that retries, after a lost reply, gets the same leases again.
             leases[key] = rpc.LEASE_GRANTED if holders[key] == holder else rpc.LEASE_TAKEN
-            most -= holders[key] == holder
-        free = list(islice((key for key in leases if key not in holders), max(most, 0)))
+            max_leases -= holders[key] == holder
+        free = list(islice((key for key in leases if key not in holders), max(max_leases, 0)))
         return _Plan(results, leases | dict.fromkeys(free, rpc.LEASE_GRANTED), free)

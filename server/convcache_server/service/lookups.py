@@ -13,10 +13,10 @@ from convcache._core.reply import Reply, as_reply
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import PreconditionError
-from convcache_server.service.hot import HotResults
-from convcache_server.service.requests import key_of, limit_of, refusal, scope_of
+from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
+from convcache_server.service.result_cache import ResultCache
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import Contents, Found, Scope, Store, Usage
+from convcache_server.store import Contents, EnvironmentKey, EnvironmentRow, Store, Usage
 
 INVALID = b""
 """Stands for the fingerprint of an item that has none."""
@@ -30,7 +30,7 @@ _UNKNOWN_ENVIRONMENT = as_reply(
 class Query(NamedTuple):
     """A LookupRequest, checked."""
 
-    scope: Scope
+    env_key: EnvironmentKey
     limit: int | None
     keys: list[bytes]
     refusals: dict[int, bytes]
@@ -38,7 +38,7 @@ class Query(NamedTuple):
 
     @classmethod
     def of(cls, request: rpc.LookupRequest) -> "Query":
-        return cls(scope_of(request), limit_of(request), *_keys(request))
+        return cls(env_key_of(request), limit_of(request), *_keys(request))
 
 
 class Lookups:
@@ -47,12 +47,12 @@ class Lookups:
     def __init__(self, store: Store, usage: UsageCounter) -> None:
         self._store = store
         self._usage = usage
-        self._hot = HotResults()
+        self._cache = ResultCache()
 
     def lookup(self, request: rpc.LookupRequest) -> bytes:
         """Gives a serialized LookupResponse."""
         query = Query.of(request)
-        found = self._store.find(query.scope)
+        found = self._store.find(query.env_key)
         replies = self._replies(query, found)
         serialized = b"".join(replies)
 
@@ -66,7 +66,7 @@ class Lookups:
                 for key, result in zip(query.keys, reply.results(), strict=False)
                 if not (counts_later and result.wants_tuning)
             )
-        self._usage.add(query.scope, usage, used)
+        self._usage.add(query.env_key, usage, used)
         return serialized
 
     def run(self, query: Query, contents: Contents | None) -> list[bytes]:
@@ -79,21 +79,21 @@ class Lookups:
             replies[position] = reply
         return _fitting(replies)
 
-    def _replies(self, query: Query, found: Found | None) -> list[bytes]:
+    def _replies(self, query: Query, found: EnvironmentRow | None) -> list[bytes]:
         if found and not query.refusals and all(remembered := self._recall(query, found)):
             return _fitting(remembered)
-        with self._store.reading(query.scope) as contents:
+        with self._store.reading(query.env_key) as contents:
             return self.run(query, contents)
 
-    def _recall(self, query: Query, where: Found | Contents) -> list[Any]:
+    def _recall(self, query: Query, where: EnvironmentRow | Contents) -> list[Any]:
         """None for each that must be read."""
-        return list(map(self._hot.get((where.id, query.limit), where.revision).get, query.keys))
+        return list(map(self._cache.get((where.id, query.limit), where.revision).get, query.keys))
 
     def _find(self, query: Query, contents: Contents) -> list[bytes]:
         pairs = list(zip(query.keys, self._recall(query, contents), strict=True))
         missing = [key for key, remembered in pairs if not remembered]
         read = dict.fromkeys(missing, _NOT_TUNED) | _read(contents, missing, query.limit)
-        self._hot.add((contents.id, query.limit), contents.revision, read)
+        self._cache.add((contents.id, query.limit), contents.revision, read)
         return [remembered or read[key] for key, remembered in pairs]
 
 

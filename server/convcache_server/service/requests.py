@@ -11,7 +11,7 @@ from convcache._core.fingerprint import fingerprint
 from convcache._core.normal_form import normalize_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.store import Scope
+from convcache_server.store import EnvironmentKey
 
 # gRPC's status codes.
 INVALID_ARGUMENT = 3
@@ -33,9 +33,11 @@ def namespace_of(request: _InNamespace) -> str:
     return checks.text("namespace", request.namespace) or DEFAULT_NAMESPACE
 
 
-def scope_of(request: _InEnvironment) -> Scope:
+def env_key_of(request: _InEnvironment) -> EnvironmentKey:
     request.environment.DiscardUnknownFields()  # Or the cache would keep them.
-    return Scope(namespace_of(request), _environment(request.environment.SerializeToString()))
+    return EnvironmentKey(
+        namespace_of(request), _environment(request.environment.SerializeToString())
+    )
 
 
 @functools.lru_cache(256)

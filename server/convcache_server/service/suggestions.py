@@ -9,12 +9,12 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_to_proto, version_order
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service.requests import key_of, limit_of, refusal, scope_of
-from convcache_server.similarity.guessing import Guesser, Near
+from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
+from convcache_server.similarity.guessing import Guesser, NearbyEntry
 from convcache_server.similarity.position import Position, position
-from convcache_server.store import Scope, Store
+from convcache_server.store import EnvironmentKey, Store
 
-_MOST_VERSIONS = 4
+_MAX_VERSIONS = 4
 
 
 class Suggestions:
@@ -23,14 +23,18 @@ class Suggestions:
 
     def suggest(self, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
         checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
-        scope, limit = scope_of(request), limit_of(request)
-        others = other_versions(scope.environment, self._store.versions(scope))
-        results = (self._result(problem, scope, others, limit) for problem in request.problems)
+        env_key, limit = env_key_of(request), limit_of(request)
+        others = other_versions(env_key.environment, self._store.versions(env_key))
+        results = (self._result(problem, env_key, others, limit) for problem in request.problems)
         fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
         return rpc.SuggestResponse(results=fitting)
 
     def _result(
-        self, problem: pb.Problem, scope: Scope, others: list[Environment], limit: int | None
+        self,
+        problem: pb.Problem,
+        env_key: EnvironmentKey,
+        others: list[Environment],
+        limit: int | None,
     ) -> rpc.SuggestResult:
         try:
             key = key_of(problem)
@@ -40,10 +44,10 @@ class Suggestions:
             return rpc.SuggestResult()
 
         guesser = Guesser(problem, limit)
-        nearest = self._consult(scope, guesser, key, where, same_version=True)
-        found = _from(scope.environment, guesser.guess(nearest, same_version=True))
-        for other in others[:_MOST_VERSIONS]:
-            elsewhere = Scope(scope.namespace, other)
+        nearest = self._consult(env_key, guesser, key, where, same_version=True)
+        found = _from(env_key.environment, guesser.guess(nearest, same_version=True))
+        for other in others[:_MAX_VERSIONS]:
+            elsewhere = EnvironmentKey(env_key.namespace, other)
             nearest = self._consult(elsewhere, guesser, key, where, same_version=False)
             found += _from(other, guesser.guess(nearest, same_version=False))
             if found and nearest:  # Further versions would mostly repeat this one.
@@ -51,13 +55,19 @@ class Suggestions:
         return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
 
     def _consult(
-        self, scope: Scope, guesser: Guesser, key: bytes, where: Position, *, same_version: bool
-    ) -> list[Near]:
+        self,
+        env_key: EnvironmentKey,
+        guesser: Guesser,
+        key: bytes,
+        where: Position,
+        *,
+        same_version: bool,
+    ) -> list[NearbyEntry]:
         """Tells the guesser what is withheld in one environment, and gives the neighbours there."""
-        with self._store.reading(scope) as contents:
+        with self._store.reading(env_key) as contents:
             if contents is None:
                 return []
-            guesser.heed(block for block in contents.blocks if same_version or block.name)
+            guesser.add_blocks(block for block in contents.blocks if same_version or block.name)
             # Others of the same shapes could crowd its own entry out.
             guesser.rule_out(contents.entries.load([key]).values())
             return contents.entries.nearest(where)

@@ -12,13 +12,13 @@ from convcache._core import limits
 from convcache._core.fingerprint import FINGERPRINT_BYTES
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
-from convcache_server.store import Scope, Store, Usage
+from convcache_server.store import EnvironmentKey, Store, Usage
 
 log = logging.getLogger(__name__)
 
 SAVE_EVERY_SECONDS = 5
 _LAST_SAVE_SECONDS = 10
-_MOST_WAITING_BYTES, _PACK_OVERHEAD = 48 * limits.MiB, 100
+_MAX_WAITING_BYTES, _PACK_OVERHEAD = 48 * limits.MiB, 100
 _MERGED_AT_ONCE = 100_000
 # Other writers wait for each transaction. SQLite's one writing connection goes to whoever asks
 # first once it is free, so without a pause they would wait for them all.
@@ -35,14 +35,14 @@ class _Unsaved:
 class UsageCounter:
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsaved: defaultdict[Scope, _Unsaved] = defaultdict(_Unsaved)
+        self._unsaved: defaultdict[EnvironmentKey, _Unsaved] = defaultdict(_Unsaved)
         self._waiting_bytes = 0
         self._has_lost_marks = False
         self._give_up_at = math.inf
         self._counting = threading.Lock()
         self._saving = threading.Lock()
 
-    def add(self, scope: Scope, usage: Usage, used: Iterable[bytes]) -> None:
+    def add(self, env_key: EnvironmentKey, usage: Usage, used: Iterable[bytes]) -> None:
         """`used` are the fingerprints of the entries that were read."""
         misses = usage.misses + usage.unknown_environment_misses
         if not (usage.hits or misses):
@@ -54,7 +54,7 @@ class UsageCounter:
         ):
             if amount:
                 metric.inc(amount)
-        self._keep(scope, usage, [b"".join(used)])
+        self._keep(env_key, usage, [b"".join(used)])
 
     def save(self) -> None:
         """On return, all that was counted before the call is saved, unless the database is down."""
@@ -62,14 +62,14 @@ class UsageCounter:
             with self._counting:
                 batch, self._unsaved, self._waiting_bytes = self._unsaved, defaultdict(_Unsaved), 0
             try:
-                for scope, unsaved in list(batch.items()):
-                    self._mark_used(scope, unsaved.packs)
-                    self._store.add_usage(scope, unsaved.usage)
-                    del batch[scope]
+                for env_key, unsaved in list(batch.items()):
+                    self._mark_used(env_key, unsaved.packs)
+                    self._store.add_usage(env_key, unsaved.usage)
+                    del batch[env_key]
             except DatabaseUnavailableError as error:
                 log.warning("could not save statistics: %s", error.__cause__)
-                for scope, unsaved in batch.items():
-                    self._keep(scope, unsaved.usage, unsaved.packs)
+                for env_key, unsaved in batch.items():
+                    self._keep(env_key, unsaved.usage, unsaved.packs)
             if self._has_lost_marks:
                 self._has_lost_marks = False
                 log.warning("too many entries were read to mark all as used; prune may take some")
@@ -81,29 +81,29 @@ class UsageCounter:
             except Exception:
                 log.exception("could not save statistics")
 
-    def hurry(self) -> None:
+    def limit_final_save(self) -> None:
         """The server is stopping, and marking a long sweep's entries as used can take minutes."""
         self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
 
-    def _keep(self, scope: Scope, usage: Usage, packs: Iterable[bytes]) -> None:
+    def _keep(self, env_key: EnvironmentKey, usage: Usage, packs: Iterable[bytes]) -> None:
         with self._counting:
-            unsaved = self._unsaved[scope]
+            unsaved = self._unsaved[env_key]
             unsaved.usage.add(usage)
             for pack in packs:
-                if self._waiting_bytes > _MOST_WAITING_BYTES:
+                if self._waiting_bytes > _MAX_WAITING_BYTES:
                     self._has_lost_marks = True
                 elif pack not in unsaved.packs:
                     unsaved.packs.add(pack)
                     self._waiting_bytes += len(pack) + _PACK_OVERHEAD
 
-    def _mark_used(self, scope: Scope, packs: Iterable[bytes]) -> None:
+    def _mark_used(self, env_key: EnvironmentKey, packs: Iterable[bytes]) -> None:
         for keys in _merged(packs):
             for start in range(0, len(keys), _MARKED_AT_ONCE):
                 if time.monotonic() > self._give_up_at:
                     self._has_lost_marks = True
                     return
                 time.sleep(_PAUSE_SECONDS if start else 0)
-                self._store.mark_used(scope, keys[start : start + _MARKED_AT_ONCE])
+                self._store.mark_used(env_key, keys[start : start + _MARKED_AT_ONCE])
 
 
 def _merged(packs: Iterable[bytes]) -> Iterator[list[bytes]]:

@@ -13,8 +13,8 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import EntryFullError
 from convcache_server.service.editing import Editor
-from convcache_server.service.requests import OUT_OF_RANGE, limit_of, now, refusal, scope_of
-from convcache_server.store import Scope, Store
+from convcache_server.service.requests import OUT_OF_RANGE, env_key_of, limit_of, now, refusal
+from convcache_server.store import EnvironmentKey, Store
 
 Item = TypeVar("Item", rpc.RecordItem, pb.Entry)
 
@@ -31,7 +31,7 @@ class Writes:
         def apply(item: rpc.RecordItem, entry: pb.Entry) -> None:
             record(entry, item.measurements, source=source, max_workspace=limit, now=instant)
 
-        results = self._write(scope_of(request), request.items, normalize_item, apply)
+        results = self._write(env_key_of(request), request.items, normalize_item, apply)
         return rpc.RecordResponse(results=results)
 
     def merge_entries(self, request: rpc.MergeEntriesRequest) -> rpc.MergeEntriesResponse:
@@ -40,12 +40,12 @@ class Writes:
         def apply(theirs: pb.Entry, entry: pb.Entry) -> None:
             merge(entry, theirs)
 
-        results = self._write(scope_of(request), request.entries, normalize_entry, apply)
+        results = self._write(env_key_of(request), request.entries, normalize_entry, apply)
         return rpc.MergeEntriesResponse(results=results)
 
     def _write(
         self,
-        scope: Scope,
+        env_key: EnvironmentKey,
         items: Sequence[Item],
         normalize: Callable[[Item], None],
         apply: Callable[[Item, pb.Entry], None],
@@ -62,7 +62,7 @@ class Writes:
         if not accepted:
             return results
 
-        with self._store.writing(scope) as contents:
+        with self._store.writing(env_key) as contents:
             editor = Editor(contents, (key for key, _, _ in accepted))
             for key, item, result in accepted:
                 try:

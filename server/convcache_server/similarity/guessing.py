@@ -29,13 +29,13 @@ _WORKSPACE_NEIGHBOURS = 3
 _NUMBER_AS_NAME = re.compile(r"^\d+$|(?<![a-z])eng\d", re.IGNORECASE)
 
 
-class Near(NamedTuple):
+class NearbyEntry(NamedTuple):
     entry: pb.Entry
     distance: float
 
 
 class _Vote(NamedTuple):
-    near: Near
+    near: NearbyEntry
     candidate: pb.Candidate
     weight: float
     slowdown: float
@@ -54,14 +54,14 @@ class Guesser:
         self._withheld: set[Identity] = set()
         self._weighed: set[Identity] = set()
 
-    def heed(self, blocks: Iterable[pb.Selector]) -> None:
+    def add_blocks(self, blocks: Iterable[pb.Selector]) -> None:
         self._blocks += blocks
 
     def rule_out(self, entries: Iterable[pb.Entry]) -> None:
         """What went wrong on a similar shape is no safe guess, however well it did on others."""
         self._withheld.update(identity(c) for e in entries for c in e.candidates[:] if c.withheld)
 
-    def guess(self, nearest: Sequence[Near], *, same_version: bool) -> list[pb.Suggestion]:
+    def guess(self, nearest: Sequence[NearbyEntry], *, same_version: bool) -> list[pb.Suggestion]:
         """Best first. Leaves out what an earlier call gave, or refused."""
         self.rule_out(near.entry for near in nearest)
         total = sum(_weight(near.distance) for near in nearest)
@@ -126,7 +126,7 @@ def _crosses_versions(candidate: pb.Candidate) -> bool:
     return bool(candidate.name) and not (is_engine or _NUMBER_AS_NAME.search(candidate.name))
 
 
-def _votes(nearest: Sequence[Near]) -> dict[Identity, list[_Vote]]:
+def _votes(nearest: Sequence[NearbyEntry]) -> dict[Identity, list[_Vote]]:
     """A neighbour that lacks a candidate says nothing of it: most likely it did not apply there."""
     votes = defaultdict(list)
     for near in nearest:

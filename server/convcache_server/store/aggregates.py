@@ -9,10 +9,10 @@ from convcache._core.fingerprint import short_hash
 from convcache._core.geometry import format_shape
 from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import UNNAMED
-from convcache_server.store.rows import HERE, EnvironmentRows
-from convcache_server.store.schema import SURVEY_INDEX, entries
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
+from convcache_server.store.schema import AGGREGATES_INDEX, entries
 
-_HERE = entries.c.environment_id == HERE
+_IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
 
 _NOTHING = "(nothing is served)"
 
@@ -36,7 +36,7 @@ class Group(NamedTuple):
     timed: int
 
 
-class Tally(NamedTuple):
+class DiffCounts(NamedTuple):
     """Of the problems that two environments share."""
 
     in_both: int = 0
@@ -54,7 +54,7 @@ class Change(NamedTuple):
     changed_winner: bool
 
 
-class Surveys(EnvironmentRows):
+class Aggregates(EnvironmentRows):
     def groups(self, search: Search) -> list[Group]:
         """Counts the entries that have the search's shapes, whatever else it asks for."""
         by = entries.c["kind", "dtype", "winner"]
@@ -64,7 +64,9 @@ class Surveys(EnvironmentRows):
         timed = sa.func.count(entries.c.seconds).label("timed")
         counted = sa.select(*by, example, sa.func.count().label("entries"), timed)
         groups = _by_index(counted.where(*_matching(shapes)), entries).group_by(*by).subquery().c
-        name = sa.select(entries.c.algorithm).where(_HERE, entries.c.fingerprint == groups.example)
+        name = sa.select(entries.c.algorithm).where(
+            _IN_ENVIRONMENT, entries.c.fingerprint == groups.example
+        )
         algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING)
         query = sa.select(groups.kind, groups.dtype, algorithm, groups.entries, groups.timed)
         return [Group(*row) for row in self.execute(query)]
@@ -80,11 +82,11 @@ class Surveys(EnvironmentRows):
         return list(self.execute(query).scalars())[::-1]
 
     def count(self) -> int:
-        query = sa.select(sa.func.count()).where(_HERE)
+        query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
         return int(self.execute(query).scalar_one())
 
-    def tally(self, after_id: int) -> Tally:
-        return Tally(*self.execute(_TALLY, after=after_id).one())
+    def diff_counts(self, after_id: int) -> DiffCounts:
+        return DiffCounts(*self.execute(_DIFF_COUNTS, after=after_id).one())
 
     def changes(self, after_id: int, count: int, *, only_winners: bool) -> list[Change]:
         query = _CHANGES.where(_CHANGED_WINNER if only_winners else _DIFFERENT).limit(count)
@@ -92,7 +94,7 @@ class Surveys(EnvironmentRows):
 
 
 def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
-    yield _HERE
+    yield _IN_ENVIRONMENT
     for field in ("kind", "dtype"):
         if wanted := getattr(search, field):
             yield entries.c[field] == wanted
@@ -110,7 +112,7 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
 def _by_index(query: Any, *tables: sa.FromClause) -> Any:
     """Left to itself, SQLite takes the primary key, and reads each row at a random place."""
     for table in tables:
-        query = query.with_hint(table, f"INDEXED BY {SURVEY_INDEX.name}", "sqlite")
+        query = query.with_hint(table, f"INDEXED BY {AGGREGATES_INDEX.name}", "sqlite")
     return query
 
 
@@ -127,7 +129,7 @@ def _pairs() -> Any:
         (before.c.winner.is_not(None) & after.c.winner.is_(None)).label("lost"),
         (later / earlier).label("slowdown"),
     ).where(
-        before.c.environment_id == HERE,
+        before.c.environment_id == ENVIRONMENT_ID,
         after.c.environment_id == sa.bindparam("after"),
         before.c.fingerprint == after.c.fingerprint,
     )
@@ -138,7 +140,7 @@ _PAIR = _pairs()
 _CHANGED_WINNER = _PAIR.changed_winner
 _SLOWER, _FASTER = _PAIR.slowdown > TOLERANCE, _PAIR.slowdown < 1 / TOLERANCE
 _DIFFERENT = _CHANGED_WINNER | _SLOWER | _FASTER
-_TALLY = sa.select(
+_DIFF_COUNTS = sa.select(
     sa.func.count(),
     *(sa.func.count(sa.case((c, 1))) for c in (_CHANGED_WINNER, _SLOWER, _FASTER, _DIFFERENT)),
 )

@@ -3,23 +3,25 @@
 import sqlalchemy as sa
 
 from convcache.v1 import cache_pb2 as pb
-from convcache_server.store.aggregates import Surveys
+from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
-from convcache_server.store.environments import Found
+from convcache_server.store.environments import EnvironmentRow
 from convcache_server.store.leases import Leases
 from convcache_server.store.schema import entries, environments
 
 
 class Contents:
-    def __init__(self, database: Database, connection: sa.Connection, found: Found) -> None:
+    def __init__(
+        self, database: Database, connection: sa.Connection, found: EnvironmentRow
+    ) -> None:
         self._connection = connection
         self.id = found.id
         self.revision = found.revision
         """As it was found. While it stays the same, so do the entries."""
         self.frozen = found.frozen
         self.entries = Entries(database, connection, found.id)
-        self.surveys = Surveys(database, connection, found.id)
+        self.aggregates = Aggregates(database, connection, found.id)
         self.leases = Leases(database, connection, found.id)
         self.blocks = list(pb.Blocks.FromString(found.blocks).selectors) if found.blocks else []
 

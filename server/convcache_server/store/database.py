@@ -23,13 +23,13 @@ _DISK_FULL, _READ_ONLY = "53100", "25006"  # SQLSTATEs.
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
 
-class _AsIs(sa.types.UserDefinedType[Any]):
+class _Unconverted(sa.types.UserDefinedType[Any]):
     """For values that the driver takes with no conversion."""
 
     cache_ok = True
 
 
-class _WithHints(SQLiteCompiler):
+class _CompilerWithHints(SQLiteCompiler):
     """SQLAlchemy leaves out SQLite's, which is INDEXED BY."""
 
     def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
@@ -40,7 +40,7 @@ class Database(ABC):
     _reader: sa.Engine
     _writer: sa.Engine
     _CLOCK: ClassVar[str]
-    MOST_AMONG: ClassVar[int]
+    MAX_IN_LIST: ClassVar[int]
 
     def __init__(self) -> None:
         self._spare: list[Any] = []  # A reader that stays out of the pool, for `read_row`.
@@ -126,8 +126,8 @@ class Database(ABC):
 
     @staticmethod
     @abstractmethod
-    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
-        """Matches the list in the parameter `among`, of at most `MOST_AMONG` values."""
+    def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        """Matches the list in the parameter `in_list`, of at most `MAX_IN_LIST` values."""
 
     @staticmethod
     @abstractmethod
@@ -152,7 +152,7 @@ class Database(ABC):
 
 class SQLite(Database):
     _CLOCK = "SELECT (julianday('now') - julianday('1970-01-01')) * 86400"
-    MOST_AMONG = 900  # Before 3.32, a statement takes at most 999 parameters.
+    MAX_IN_LIST = 900  # Before 3.32, a statement takes at most 999 parameters.
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__()
@@ -173,8 +173,8 @@ class SQLite(Database):
         return sqlite.insert(table)
 
     @staticmethod
-    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
-        return column.in_(sa.bindparam("among", expanding=True, type_=_AsIs()))
+    def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        return column.in_(sa.bindparam("in_list", expanding=True, type_=_Unconverted()))
 
     @staticmethod
     def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
@@ -198,7 +198,7 @@ class SQLite(Database):
         # With no isolation level, the driver leaves BEGIN to us, and so DDL rolls back too.
         driver_options = {"isolation_level": None, "timeout": _WAIT_SECONDS}
         engine = _pooled_engine(url, connections, connect_args=driver_options)
-        engine.dialect.statement_compiler = _WithHints
+        engine.dialect.statement_compiler = _CompilerWithHints
         return engine
 
     @staticmethod
@@ -224,14 +224,14 @@ class SQLite(Database):
 class PostgreSQL(Database):
     # now() would be the start of the transaction, which may since have waited for a lock.
     _CLOCK = "SELECT extract(epoch FROM clock_timestamp())"
-    MOST_AMONG = 10_000
+    MAX_IN_LIST = 10_000
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__()
         url = url.set(drivername="postgresql+psycopg")
         # Without these, a call would wait many minutes for a host that has vanished.
-        patience = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "15"}
-        url = url.set(query={**patience, **url.query})
+        timeouts = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "15"}
+        url = url.set(query={**timeouts, **url.query})
         try:
             # Separate pools, so that writers who wait for a lock never hold up a look-up.
             self._writer = _pooled_engine(url, 4, isolation_level="READ COMMITTED")
@@ -242,15 +242,15 @@ class PostgreSQL(Database):
                 " In a checkout of convcache, run: pip install '.[postgres]'"
             ) from None
         sa.event.listen(self._writer, "begin", self._limit_waits)
-        sa.event.listen(self._writer, "handle_error", self._leave_a_standby)
+        sa.event.listen(self._writer, "handle_error", self._disconnect_from_standby)
 
     @staticmethod
     def insert(table: sa.Table) -> postgresql.Insert:
         return postgresql.insert(table)
 
     @staticmethod
-    def among(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
-        return column == sa.any_(sa.bindparam("among", type_=_AsIs()))
+    def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        return column == sa.any_(sa.bindparam("in_list", type_=_Unconverted()))
 
     @staticmethod
     def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
@@ -272,7 +272,7 @@ class PostgreSQL(Database):
         connection.execution_options(isolation_level="REPEATABLE READ")
 
     @staticmethod
-    def _leave_a_standby(context: sa.engine.ExceptionContext) -> None:
+    def _disconnect_from_standby(context: sa.engine.ExceptionContext) -> None:
         """After a failover the old primary is read-only. A new connection may find the new one."""
         if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
             context.is_disconnect = True
@@ -329,8 +329,8 @@ def _outages() -> Iterator[None]:
     except sa.exc.TimeoutError as error:
         raise DatabaseUnavailableError from error
     except sa.exc.DBAPIError as error:
-        passing = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
-        if passing or error.connection_invalidated:
+        is_temporary = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
+        if is_temporary or error.connection_invalidated:
             raise DatabaseUnavailableError(_safe_cause(error.orig)) from error.orig
         raise
 

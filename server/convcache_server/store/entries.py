@@ -16,15 +16,15 @@ from convcache._core.reply import as_reply
 from convcache._core.summary import NO_ALGO_ID, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
-from convcache_server.similarity.guessing import Near
+from convcache_server.similarity.guessing import NearbyEntry
 from convcache_server.similarity.position import Position, position
 from convcache_server.store import nearby
 from convcache_server.store.database import Database
-from convcache_server.store.rows import HERE, EnvironmentRows
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
 from convcache_server.store.schema import POSITION_COLUMNS, entries, environments
 
-_HERE = entries.c.environment_id == HERE
-_REVISE = environments.update().where(environments.c.id == HERE)
+_IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
+_SET_REVISION = environments.update().where(environments.c.id == ENVIRONMENT_ID)
 
 
 class Page(NamedTuple):
@@ -42,7 +42,7 @@ class Entries(EnvironmentRows):
         """The serialized LookupResponse, under no limit, of each fingerprint that has an entry."""
         return self._fetch("lookup_reply", fingerprints)
 
-    def nearest(self, where: Position) -> list[Near]:
+    def nearest(self, where: Position) -> list[NearbyEntry]:
         return nearby.nearest(self, where)
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
@@ -56,7 +56,7 @@ class Entries(EnvironmentRows):
             entries.c.fingerprint > after if after >= lowest else entries.c.fingerprint >= lowest
         )
         query = sa.select(entries.c.fingerprint, sa.func.length(entries.c.entry))
-        query = query.where(_HERE, start, entries.c.fingerprint <= highest)
+        query = query.where(_IN_ENVIRONMENT, start, entries.c.fingerprint <= highest)
         for column in ("kind", "dtype", "algorithm"):
             if wanted := getattr(where, column):
                 query = query.where(entries.c[column] == wanted)
@@ -83,16 +83,18 @@ class Entries(EnvironmentRows):
             return
         rows = [self._row(fingerprint, entry) for fingerprint, entry in changed.items()]
         self.database.execute_many(self.connection, _upsert(type(self.database), as_use), rows)
-        self._revise()
+        self._new_revision()
 
     def mark_used(self, fingerprints: Iterable[bytes]) -> None:
-        update = entries.update().where(_HERE, self.database.among(entries.c.fingerprint))
-        for run in self._runs(fingerprints):
-            self.execute(update, among=run, used_at=self.now)
+        update = entries.update().where(
+            _IN_ENVIRONMENT, self.database.in_list(entries.c.fingerprint)
+        )
+        for chunk in self._chunks(fingerprints):
+            self.execute(update, in_list=chunk, used_at=self.now)
 
     def delete(self, fingerprints: Iterable[bytes]) -> int:
-        among = self.database.among(entries.c.fingerprint)
-        return sum(self._delete(among, among=run) for run in self._runs(fingerprints))
+        in_list = self.database.in_list(entries.c.fingerprint)
+        return sum(self._delete(in_list, in_list=chunk) for chunk in self._chunks(fingerprints))
 
     def delete_all(self) -> int:
         return self._delete(sa.true())
@@ -101,29 +103,31 @@ class Entries(EnvironmentRows):
         return self._delete(self._unused(seconds))
 
     def count_unused(self, seconds: float) -> int:
-        query = sa.select(sa.func.count()).where(_HERE, self._unused(seconds))
+        query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT, self._unused(seconds))
         return int(self.execute(query).scalar_one())
 
-    def _runs(self, fingerprints: Iterable[bytes]) -> list[list[bytes]]:
+    def _chunks(self, fingerprints: Iterable[bytes]) -> list[list[bytes]]:
         # In order, each statement reads a part of the index of its own.
-        keys, most = sorted(set(fingerprints)), self.database.MOST_AMONG
-        return [keys[start : start + most] for start in range(0, len(keys), most)]
+        keys, size = sorted(set(fingerprints)), self.database.MAX_IN_LIST
+        return [keys[start : start + size] for start in range(0, len(keys), size)]
 
     def _unused(self, seconds: float) -> sa.ColumnElement[bool]:
         return (entries.c.used_at < self.now - seconds) & ~entries.c.has_pin
 
     def _delete(self, condition: sa.ColumnElement[bool], **parameters: object) -> int:
-        self._revise()
-        return int(self.execute(entries.delete().where(_HERE, condition), **parameters).rowcount)
+        self._new_revision()
+        return int(
+            self.execute(entries.delete().where(_IN_ENVIRONMENT, condition), **parameters).rowcount
+        )
 
-    def _revise(self) -> None:
+    def _new_revision(self) -> None:
         """Has every server drop what it remembers of these entries, once this write commits."""
-        self.execute(_REVISE, revision=secrets.randbits(63))
+        self.execute(_SET_REVISION, revision=secrets.randbits(63))
 
     def _fetch(self, column: str, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
         query, found = _select(type(self.database), column), dict[bytes, bytes]()
-        for run in self._runs(fingerprints):
-            found.update(self.execute(query, among=run).all())
+        for chunk in self._chunks(fingerprints):
+            found.update(self.execute(query, in_list=chunk).all())
         return found
 
     def _row(self, fingerprint: bytes, entry: pb.Entry) -> dict[str, object]:
@@ -157,8 +161,8 @@ def _winner(answer: pb.Answer) -> int:
 
 @functools.cache
 def _select(database: type[Database], column: str) -> sa.Select[Any]:
-    among = database.among(entries.c.fingerprint)
-    return sa.select(entries.c.fingerprint, entries.c[column]).where(_HERE, among)
+    in_list = database.in_list(entries.c.fingerprint)
+    return sa.select(entries.c.fingerprint, entries.c[column]).where(_IN_ENVIRONMENT, in_list)
 
 
 @functools.cache

@@ -15,19 +15,19 @@ from convcache_server.store.database import Database
 from convcache_server.store.schema import entries, environments, namespaces
 
 
-class Scope(NamedTuple):
+class EnvironmentKey(NamedTuple):
     namespace: str
     environment: Environment
 
 
-class Place(NamedTuple):
+class EnvironmentInfo(NamedTuple):
     id: int
     """Never used again, even once the environment is gone."""
-    scope: Scope
+    key: EnvironmentKey
     frozen: bool
 
 
-class Found(NamedTuple):
+class EnvironmentRow(NamedTuple):
     id: int
     revision: int
     blocks: bytes
@@ -51,35 +51,37 @@ _VERSIONS = (
 )
 
 
-def find(connection: sa.Connection, scope: Scope) -> Found | None:
-    row = connection.execute(_FIND, _key(scope)).first()
-    return Found(*row) if row else None
+def find(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    row = connection.execute(_FIND, _key(env_key)).first()
+    return EnvironmentRow(*row) if row else None
 
 
-def find_quickly(database: Database, scope: Scope) -> Found | None:
-    row = database.read_row(_FIND, _key(scope))
-    return Found(*row) if row else None
+def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    row = database.read_row(_FIND, _key(env_key))
+    return EnvironmentRow(*row) if row else None
 
 
-def lock(connection: sa.Connection, scope: Scope) -> Found | None:
+def lock(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow | None:
     """Holds the environment's row until the transaction ends.
 
     Writers to one environment take turns. That one rule keeps them from losing each other's
     samples, from granting a lease twice and from deadlocking. It costs little, since a fleet tunes
     each problem once.
     """
-    row = connection.execute(_LOCK, _key(scope)).first()
-    return Found(*row) if row else None
+    row = connection.execute(_LOCK, _key(env_key)).first()
+    return EnvironmentRow(*row) if row else None
 
 
-def lock_or_create(database: Database, connection: sa.Connection, scope: Scope) -> Found:
-    environment = scope.environment
-    while (found := lock(connection, scope)) is None:
+def lock_or_create(
+    database: Database, connection: sa.Connection, env_key: EnvironmentKey
+) -> EnvironmentRow:
+    environment = env_key.environment
+    while (found := lock(connection, env_key)) is None:
         connection.execute(
             database.insert(environments).on_conflict_do_nothing(),
             {
                 "namespace_id": namespace_rows.find_or_create(
-                    database, connection, scope.namespace
+                    database, connection, env_key.namespace
                 ),
                 "digest": _digest(environment),
                 "device": environment.device,
@@ -96,18 +98,21 @@ def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
     return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_parts)
 
 
-def places(connection: sa.Connection) -> list[Place]:
+def infos(connection: sa.Connection) -> list[EnvironmentInfo]:
     """Those of every namespace."""
     columns = environments.c["id", "device", "library", "version", "tags"]
     rows = connection.execute(sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces))
-    found = (Place(row.id, Scope(row.name, _environment(row)), row[-1]) for row in rows)
-    return sorted(found, key=lambda place: (place.scope.namespace, _parts(place.scope.environment)))
+    found = (
+        EnvironmentInfo(row.id, EnvironmentKey(row.name, _environment(row)), row[-1])
+        for row in rows
+    )
+    return sorted(found, key=lambda env: (env.key.namespace, _parts(env.key.environment)))
 
 
-def versions(connection: sa.Connection, scope: Scope) -> list[Environment]:
+def versions(connection: sa.Connection, env_key: EnvironmentKey) -> list[Environment]:
     """Those of its namespace, device and library."""
-    device, library = scope.environment.device, scope.environment.library
-    wanted = {"namespace": scope.namespace, "device": device, "library": library}
+    device, library = env_key.environment.device, env_key.environment.library
+    wanted = {"namespace": env_key.namespace, "device": device, "library": library}
     return list(map(_environment, connection.execute(_VERSIONS, wanted)))
 
 
@@ -130,8 +135,8 @@ def _in_namespace(namespace: str) -> sa.Select[Any]:
     return sa.select(environments).join(namespaces).where(namespaces.c.name == namespace)
 
 
-def _key(scope: Scope) -> Mapping[str, object]:
-    return {"namespace": scope.namespace, "digest": _digest(scope.environment)}
+def _key(env_key: EnvironmentKey) -> Mapping[str, object]:
+    return {"namespace": env_key.namespace, "digest": _digest(env_key.environment)}
 
 
 @functools.lru_cache(256)

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from convcache_server.store.rows import HERE, EnvironmentRows
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
 from convcache_server.store.schema import leases
 
-_HERE = leases.c.environment_id == HERE
+_IN_ENVIRONMENT = leases.c.environment_id == ENVIRONMENT_ID
 _IS_LIVE = leases.c.expires_at > sa.bindparam("now")
-_HOLDERS = sa.select(leases.c.fingerprint, leases.c.holder).where(_HERE, _IS_LIVE)
+_HOLDERS = sa.select(leases.c.fingerprint, leases.c.holder).where(_IN_ENVIRONMENT, _IS_LIVE)
 _GRANT = leases.insert()
-_SWEEP = leases.delete().where(_HERE, ~_IS_LIVE)
-_END = leases.delete().where(_HERE, leases.c.fingerprint == sa.bindparam("key"))
+_SWEEP = leases.delete().where(_IN_ENVIRONMENT, ~_IS_LIVE)
+_END = leases.delete().where(_IN_ENVIRONMENT, leases.c.fingerprint == sa.bindparam("key"))
 
 
 class LeaseTerms(NamedTuple):
@@ -45,12 +45,12 @@ class Leases(EnvironmentRows):
         wanted, limit = self.now + terms.seconds, leases.c.granted_at + terms.max_seconds
         self.execute(
             leases.update()
-            .where(_HERE, leases.c.holder == holder)
+            .where(_IN_ENVIRONMENT, leases.c.holder == holder)
             .values(expires_at=sa.case((limit < wanted, limit), else_=wanted))
         )
 
     def release(self, holder: str) -> None:
-        self.execute(leases.delete().where(_HERE, leases.c.holder == holder))
+        self.execute(leases.delete().where(_IN_ENVIRONMENT, leases.c.holder == holder))
 
     def end(self, fingerprint: bytes) -> None:
         """Whoever holds it."""

@@ -5,9 +5,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from convcache.v1 import cache_pb2 as pb
-from convcache_server.similarity.guessing import NEIGHBOURS, Near
+from convcache_server.similarity.guessing import NEIGHBOURS, NearbyEntry
 from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
-from convcache_server.store.rows import HERE, EnvironmentRows
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
 from convcache_server.store.schema import POSITION_COLUMNS, entries
 
 # How many rows of the index it weighs on each side, which bounds the cost however much is stored.
@@ -32,7 +32,7 @@ def _side(*, above: bool) -> sa.Select[Any]:
     in_index = (*_COLUMNS.values(), entries.c.fingerprint)[1:]
     rows = (
         sa.select(entries.c.fingerprint, distance.label("distance"))
-        .where(entries.c.environment_id == HERE, _COLUMNS["family"] == _WANTED["family"])
+        .where(entries.c.environment_id == ENVIRONMENT_ID, _COLUMNS["family"] == _WANTED["family"])
         .where(here >= wanted if above else here < wanted)
         .order_by(*(column if above else column.desc() for column in in_index))
         .limit(_REACH)
@@ -50,7 +50,7 @@ def _nearest() -> sa.Select[Any]:
         .subquery()
     )
     entry = sa.select(entries.c.entry).where(
-        entries.c.environment_id == HERE, entries.c.fingerprint == best.c.fingerprint
+        entries.c.environment_id == ENVIRONMENT_ID, entries.c.fingerprint == best.c.fingerprint
     )
     query = sa.select(entry.scalar_subquery(), best.c.distance)
     return query.order_by(best.c.distance, best.c.fingerprint)
@@ -59,7 +59,7 @@ def _nearest() -> sa.Select[Any]:
 _NEAREST = _nearest()
 
 
-def nearest(rows: EnvironmentRows, position: Position) -> list[Near]:
+def nearest(rows: EnvironmentRows, position: Position) -> list[NearbyEntry]:
     """Nearest first."""
     found = rows.execute(_NEAREST, **position._asdict()).all()
-    return [Near(pb.Entry.FromString(entry), distance / _UNIT) for entry, distance in found]
+    return [NearbyEntry(pb.Entry.FromString(entry), distance / _UNIT) for entry, distance in found]

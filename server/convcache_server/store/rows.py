@@ -8,7 +8,7 @@ from convcache_server.store.database import Database
 
 # Building a statement costs several times what running it does, so those of frequent calls are
 # built once, around parameters.
-HERE = sa.bindparam("here", type_=sa.Integer)
+ENVIRONMENT_ID = sa.bindparam("here", type_=sa.Integer)
 """The environment's id."""
 
 
@@ -28,4 +28,6 @@ class EnvironmentRows:
         return self._now
 
     def execute(self, statement: sa.Executable, **parameters: object) -> Any:
-        return self.connection.execute(statement, {HERE.key: self.environment_id, **parameters})
+        return self.connection.execute(
+            statement, {ENVIRONMENT_ID.key: self.environment_id, **parameters}
+        )

@@ -93,7 +93,7 @@ sa.Index(
     *(entries.c[name] for name in ("environment_id", *POSITION_COLUMNS.values(), "fingerprint")),
 )
 # Likewise for the pages and for comparisons, which read a whole environment.
-SURVEY_INDEX = sa.Index(
+AGGREGATES_INDEX = sa.Index(
     "entries_survey",
     *entries.c["environment_id", "fingerprint", "winner", "seconds"],
     *entries.c["kind", "dtype", "input_shape", "filter_shape"],

@@ -9,41 +9,41 @@ from convcache_server.errors import FrozenError
 from convcache_server.store import environments, namespaces, usage
 from convcache_server.store.contents import Contents
 from convcache_server.store.database import Database
-from convcache_server.store.environments import Found, Place, Scope
+from convcache_server.store.environments import EnvironmentInfo, EnvironmentKey, EnvironmentRow
 
 
 class Store:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def find(self, scope: Scope) -> Found | None:
-        return environments.find_quickly(self._database, scope)
+    def find(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+        return environments.find_with_driver(self._database, env_key)
 
     @contextmanager
-    def reading(self, scope: Scope) -> Iterator[Contents | None]:
+    def reading(self, env_key: EnvironmentKey) -> Iterator[Contents | None]:
         """The environment, or None if it is unknown. Never waits for a writer."""
         with self._database.read() as connection:
             # On this connection, so that its entries are no older than its revision. Another may
             # lead to a standby that lags.
-            found = environments.find(connection, scope)
+            found = environments.find(connection, env_key)
             yield Contents(self._database, connection, found) if found else None
 
     @contextmanager
-    def writing(self, scope: Scope) -> Iterator[Contents]:
+    def writing(self, env_key: EnvironmentKey) -> Iterator[Contents]:
         """The environment, made if need be, with no other writer, in a transaction."""
         with self._database.write() as connection:
-            found = environments.lock_or_create(self._database, connection, scope)
+            found = environments.lock_or_create(self._database, connection, env_key)
             if found.frozen:
-                raise FrozenError(scope.namespace)
+                raise FrozenError(env_key.namespace)
             yield Contents(self._database, connection, found)
 
     @contextmanager
-    def writing_if_known(self, scope: Scope) -> Iterator[Contents | None]:
+    def writing_if_known(self, env_key: EnvironmentKey) -> Iterator[Contents | None]:
         """As `writing`, but gives None for an unknown environment."""
         with self._database.write() as connection:
-            found = environments.lock(connection, scope)
-            if found.frozen if found else namespaces.is_frozen(connection, scope.namespace):
-                raise FrozenError(scope.namespace)
+            found = environments.lock(connection, env_key)
+            if found.frozen if found else namespaces.is_frozen(connection, env_key.namespace):
+                raise FrozenError(env_key.namespace)
             yield Contents(self._database, connection, found) if found else None
 
     def probe(self) -> None:
@@ -55,13 +55,13 @@ class Store:
         with self._database.read() as connection:
             return environments.list_all(connection, namespace)
 
-    def places(self) -> list[Place]:
+    def environment_infos(self) -> list[EnvironmentInfo]:
         with self._database.read() as connection:
-            return environments.places(connection)
+            return environments.infos(connection)
 
-    def versions(self, scope: Scope) -> list[Environment]:
+    def versions(self, env_key: EnvironmentKey) -> list[Environment]:
         with self._database.read() as connection:
-            return environments.versions(connection, scope)
+            return environments.versions(connection, env_key)
 
     def stats(self, namespace: str) -> rpc.GetStatsResponse:
         with self._database.read() as connection:
@@ -70,14 +70,14 @@ class Store:
                 unknown_environment_misses=usage.unknown_environment_misses(connection, namespace),
             )
 
-    def add_usage(self, scope: Scope, counted: usage.Usage) -> None:
+    def add_usage(self, env_key: EnvironmentKey, counted: usage.Usage) -> None:
         with self._database.write() as connection:
-            usage.add(self._database, connection, scope, counted)
+            usage.add(self._database, connection, env_key, counted)
 
-    def mark_used(self, scope: Scope, fingerprints: list[bytes]) -> None:
+    def mark_used(self, env_key: EnvironmentKey, fingerprints: list[bytes]) -> None:
         """In a frozen namespace too."""
         with self._database.write() as connection:
-            if found := environments.lock(connection, scope):
+            if found := environments.lock(connection, env_key):
                 Contents(self._database, connection, found).entries.mark_used(fingerprints)
 
     def namespaces(self) -> list[rpc.NamespaceInfo]:

@@ -7,7 +7,7 @@ import sqlalchemy as sa
 from convcache_server.store import environments as environment_rows
 from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
-from convcache_server.store.environments import Scope
+from convcache_server.store.environments import EnvironmentKey
 from convcache_server.store.schema import environments, namespaces
 
 
@@ -27,16 +27,18 @@ class Usage:
         self.seconds_saved += other.seconds_saved
 
 
-def add(database: Database, connection: sa.Connection, scope: Scope, usage: Usage) -> None:
+def add(
+    database: Database, connection: sa.Connection, env_key: EnvironmentKey, usage: Usage
+) -> None:
     if usage.unknown_environment_misses:
-        namespace_id = namespace_rows.find_or_create(database, connection, scope.namespace)
+        namespace_id = namespace_rows.find_or_create(database, connection, env_key.namespace)
         total = namespaces.c.unknown_environment_misses + usage.unknown_environment_misses
         connection.execute(
             namespaces.update()
             .where(namespaces.c.id == namespace_id)
             .values(unknown_environment_misses=total)
         )
-    if (usage.hits or usage.misses) and (found := environment_rows.lock(connection, scope)):
+    if (usage.hits or usage.misses) and (found := environment_rows.lock(connection, env_key)):
         connection.execute(
             environments.update()
             .where(environments.c.id == found.id)

@@ -9,10 +9,10 @@ from waitress.server import create_server
 
 from convcache_server.addresses import Address
 from convcache_server.server import Running
-from convcache_server.web import guard, views, words
+from convcache_server.web import filters, guard, views
 
 # More than the pages may take, so that a health check never waits for one.
-_THREADS = guard.MOST_ADMITTED + 4
+_THREADS = guard.MAX_ADMITTED + 4
 
 
 def start_http(address: Address, running: Running, pages: guard.Pages) -> Address:
@@ -34,10 +34,10 @@ def start_http(address: Address, running: Running, pages: guard.Pages) -> Addres
 def _application(running: Running, pages: guard.Pages) -> flask.Flask:
     app = flask.Flask(__name__)
     app.jinja_options = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
-    app.jinja_env.finalize = words.visible
-    app.jinja_env.filters |= words.FILTERS
+    app.jinja_env.finalize = filters.visible
+    app.jinja_env.filters |= filters.FILTERS
     blueprint = views.blueprint(running)
-    guard.protect(app, blueprint, running.gate, pages)
+    guard.protect(app, blueprint, running.authenticator, pages)
     app.register_blueprint(blueprint)
 
     @app.get("/healthz")
@@ -46,9 +46,9 @@ def _application(running: Running, pages: guard.Pages) -> flask.Flask:
 
     @app.get("/readyz")
     def readyz() -> flask.Response:
-        obstacle = running.readiness.obstacle
+        why_not_ready = running.readiness.why_not_ready
         return flask.Response(
-            f"{obstacle or 'ok'}\n", 503 if obstacle else 200, mimetype="text/plain"
+            f"{why_not_ready or 'ok'}\n", 503 if why_not_ready else 200, mimetype="text/plain"
         )
 
     @app.get("/metrics")

@@ -12,13 +12,13 @@ from werkzeug.exceptions import HTTPException
 
 from convcache._core.checks import InvalidInputError
 from convcache._core.hosts import is_loopback
-from convcache_server.access import Gate
+from convcache_server.access import Authenticator
 from convcache_server.errors import DatabaseUnavailableError, UnauthenticatedError
 
 log = logging.getLogger(__name__)
 
 # A page can read a whole environment, and must leave look-ups their connections and cores.
-MOST_ADMITTED, _MOST_WORKING = 12, 2
+MAX_ADMITTED, _MAX_WORKING = 12, 2
 
 _HEADERS = {
     "Content-Security-Policy": (
@@ -41,9 +41,11 @@ class Pages(enum.Enum):
     ON = enum.auto()
 
 
-def protect(app: flask.Flask, views: flask.Blueprint, gate: Gate, pages: Pages) -> None:
+def protect(
+    app: flask.Flask, views: flask.Blueprint, authenticator: Authenticator, pages: Pages
+) -> None:
     """Each view then finds the caller's `Grant` in `flask.g.grant`."""
-    admitted, working = threading.Semaphore(MOST_ADMITTED), threading.Semaphore(_MOST_WORKING)
+    admitted, working = threading.Semaphore(MAX_ADMITTED), threading.Semaphore(_MAX_WORKING)
 
     @views.before_request
     def admit() -> None:
@@ -53,10 +55,10 @@ def protect(app: flask.Flask, views: flask.Blueprint, gate: Gate, pages: Pages) 
             flask.abort(403, "Open this as localhost, or start the server with `--pages on`.")
         if not admitted.acquire(blocking=False):
             flask.abort(503, "Too many pages are being made. Try again in a moment.")
-        flask.g.held = held = ExitStack()
-        held.callback(admitted.release)
-        flask.g.grant = gate.identify(_authorization())
-        held.enter_context(working)
+        flask.g.cleanup = cleanup = ExitStack()
+        cleanup.callback(admitted.release)
+        flask.g.grant = authenticator.identify(_authorization())
+        cleanup.enter_context(working)
 
     @views.teardown_request
     def leave(_error: BaseException | None) -> None:

@@ -9,7 +9,7 @@ from convcache._core.answer import workspace_of
 from convcache._display import units
 from convcache.v1 import cache_pb2 as pb
 
-_MOST_TICKS = 4
+_MAX_TICKS = 4
 _SLACK = 1e-9  # Or rounding could put a round value on the wrong side of itself.
 # No logarithm places a workspace of 0, or an unknown one, so each has a column of its own.
 _ZERO_AT, _UNKNOWN_AT = 4.0, 96.0
@@ -35,8 +35,8 @@ class Mark(NamedTuple):
 
 
 class Plot(NamedTuple):
-    across: list[Tick]
-    down: list[Tick]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
     marks: list[Mark]
 
 
@@ -48,23 +48,23 @@ class _Scale:
     ) -> None:
         self._base, self._start, self._end = base, start, end
         exponents = [math.log(value, base) for value in values]
-        least, most = min(exponents) + _SLACK, max(exponents) - _SLACK
-        low = math.floor(least)
-        span = max(math.ceil(most) - low, 1)
-        step = math.ceil(span / (_MOST_TICKS - 1))
+        lowest, highest = min(exponents) + _SLACK, max(exponents) - _SLACK
+        low = math.floor(lowest)
+        span = max(math.ceil(highest) - low, 1)
+        step = math.ceil(span / (_MAX_TICKS - 1))
         self._ticks = [float(e) for e in range(low, low + span + step, step)]
         if span <= 2:
             fine = [e + math.log(digit, base) for e in range(low, low + 3) for digit in digits]
-            first = bisect_right(fine, least) - 1
-            fine = fine[first : max(bisect_left(fine, most), first + 1) + 1]
-            self._ticks = fine if len(fine) <= _MOST_TICKS else self._ticks
+            first = bisect_right(fine, lowest) - 1
+            fine = fine[first : max(bisect_left(fine, highest), first + 1) + 1]
+            self._ticks = fine if len(fine) <= _MAX_TICKS else self._ticks
 
     def place(self, value: float) -> float:
         return self._at(math.log(value, self._base))
 
-    def ticks(self, spell: Callable[[float], str]) -> list[Tick]:
+    def ticks(self, format_label: Callable[[float], str]) -> list[Tick]:
         return [
-            Tick(self._at(e), spell(self._base**e * (1 + _SLACK)))
+            Tick(self._at(e), format_label(self._base**e * (1 + _SLACK)))
             for e in self._ticks
             if abs(e) < 99
         ]
@@ -79,25 +79,25 @@ def time_against_workspace(entry: pb.Entry, served: pb.Candidate | None) -> Plot
     timed = {rank: c for rank, c in enumerate(entry.candidates, 1) if c.seconds}
     if not timed:
         return None
-    down = _Scale((time for c in timed.values() for time in _times(c)), 10, (1, 2, 5), 96, 4)
+    y_ticks = _Scale((time for c in timed.values() for time in _times(c)), 10, (1, 2, 5), 96, 4)
     sizes = set(map(workspace_of, timed.values()))
     columns = {0: Tick(_ZERO_AT, "none"), None: Tick(_UNKNOWN_AT, "unknown")}
-    across = [tick for size, tick in columns.items() if size in sizes]
+    x_ticks = [tick for size, tick in columns.items() if size in sizes]
     places = {size: tick.at for size, tick in columns.items()}
     if positive := [size for size in sizes if size]:
         scale = _Scale(positive, 4, (1, 2), 24 if 0 in sizes else 8, 74 if None in sizes else 92)
-        across += scale.ticks(lambda size: units.format_size(int(size)))
+        x_ticks += scale.ticks(lambda size: units.format_size(int(size)))
         places |= {size: scale.place(size) for size in positive}
 
     marks: list[Mark] = []
     for rank, candidate in timed.items():
-        x, y = places[workspace_of(candidate)], down.place(candidate.seconds)
+        x, y = places[workspace_of(candidate)], y_ticks.place(candidate.seconds)
         state = "served" if candidate == served else "withheld" if candidate.withheld else "other"
         crowd = sum(abs(m.x - x) < _CROWDED[0] and abs(m.y - y) < _CROWDED[1] for m in marks)
         marks.append(
-            Mark(rank, candidate, state, x, y, [*map(down.place, _times(candidate))], crowd)
+            Mark(rank, candidate, state, x, y, [*map(y_ticks.place, _times(candidate))], crowd)
         )
-    return Plot(across, down.ticks(units.format_seconds), marks)
+    return Plot(x_ticks, y_ticks.ticks(units.format_seconds), marks)
 
 
 def _times(candidate: pb.Candidate) -> list[float]:

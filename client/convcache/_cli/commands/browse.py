@@ -22,7 +22,7 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._display.units import format_age, format_seconds, format_size
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 
@@ -43,7 +43,7 @@ _COUNTS = ("entries", "hits", "misses", "seconds_saved")
 @output.json_option
 @click.pass_obj
 def list_(
-    connection: Connection,
+    connection: RpcClient,
     where: EnvironmentFilter,
     kind: str | None,
     dtype: str | None,
@@ -85,7 +85,7 @@ def list_(
 @click.command()
 @output.json_option
 @click.pass_obj
-def environments(connection: Connection, as_json: bool) -> None:
+def environments(connection: RpcClient, as_json: bool) -> None:
     """List the namespace's environments, with their blocks."""
     found: list[dict[str, Any]] = []
     for row in connection.stats().environments:
@@ -116,7 +116,7 @@ def environments(connection: Connection, as_json: bool) -> None:
 @click.command()
 @output.json_option
 @click.pass_obj
-def namespaces(connection: Connection, as_json: bool) -> None:
+def namespaces(connection: RpcClient, as_json: bool) -> None:
     """List the server's namespaces."""
     found = connection.namespaces()
     if as_json:
@@ -131,7 +131,7 @@ def namespaces(connection: Connection, as_json: bool) -> None:
 @click.command()
 @output.json_option
 @click.pass_obj
-def stats(connection: Connection, as_json: bool) -> None:
+def stats(connection: RpcClient, as_json: bool) -> None:
     """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
     reply = connection.stats()
     counts = {

@@ -14,7 +14,7 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.checks import InvalidInputError
 from convcache._display.text import printable
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 # It has no short form, since a driver line has a -y of its own.
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
@@ -28,7 +28,7 @@ yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
 @output.json_option
 @click.pass_obj
 def forget(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument | None,
     everything: bool,
     where: EnvironmentFilter,
@@ -42,13 +42,13 @@ def forget(
     environment = where.one(connection)
     if named:
         problems = named.all(connection, environment)
-        doomed = [p.to_proto() for p in problems if find_entry(connection, environment, p)]
-        count = len(doomed)
+        stored = [p.to_proto() for p in problems if find_entry(connection, environment, p)]
+        count = len(stored)
     else:
-        doomed, count = None, connection.count_entries([environment])
+        stored, count = None, connection.count_entries([environment])
     if count:
         _confirm(f"Delete {'' if named else 'all '}{output.entries(count)} of {environment}?", yes)
-    count = connection.forget(environment, doomed) if count or not named else 0
+    count = connection.forget(environment, stored) if count or not named else 0
     output.report(f"Deleted {output.entries(count)}.", {"entries": count}, as_json)
 
 
@@ -67,7 +67,7 @@ def forget(
 @output.json_option
 @click.pass_obj
 def prune(
-    connection: Connection,
+    connection: RpcClient,
     where: EnvironmentFilter,
     seconds: float,
     dry_run: bool,
@@ -94,7 +94,7 @@ def prune(
 @yes_option
 @output.json_option
 @click.pass_obj
-def delete_namespace(connection: Connection, name: str, yes: bool, as_json: bool) -> None:
+def delete_namespace(connection: RpcClient, name: str, yes: bool, as_json: bool) -> None:
     """Delete the namespace NAME with all that it holds, even if it is frozen."""
     found = next((info for info in connection.namespaces() if info.name == name), None)
     if found is None:

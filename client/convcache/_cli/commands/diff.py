@@ -18,7 +18,7 @@ from convcache._core.environment import Environment, environment_from_proto, env
 from convcache._core.fingerprint import fingerprint
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
 from convcache._display.units import format_ratio, format_seconds, plural
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
@@ -41,7 +41,7 @@ _COUNTS = ("in_both", "changed_winners", "slower", "faster", "only_before", "onl
 @output.json_option
 @click.pass_obj
 def diff(
-    connection: Connection,
+    connection: RpcClient,
     /,
     where: EnvironmentFilter,
     to_namespace: str | None,
@@ -66,7 +66,7 @@ def diff(
     blocks: dict[str, list[str]] = {}
     if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
         before = where.one(connection)
-        after = _counterpart(other, before, changes, dict(to_tags))
+        after = _second_side(other, before, changes, dict(to_tags))
         request.before.environment.CopyFrom(environment_to_proto(before))
         request.after.environment.CopyFrom(environment_to_proto(after))
         for side, asked, place in (("before", connection, before), ("after", other, after)):
@@ -89,8 +89,8 @@ def diff(
         _print(request, blocks, first, differences)
 
 
-def _counterpart(
-    connection: Connection, before: Environment, changes: dict[str, Any], tags: dict[str, str]
+def _second_side(
+    connection: RpcClient, before: Environment, changes: dict[str, Any], tags: dict[str, str]
 ) -> Environment:
     """The one that differs in nothing else or, failing that, also in what may follow from it."""
     exact = replace(before, **changes, tags={**before.tags, **tags})
@@ -108,7 +108,7 @@ def _counterpart(
     return found
 
 
-def _pages(connection: Connection, request: rpc.DiffRequest) -> Iterator[rpc.DiffResponse]:
+def _pages(connection: RpcClient, request: rpc.DiffRequest) -> Iterator[rpc.DiffResponse]:
     while True:
         page: rpc.DiffResponse = connection.send_long(request)
         yield page

@@ -19,7 +19,7 @@ from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.selection import select
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 
 EntriesOf = Callable[[Environment], Iterator[pb.Entry]]
@@ -57,7 +57,7 @@ _WHY_LEFT_OUT = {
 @output.json_option
 @click.pass_obj
 def export(
-    connection: Connection,
+    connection: RpcClient,
     where: EnvironmentFilter,
     format_: str,
     given_path: str,
@@ -114,7 +114,7 @@ def export(
 
 
 def _export_native(
-    connection: Connection, environments: list[Environment], entries_of: EntriesOf, path: Path
+    connection: RpcClient, environments: list[Environment], entries_of: EntriesOf, path: Path
 ) -> Counter[Path]:
     # Blocks go first: then an import never serves what they withhold, and has no entries to redo.
     def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:

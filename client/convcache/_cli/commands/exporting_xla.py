@@ -19,7 +19,7 @@ def export_xla(selection: Selection, path: Path, format_: str | None) -> tuple[C
     if selection.unconverted and format_ != "legacy":
         output.warn(selection.unconverted_warning())
     if format_ != "directory" and writing.is_text_name(path):
-        _drop_what_text_cannot_spell(selection)
+        _drop_unknown_to_text(selection)
 
     if format_ == "directory":
         count = _write_directory(selection, path)
@@ -52,10 +52,10 @@ def _default_format(selection: Selection, path: Path) -> str:
     return "new" if has_new else "legacy"
 
 
-def _drop_what_text_cannot_spell(selection: Selection) -> None:
+def _drop_unknown_to_text(selection: Selection) -> None:
     before = len(selection)
-    selection.legacy = list(filter(text.can_spell, selection.legacy))
-    selection.new = list(filter(text.can_spell, selection.new))
+    selection.legacy = list(filter(text.fits_text_format, selection.legacy))
+    selection.new = list(filter(text.fits_text_format, selection.new))
     if dropped := before - len(selection):
         output.warn(
             f"Text cannot hold {output.entries(dropped)} with fields that this release does not"

@@ -11,7 +11,7 @@ from convcache._core.environment import Environment
 from convcache._display.text import printable
 from convcache._display.units import plural
 
-_MOST_REPORTED = 100
+_MAX_REPORTED = 100
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Report:
 
     def bad_line(self, number: int, cause: str) -> None:
         self.bad_lines += 1
-        if self.bad_lines <= _MOST_REPORTED:
+        if self.bad_lines <= _MAX_REPORTED:
             self.error(cause, number)
 
     def error(self, cause: str, number: int | None = None) -> None:
@@ -48,8 +48,8 @@ class Report:
             notes.append(f"{plural(self.repeated, 'repeated key')} skipped")
         if self.bad_lines:
             notes.append(plural(self.bad_lines, *self.units))
-        if self.bad_lines > _MOST_REPORTED:
-            notes.append(f"the first {_MOST_REPORTED} shown")
+        if self.bad_lines > _MAX_REPORTED:
+            notes.append(f"the first {_MAX_REPORTED} shown")
         return f"{self.path}: {output.entries(self.entries)} into {where} ({', '.join(notes)})"
 
     def as_json(self) -> dict[str, Any]:

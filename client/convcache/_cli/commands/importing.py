@@ -23,7 +23,7 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
-from convcache._transport.rpc_client import WRITE_BATCH, Connection
+from convcache._transport.rpc_client import WRITE_BATCH, RpcClient
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
 
@@ -38,7 +38,7 @@ Lines = Iterable[tuple[int, str]]
 @output.json_option
 @click.pass_obj
 def import_(
-    connection: Connection,
+    connection: RpcClient,
     paths: tuple[Path, ...],
     device: str | None,
     version: str | None,
@@ -68,7 +68,7 @@ def import_(
 
 
 def _import_file(
-    connection: Connection, report: Report, device: str | None, version: str | None
+    connection: RpcClient, report: Report, device: str | None, version: str | None
 ) -> None:
     path, progress = report.path, report.progress
     task = progress.add_task(printable(path.name), total=None)
@@ -77,19 +77,19 @@ def _import_file(
         _import_xla(connection, report, task)
         return
 
-    survey = files.survey(path)
-    lines = progress.track(files.read_lines(path), total=survey.lines, task_id=task)
-    if native.is_native(survey.first_line):
+    file_info = files.file_info(path)
+    lines = progress.track(files.read_lines(path), total=file_info.lines, task_id=task)
+    if native.is_native(file_info.first_line):
         _refuse_environment(device, version)
         _import_native(connection, report, lines)
         return
 
     environment = names.environment_of(files.plain_name(path), device, version)
     if environment:
-        _import_miopen(connection, report, lines, environment, FILE_SOURCE + survey.digest[:16])
-    elif not survey.lines:
+        _import_miopen(connection, report, lines, environment, FILE_SOURCE + file_info.digest[:16])
+    elif not file_info.lines:
         raise InvalidInputError("is empty")
-    elif records.is_record(survey.first_line):
+    elif records.is_record(file_info.first_line):
         raise InvalidInputError(
             "its name does not say where it was measured, as gfx942130.HIP.fdb.txt would."
             " Give --device and, for a user database, --version"
@@ -106,7 +106,7 @@ def _refuse_environment(device: str | None, version: str | None) -> None:
         raise InvalidInputError("names its own environments; leave out --device and --version")
 
 
-def _import_xla(connection: Connection, report: Report, task: TaskID) -> None:
+def _import_xla(connection: RpcClient, report: Report, task: TaskID) -> None:
     contents = xla.read(report.path)
     report.units = "bad entry", "bad entries"
     report.repeated = contents.overwritten
@@ -127,7 +127,7 @@ def _import_xla(connection: Connection, report: Report, task: TaskID) -> None:
 
 
 def _import_miopen(
-    connection: Connection, report: Report, lines: Lines, environment: Environment, source: str
+    connection: RpcClient, report: Report, lines: Lines, environment: Environment, source: str
 ) -> None:
     def good_lines() -> Iterator[RecordLine]:
         for line in records.read(lines):
@@ -139,16 +139,16 @@ def _import_miopen(
                 yield line
 
     # No key comes twice, so the order of the batches cannot matter.
-    _record(connection, report, good_lines(), environment, source, at_once=2)
+    _record(connection, report, good_lines(), environment, source, concurrency=2)
 
 
 def _record(
-    connection: Connection,
+    connection: RpcClient,
     report: Report,
     lines: Iterable[RecordLine],
     environment: Environment,
     source: str,
-    at_once: int = 1,
+    concurrency: int = 1,
 ) -> None:
     def request_for(batch: list[RecordLine]) -> Message:
         items = [line.item for line in batch]
@@ -157,10 +157,10 @@ def _record(
 
     report.environments[environment] = None
     batches = limits.batches(lines, lambda line: line.item.ByteSize(), WRITE_BATCH)
-    _send(connection, batches, request_for, report, at_once)
+    _send(connection, batches, request_for, report, concurrency)
 
 
-def _import_native(connection: Connection, report: Report, lines: Lines) -> None:
+def _import_native(connection: RpcClient, report: Report, lines: Lines) -> None:
     def good_lines() -> Iterator[native.EntryLine]:
         for line in native.read(lines):
             if isinstance(line, BadLine):
@@ -188,15 +188,15 @@ def _import_native(connection: Connection, report: Report, lines: Lines) -> None
 
 
 def _send(
-    connection: Connection,
+    connection: RpcClient,
     batches: Iterable[list[Line]],
     request_for: Callable[[list[Line]], Message],
     report: Report,
-    at_once: int = 1,
+    concurrency: int = 1,
 ) -> None:
     """Reads on while the server works. Only batches that go one at a time keep their order."""
 
-    def tally(batch: list[Line], reply: Future[Any]) -> None:
+    def count_results(batch: list[Line], reply: Future[Any]) -> None:
         for line, result in zip(batch, reply.result().results, strict=True):
             if result.HasField("error"):
                 report.bad_line(line.number, result.error.message)
@@ -204,12 +204,12 @@ def _send(
                 report.entries += 1
                 report.changed += result.changed
 
-    with ThreadPoolExecutor(at_once) as senders:
-        under_way: deque[tuple[list[Line], Future[Any]]] = deque()
+    with ThreadPoolExecutor(concurrency) as senders:
+        in_flight: deque[tuple[list[Line], Future[Any]]] = deque()
         for batch in batches:
             request = request_for(batch)
-            if len(under_way) == at_once:
-                tally(*under_way.popleft())
-            under_way.append((batch, senders.submit(connection.send, request)))
-        for sent in under_way:
-            tally(*sent)
+            if len(in_flight) == concurrency:
+                count_results(*in_flight.popleft())
+            in_flight.append((batch, senders.submit(connection.send, request)))
+        for sent in in_flight:
+            count_results(*sent)

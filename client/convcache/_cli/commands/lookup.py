@@ -25,7 +25,7 @@ from convcache._core.problem import Problem
 from convcache._core.summary import NO_ALGO_ID, describe_algorithm, describe_candidate
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -41,7 +41,7 @@ max_workspace_option = click.option(
 @output.json_option
 @click.pass_obj
 def lookup(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     max_workspace: int | None,

@@ -14,7 +14,7 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_answer, describe_selector
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 
 
@@ -28,7 +28,7 @@ from convcache.v1 import service_pb2 as rpc
 @output.json_option
 @click.pass_obj
 def pin(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     algorithm: AlgorithmArgument,
@@ -60,7 +60,7 @@ def pin(
 @output.json_option
 @click.pass_obj
 def unpin(
-    connection: Connection, named: ProblemArgument, where: EnvironmentFilter, as_json: bool
+    connection: RpcClient, named: ProblemArgument, where: EnvironmentFilter, as_json: bool
 ) -> None:
     """Remove an entry's pin."""
     environment = where.one(connection)
@@ -76,7 +76,7 @@ def unpin(
 @output.json_option
 @click.pass_obj
 def block(
-    connection: Connection, where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool
+    connection: RpcClient, where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool
 ) -> None:
     """Withhold an algorithm in a whole environment, now and in later entries.
 
@@ -99,7 +99,7 @@ def block(
 @output.json_option
 @click.pass_obj
 def unblock(
-    connection: Connection, where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool
+    connection: RpcClient, where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool
 ) -> None:
     """Remove a block, given as it was made. `environments` lists them."""
     selector, environment = algorithm.selector(), where.one(connection)
@@ -116,7 +116,7 @@ def unblock(
 @click.argument("name")
 @output.json_option
 @click.pass_obj
-def freeze(connection: Connection, name: str, as_json: bool) -> None:
+def freeze(connection: RpcClient, name: str, as_json: bool) -> None:
     """Copy the namespace into a new one, NAME, that never changes."""
     count = connection.freeze(name)
     output.report(

@@ -19,7 +19,7 @@ from convcache._core import checks
 from convcache._core.answer import served_candidate
 from convcache._core.measurement import Measurement
 from convcache._core.summary import describe_candidate
-from convcache._transport.rpc_client import Connection, refusals
+from convcache._transport.rpc_client import RpcClient, refusals
 from convcache.v1 import service_pb2 as rpc
 
 
@@ -41,7 +41,7 @@ from convcache.v1 import service_pb2 as rpc
 @output.json_option
 @click.pass_obj
 def record(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     algorithm: AlgorithmArgument,

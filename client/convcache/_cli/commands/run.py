@@ -9,7 +9,7 @@ import click
 
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._display.text import printable
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 # The job is waiting.
 _TIMEOUT_SECONDS = 5
@@ -35,7 +35,7 @@ _TIMEOUT_SECONDS = 5
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 @click.pass_obj
 def run(
-    connection: Connection,
+    connection: RpcClient,
     where: EnvironmentFilter,
     folder: Path | None,
     shared_dump: bool | None,

@@ -25,7 +25,7 @@ from convcache._display.explanation import describe_tuning, status_of
 from convcache._display.text import printable
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20
@@ -41,7 +41,7 @@ _LONGEST_BAR = 5
 @output.json_option
 @click.pass_obj
 def show(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     max_workspace: int | None,

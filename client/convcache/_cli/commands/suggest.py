@@ -20,7 +20,7 @@ from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._core.summary import OPAQUE, describe_algorithm
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 _NEIGHBOURS_SHOWN = 5
 
@@ -32,7 +32,7 @@ _NEIGHBOURS_SHOWN = 5
 @output.json_option
 @click.pass_obj
 def suggest(
-    connection: Connection,
+    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     max_workspace: int | None,
@@ -60,7 +60,7 @@ def suggest(
 
 
 def _why_none(
-    connection: Connection, environment: Environment, problem: Problem, limit: int | None
+    connection: RpcClient, environment: Environment, problem: Problem, limit: int | None
 ) -> str:
     if problem.kind == OPAQUE:
         return "an opaque problem has no shapes to compare"

@@ -18,7 +18,7 @@ from convcache._display.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -45,7 +45,7 @@ class _Shapes:
 @output.json_option
 @click.pass_obj
 def tune(
-    connection: Connection,
+    connection: RpcClient,
     path: Path | None,
     torch_device: str | None,
     batch: int | None,

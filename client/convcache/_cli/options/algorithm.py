@@ -44,7 +44,7 @@ def algorithm_options(command: Callable[..., None]) -> Callable[..., None]:
         numbered = None
         if algo_id is not None:
             numbered = AlgorithmProto(
-                algo_id=checks.integer("--algo-id", algo_id, least=-1), tuning_knobs=dict(knobs)
+                algo_id=checks.integer("--algo-id", algo_id, minimum=-1), tuning_knobs=dict(knobs)
             )
             if tensor_ops:
                 numbered.math_type = AlgorithmProto.TENSOR_OP_MATH

@@ -14,9 +14,9 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._display.text import printable
 from convcache._formats.xla.environments import is_on
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 
 
 class NoEnvironmentError(InvalidInputError):
@@ -30,7 +30,7 @@ class EnvironmentFilter:
     version: str | None
     tags: dict[str, str]
 
-    def all(self, connection: Connection) -> list[Environment]:
+    def all(self, connection: RpcClient) -> list[Environment]:
         """The environments that match: at least one."""
         known = connection.environments()
         if found := [environment for environment in known if self.matches(environment)]:
@@ -40,19 +40,19 @@ class EnvironmentFilter:
             raise NoEnvironmentError(f"{namespace} is empty; `convcache import` fills it")
         raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
 
-    def one(self, connection: Connection) -> Environment:
+    def one(self, connection: RpcClient) -> Environment:
         found = self.all(connection)
-        if self.version is not None and (exact := self._spelled_out()) in found:
+        if self.version is not None and (exact := self._exact()) in found:
             return exact
         if len(found) > 1:
             raise InvalidInputError(f"{len(found)} environments match; choose:{_listing(found)}")
         return found[0]
 
-    def one_or_new(self, connection: Connection) -> Environment:
+    def one_or_new(self, connection: RpcClient) -> Environment:
         try:
             return self.one(connection)
         except NoEnvironmentError:
-            new = self._spelled_out()
+            new = self._exact()
             if new is None:
                 raise InvalidInputError(
                     "no environment matches; give --device and --library to make one"
@@ -60,7 +60,7 @@ class EnvironmentFilter:
             warn(f"No environment matches, so this makes a new one: {new}")
             return new
 
-    def one_or_unknown(self, connection: Connection) -> Environment:
+    def one_or_unknown(self, connection: RpcClient) -> Environment:
         """A version that holds nothing will do."""
         try:
             return self.one(connection)
@@ -68,16 +68,16 @@ class EnvironmentFilter:
             if self.version is None:
                 raise
             any_version = replace(self, version=None)
-            sibling = self._spelled_out() or any_version._one_of_versions(connection)
+            sibling = self._exact() or any_version._one_of_versions(connection)
             return replace(sibling, version=self.version)
 
-    def _one_of_versions(self, connection: Connection) -> Environment:
+    def _one_of_versions(self, connection: RpcClient) -> Environment:
         """Any one, if those that match differ in version alone."""
         found = self.all(connection)
         is_one = len({replace(each, version="") for each in found}) == 1
         return found[0] if is_one else self.one(connection)
 
-    def _spelled_out(self) -> Environment | None:
+    def _exact(self) -> Environment | None:
         if self.device is None or self.library is None:
             return None
         return Environment(self.device, self.library, self.version or "", self.tags)
@@ -113,8 +113,8 @@ def environment_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _listing(environments: list[Environment]) -> str:
-    lines = [_as_options(environment) for environment in environments[:_MOST_LISTED]]
-    if len(environments) > _MOST_LISTED:
+    lines = [_as_options(environment) for environment in environments[:_MAX_LISTED]]
+    if len(environments) > _MAX_LISTED:
         lines.append("... `convcache environments` lists the rest")
     return "".join(f"\n  {line}" for line in lines)
 

@@ -18,7 +18,7 @@ from convcache._formats.miopen.driver import SPELLINGS
 from convcache._formats.miopen.logs import is_driver_line, problems_in
 from convcache._formats.xla.environments import is_legacy
 from convcache._formats.xla.keys import parse_key
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 
@@ -54,9 +54,9 @@ class ProblemArgument:
     problems: list[Problem]
     entry_id: str = ""
 
-    def all(self, connection: Connection, environment: Environment) -> list[Problem]:
+    def all(self, connection: RpcClient, environment: Environment) -> list[Problem]:
         if self.problems and is_legacy(environment):
-            return [_as_xla_keys_it(connection, environment, p) for p in self.problems]
+            return [_with_xla_key(connection, environment, p) for p in self.problems]
         if not self.entry_id:
             return self.problems
         where = EntryFilter(fingerprint_prefix=self.entry_id)
@@ -66,7 +66,7 @@ class ProblemArgument:
             raise InvalidInputError(f"{environment} has {how_many} with the id {self.entry_id}")
         return [Problem(found[0].problem)]
 
-    def one(self, connection: Connection, environment: Environment) -> Problem:
+    def one(self, connection: RpcClient, environment: Environment) -> Problem:
         problem, *others = self.all(connection, environment)
         if others:
             raise InvalidInputError("that line runs several directions; add -F 1, -F 2 or -F 4")
@@ -74,13 +74,13 @@ class ProblemArgument:
 
 
 def find_entry(
-    connection: Connection, environment: Environment, problem: Problem
+    connection: RpcClient, environment: Environment, problem: Problem
 ) -> pb.Entry | None:
     where = EntryFilter(fingerprint_prefix=problem.fingerprint.hex())
     return next(connection.entries(environment, where), None)
 
 
-def _as_xla_keys_it(connection: Connection, environment: Environment, given: Problem) -> Problem:
+def _with_xla_key(connection: RpcClient, environment: Environment, given: Problem) -> Problem:
     """XLA's problems hold the key's text, so shapes alone name one only by a search."""
     if given.variant:
         return Problem(parse_key(given.variant))

@@ -134,8 +134,8 @@ def parse_driver_line(line: str) -> list[Problem]:
         raise InvalidInputError(f"a MIOpenDriver line must run one of {', '.join(_COMMANDS)}")
     flags = _Flags(match["flags"])
     mode = flags.choice("mode", *_KINDS)
-    directions = checks.integer("--forw", flags.number("forw"), most=7) or 7
-    groups = checks.integer("--group_count", flags.number("group_count"), least=1)
+    directions = checks.integer("--forw", flags.number("forw"), maximum=7) or 7
+    groups = checks.integer("--group_count", flags.number("group_count"), minimum=1)
 
     input_layout, filter_layout, output_layout = flags.layouts()
     if mode == "conv":

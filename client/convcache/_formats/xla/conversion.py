@@ -45,7 +45,7 @@ def convert(environment: Environment, entry: pb.Entry) -> NewEntry | None:
         return None
 
     backend = xla.MIOPEN if environment.device.startswith("ROCM") else xla.CUDNN
-    converted = records.choosing(backend, algorithm)
+    converted = records.new_entry(backend, algorithm)
     records.set_new_key(converted, successor, hashes.of_key(legacy.hlo))
     # No build has this codegen version, so XLA goes by the backend's. And as it is a part of the
     # key, each DNN version gets a slot of its own.

@@ -29,7 +29,7 @@ _MESSAGE_WITH = {
     for field in message.DESCRIPTOR.fields
 }
 # XLA's other text files, by their first field.
-_RELATIVES = {
+_OTHER_XLA_FILES = {
     **dict.fromkeys(xla.AutotuneResult.DESCRIPTOR.fields_by_name, f"is a file of {_NO_KEYS}"),
     **dict.fromkeys(("logs", "device"), f"is a log of XLA's autotuner, not its results. {_ADVICE}"),
 }
@@ -60,7 +60,7 @@ def is_xla(path: Path) -> bool:
     if path.is_dir():
         return True
     head = files.read_bytes(path, _HEAD_BYTES) if path.is_file() else b""
-    return bool(_BINARY.match(head)) or _first_field(head) in _MESSAGE_WITH | _RELATIVES
+    return bool(_BINARY.match(head)) or _first_field(head) in _MESSAGE_WITH | _OTHER_XLA_FILES
 
 
 def read(path: Path) -> Contents:
@@ -87,8 +87,8 @@ def _read_file(path: Path) -> Contents:
         raise InvalidInputError(f"is larger than the limit, {limits.XLA_FILE_BYTES:,} bytes")
     if _BINARY.match(data):
         return Contents(list(enumerate(_parse_binary(data), 1)))
-    if relative := _RELATIVES.get(_first_field(data)):
-        raise InvalidInputError(relative)
+    if refusal := _OTHER_XLA_FILES.get(_first_field(data)):
+        raise InvalidInputError(refusal)
     try:
         return _parse_text(data.decode("utf-8-sig"))
     except UnicodeDecodeError as error:

@@ -64,7 +64,7 @@ def to_legacy(environment: Environment, entry: pb.Entry) -> LegacyEntry | None:
 
 def to_new(environment: Environment, entry: pb.Entry) -> NewEntry | None:
     """What the entry serves, if XLA can be told."""
-    blank = choosing(xla.CUDNN, dnn.AlgorithmProto())
+    blank = new_entry(xla.CUDNN, dnn.AlgorithmProto())
     may_be_convolution = not any(candidate.native for candidate in entry.candidates)
     theirs = _restore(entry, served_candidate(entry), blank, may_be_convolution)
     if theirs is not None:
@@ -72,7 +72,7 @@ def to_new(environment: Environment, entry: pb.Entry) -> NewEntry | None:
     return theirs
 
 
-def choosing(backend: xla.Backend.ValueType, algorithm: dnn.AlgorithmProto) -> NewEntry:
+def new_entry(backend: xla.Backend.ValueType, algorithm: dnn.AlgorithmProto) -> NewEntry:
     config = xla.Config(backend=backend, backend_config=xla.BackendConfig(algorithm=algorithm))
     return NewEntry(value=xla.AutotuneValue(optimal_config=config))
 

@@ -34,9 +34,9 @@ class Selection:
 
 
 @dataclass
-class _Claim(Generic[E]):
+class _Contender(Generic[E]):
     entry: E
-    strength: tuple[object, ...]
+    priority: tuple[object, ...]
 
 
 def select(
@@ -46,8 +46,8 @@ def select(
 ) -> Selection:
     """`new_blocks` is from `conversion.blocks_in_new_format`."""
     selection = Selection()
-    legacy: list[_Claim[LegacyEntry]] = []
-    new: list[_Claim[NewEntry]] = []
+    legacy: list[_Contender[LegacyEntry]] = []
+    new: list[_Contender[NewEntry]] = []
     total = 0
     for environment in sources:
         is_legacy, is_new = environments.is_legacy(environment), environments.is_new(environment)
@@ -56,22 +56,22 @@ def select(
             total += 1
             allowed = conversion.with_blocks(entry, blocks) if blocks else entry
             if is_new and (imported := records.to_new(environment, allowed)) is not None:
-                new.append(_Claim(imported, _strength(environment, allowed)))
+                new.append(_Contender(imported, _priority(environment, allowed)))
             if is_legacy and (result := records.to_legacy(environment, entry)) is not None:
-                legacy.append(_Claim(result, _strength(environment, entry)))
+                legacy.append(_Contender(result, _priority(environment, entry)))
                 if not conversion.is_convertible(environment, entry):
                     continue
                 selection.unconverted += not hashes.AVAILABLE
                 if (converted := conversion.convert(environment, allowed)) is not None:
-                    new.append(_Claim(converted, _strength(environment, allowed)))
+                    new.append(_Contender(converted, _priority(environment, allowed)))
 
-    selection.legacy = list(_legacy_winners(_strongest_first(legacy)))
-    selection.new = list(_new_winners(_strongest_first(new)))
+    selection.legacy = list(_legacy_winners(_by_priority(legacy)))
+    selection.new = list(_new_winners(_by_priority(new)))
     selection.left_out = total - len(selection)
     return selection
 
 
-def _strength(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
+def _priority(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
     """A pin beats all. Then an imported entry beats a converted one, and newer beats older."""
     served, is_new = served_candidate(entry), environments.is_new(environment)
     version = [int(number) for number in re.findall("[0-9]+", environment.version)]
@@ -79,8 +79,10 @@ def _strength(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
     return served is not None and served.pinned, is_new, version, entry_version
 
 
-def _strongest_first(claims: list[_Claim[E]]) -> list[E]:
-    return [claim.entry for claim in sorted(claims, key=lambda c: c.strength, reverse=True)]
+def _by_priority(contenders: list[_Contender[E]]) -> list[E]:
+    return [
+        contender.entry for contender in sorted(contenders, key=lambda c: c.priority, reverse=True)
+    ]
 
 
 def _legacy_winners(entries: list[LegacyEntry]) -> Iterator[LegacyEntry]:

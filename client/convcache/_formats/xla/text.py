@@ -58,7 +58,7 @@ def split(text: str) -> Iterator[Field]:
 
 def parse(field: Field, into: Message) -> None:
     try:
-        text_format.Parse(field.text, into, descriptor_pool=_pool_with_their_names())
+        text_format.Parse(field.text, into, descriptor_pool=_pool_with_xla_names())
     except (text_format.ParseError, ValueError, RecursionError) as error:
         # It starts with a place within the field, and may quote the whole line.
         cause = re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error))
@@ -68,7 +68,7 @@ def parse(field: Field, into: Message) -> None:
         raise InvalidInputError(f"skipped: {cause}") from None
 
 
-def can_spell(message: Message) -> bool:
+def fits_text_format(message: Message) -> bool:
     """Text has no way to give a field whose name we do not know."""
     known = type(message).FromString(message.SerializeToString())
     known.DiscardUnknownFields()
@@ -76,7 +76,7 @@ def can_spell(message: Message) -> bool:
 
 
 @functools.cache
-def _pool_with_their_names() -> DescriptorPool:
+def _pool_with_xla_names() -> DescriptorPool:
     """A pool of its own, since TensorFlow may hold the same names in the default one."""
     pool = DescriptorPool()
     for module in (any_pb2, duration_pb2, wrappers_pb2, dnn_pb2):

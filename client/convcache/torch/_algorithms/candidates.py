@@ -9,7 +9,7 @@ from convcache.torch._algorithms.candidate import Candidate, add_bias, by_slices
 from convcache.torch._algorithms.transforms import Fft, Winograd
 from convcache.torch._conv import Sizes
 
-_MOST_UNFOLDED_ELEMENTS = 1 << 27
+_MAX_UNFOLDED_ELEMENTS = 1 << 27
 
 
 class ChannelsLast(Candidate):
@@ -81,7 +81,7 @@ class Im2col(Candidate):
         conv = self.conv
         unfolded = math.prod(conv.output) // conv.filter[0] * conv.input[1] * conv.taps
         is_plain = conv.rank == 2 and conv.groups == 1 and max(conv.dilation) == 1
-        return is_plain and unfolded <= _MOST_UNFOLDED_ELEMENTS
+        return is_plain and unfolded <= _MAX_UNFOLDED_ELEMENTS
 
     def run(self, input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
         conv, convolve = self.conv, torch.ops.aten._slow_conv2d_forward

@@ -10,7 +10,7 @@ from convcache.torch._algorithms.candidate import Candidate, add_bias, by_slices
 
 # How many transformed numbers to work on at once on a CPU: about the size of its cache.
 _SLICE_ELEMENTS = 1 << 19
-_MOST_PACKED_ELEMENTS = 1 << 25
+_MAX_PACKED_ELEMENTS = 1 << 25
 
 
 class Fft(Candidate):
@@ -21,7 +21,7 @@ class Fft(Candidate):
         return (
             conv.taps >= 25
             and max(conv.dilation) == 1
-            and math.prod(conv.filter[:2]) * math.prod(self._sizes) <= _MOST_PACKED_ELEMENTS
+            and math.prod(conv.filter[:2]) * math.prod(self._sizes) <= _MAX_PACKED_ELEMENTS
         )
 
     def pack(self, weight: Tensor) -> Tensor:
@@ -82,7 +82,7 @@ class Winograd(Candidate):
             and conv.groups == 1
             and conv.dtype in (torch.float32, torch.float64)
             and min(conv.filter[:2]) >= 16
-            and 4 * math.prod(conv.filter) <= _MOST_PACKED_ELEMENTS
+            and 4 * math.prod(conv.filter) <= _MAX_PACKED_ELEMENTS
         )
 
     def pack(self, weight: Tensor) -> Tensor:

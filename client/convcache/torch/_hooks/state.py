@@ -15,7 +15,7 @@ _READ_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 @contextmanager
-def state_kept(model: nn.Module) -> Iterator[None]:
+def preserved_state(model: nn.Module) -> Iterator[None]:
     with ExitStack() as undo:
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         undo.enter_context(torch.random.fork_rng(gpus))
@@ -28,20 +28,22 @@ def state_kept(model: nn.Module) -> Iterator[None]:
             # Its attributes include the tables of its buffers and parameters.
             attributes = vars(module), *vars(module).values()
             for thing in (*attributes, *module.buffers(recurse=False), *parameters):
-                _keep(thing, undo)
+                _save(thing, undo)
         yield
 
 
-def _keep(thing: object, undo: ExitStack) -> None:
+def _save(thing: object, undo: ExitStack) -> None:
     if isinstance(thing, list | dict | set):
-        undo.callback(_refill, thing, dict(thing) if isinstance(thing, dict) else list(thing))
+        undo.callback(
+            _restore_container, thing, dict(thing) if isinstance(thing, dict) else list(thing)
+        )
     elif isinstance(thing, torch.Generator):
         undo.callback(thing.set_state, thing.get_state())
     elif isinstance(thing, Tensor) and thing.layout == torch.strided and not thing.is_meta:
-        undo.callback(_put_back, thing, thing.detach().clone())
+        undo.callback(_restore_tensor, thing, thing.detach().clone())
 
 
-def _refill(container: Any, content: Any) -> None:
+def _restore_container(container: Any, content: Any) -> None:
     now, before = (
         [*each, *each.values()] if isinstance(each, dict) else list(each)
         for each in (container, content)
@@ -55,7 +57,7 @@ def _refill(container: Any, content: Any) -> None:
         container.update(content)
 
 
-def _put_back(tensor: Tensor, before: Tensor) -> None:
+def _restore_tensor(tensor: Tensor, before: Tensor) -> None:
     if tensor.shape != before.shape:
         tensor.data = before
     elif not torch.equal(tensor, before):

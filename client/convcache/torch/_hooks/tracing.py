@@ -15,7 +15,7 @@ from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
 from convcache.torch._hooks.layer import HOOK, Layer, describe
 from convcache.torch._hooks.module import Dispatcher
-from convcache.torch._hooks.state import state_kept
+from convcache.torch._hooks.state import preserved_state
 
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d\b|convolution\b")
 
@@ -37,7 +37,7 @@ def trace(
     """Runs what is already known to be best, so that a warm start never waits for the default."""
     tracer = _Tracer(known_runner)
     inputs = tree_map_only(Tensor, Tensor.clone, inputs)  # A model may change them in place.
-    with torch.no_grad(), state_kept(model):
+    with torch.no_grad(), preserved_state(model):
         for layer in layers:
             vars(layer)[HOOK] = partial(tracer.convolve, layer)
         with tracer:

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from convcache._core.answer import answer_in, look_up
 from convcache._core.reply import Reply, as_reply
 from convcache.v1 import cache_pb2 as pb
-from convcache_server.service.hot import HotResults
+from convcache_server.service.result_cache import ResultCache
 from convcache_server.store import open_database
 from support.entries import entry_of
 from support.processes import Server
@@ -57,7 +57,7 @@ def test_a_write_through_one_replica_shows_at_once_on_another(
     writer.block(ENV, "keeps the environment when its entries go")
     writer.record(ENV, conv(1), [FAST, SLOW])
     assert served(reader, limit) == served(reader, limit) == [1, None]
-    reader._connection.stats()  # Saves its counts, which a prune would otherwise race.
+    reader._server.stats()  # Saves its counts, which a prune would otherwise race.
     write(writer)
     assert served(reader, limit) == expected
 
@@ -73,7 +73,7 @@ def test_a_repeated_lookup_reads_no_entry(replicas, connect):
 
 
 def test_what_was_least_lately_used_makes_room():
-    hot = HotResults(most_bytes=35_000)
+    hot = ResultCache(max_bytes=35_000)
     for scope in range(10):
         hot.add(scope, 1, {b"key": bytes(10_000)})
         assert hot.get(0, 1)
@@ -81,7 +81,7 @@ def test_what_was_least_lately_used_makes_room():
 
 
 def test_one_large_environment_is_bounded_too():
-    hot = HotResults(most_bytes=35_000)
+    hot = ResultCache(max_bytes=35_000)
     for key in range(100):
         hot.add(0, 1, {bytes([key]): bytes(10_000)})
         assert len(hot.get(0, 1)) <= 3

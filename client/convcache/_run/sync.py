@@ -7,7 +7,7 @@ from convcache._core.environment import Environment
 from convcache._errors import Error
 from convcache._run.framework import Framework
 from convcache._run.outbox import Outbox
-from convcache._transport.rpc_client import Connection
+from convcache._transport.rpc_client import RpcClient
 
 _COOL_DOWN_SECONDS = 30
 # Another rank, or a child that outlives the job, may be in the middle of a dump.
@@ -15,10 +15,10 @@ _LAST_TRIES = 10
 _LAST_TRY_SECONDS = 0.2
 
 
-class Exchange:
+class Sync:
     def __init__(
         self,
-        connection: Connection,
+        connection: RpcClient,
         frameworks: Sequence[Framework],
         outbox: Outbox,
         warn: Callable[[str], None],
@@ -49,7 +49,7 @@ class Exchange:
         self._entries = sum(f.prepare(prepared, self._outbox.unsent()) for f in self._frameworks)
         return prepared
 
-    def keep_up(self) -> None:
+    def poll(self) -> None:
         self._collect()
         if time.monotonic() >= self._next_push:
             self._push()
