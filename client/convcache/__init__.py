@@ -1,4 +1,4 @@
-"""Tune each convolution once for a whole fleet. Start with `connect`."""
+"""Tunes each convolution once for a whole fleet. Start with `connect`."""
 
 from convcache._client import Client, connect
 from convcache._core.answer import Answer
@@ -6,21 +6,30 @@ from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
-from convcache._errors import Error
+from convcache._errors import BadRequestError, Error, ForbiddenError, UnavailableError
+from convcache._explanation import Explanation
 from convcache._snapshot import Snapshot, load
 from convcache._stats import Stats
 
 __all__ = [
     "Answer",
+    "BadRequestError",
     "Client",
     "Environment",
     "Error",
+    "Explanation",
+    "ForbiddenError",
     "Measurement",
     "Neighbour",
     "Problem",
     "Snapshot",
     "Stats",
     "Suggestion",
+    "UnavailableError",
     "connect",
     "load",
 ]
+
+# Pickles and tracebacks then name the public path, which no later release moves.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

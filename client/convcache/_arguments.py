@@ -9,6 +9,8 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement, measurement_to_proto, normalize_item
 from convcache._core.problem import Problem
+from convcache._core.spelling import DTYPES, KINDS
+from convcache._core.summary import OPAQUE
 from convcache._core.withholding import check_selector
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
@@ -49,10 +51,28 @@ def record_items(
     return items, errors[0] if errors else None
 
 
+def entry_filter(kind: str, dtype: str, algorithm: str, fingerprint_prefix: str) -> rpc.EntryFilter:
+    """Checks the filters of `Client.entries`, which take any spelling that `Problem` does."""
+    if checks.text("kind", kind) not in ("", OPAQUE):
+        kind = KINDS.name(KINDS.parse("kind", kind))
+    if checks.text("dtype", dtype):
+        dtype = DTYPES.name(DTYPES.parse("dtype", dtype))
+    return rpc.EntryFilter(
+        kind=kind,
+        dtype=dtype,
+        algorithm=checks.text("algorithm", algorithm),
+        fingerprint_prefix=checks.text("fingerprint_prefix", fingerprint_prefix),
+    )
+
+
 def selector(algorithm: str | Message) -> pb.Selector:
+    """Returns a checked `Selector` for a name, an `AlgorithmProto` or a `Selector`."""
     if isinstance(algorithm, str):
         return pb.Selector(name=checks.required_text("algorithm", algorithm))
-    chosen = pb.Selector(algorithm=checks.copy_of("algorithm", algorithm, dnn.AlgorithmProto))
+    if isinstance(algorithm, pb.Selector):
+        chosen = checks.copy_of("algorithm", algorithm, pb.Selector)
+    else:
+        chosen = pb.Selector(algorithm=checks.copy_of("algorithm", algorithm, dnn.AlgorithmProto))
     check_selector(chosen)
     return chosen
 

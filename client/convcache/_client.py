@@ -1,29 +1,44 @@
-"""The client that jobs use."""
+"""The SDK's client: `connect` and `Client`."""
 
 import os
 import socket
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
+from datetime import timedelta
 from functools import partial
 
-from convcache._arguments import Results, check_env_and_limit, problem_list, record_items
-from convcache._controls import Controls
+from google.protobuf.message import Message
+
+from convcache._arguments import (
+    Results,
+    check_env_and_limit,
+    entry_filter,
+    problem_list,
+    record_items,
+    selector,
+)
 from convcache._core import checks, limits
-from convcache._core.answer import Answer, is_provisional
+from convcache._core.answer import Answer, answer_in, is_provisional
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Suggestion
+from convcache._errors import refusals
+from convcache._explanation import Explanation, explain
 from convcache._memory import Memory, MemoryKey
 from convcache._stats import Counters, Stats
 from convcache._transport.credentials import Credentials, PathArgument
 from convcache._transport.fail_open import FailOpen
-from convcache._transport.rpc_client import DEFAULT_ADDRESS, WRITE_BATCH, RpcClient, refusals
+from convcache._transport.rpc_client import RpcClient
 from convcache._tuning.batch import Tune, TuningBatch
 from convcache._tuning.local import LocalEntries
 from convcache._tuning.progress import progress_bar
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+DEFAULT_ADDRESS = "127.0.0.1:7411"
 
 
 def connect(
@@ -91,19 +106,30 @@ def default_source() -> str:
     return os.environ.get("CONVCACHE_SOURCE") or socket.gethostname()
 
 
-class Client(Controls):
+class Client:
     """A thread-safe client. Make one with `connect`. Bad input always raises `ValueError`.
 
     Pickling gives a new client with the same settings.
     """
 
     def __init__(self, server: RpcClient, source: str, strict: bool) -> None:
-        super().__init__(server, Memory())
+        self._server = server
+        self._memory = Memory()
         self._source = source
         self._counters = Counters()
         self._fail_open = FailOpen(server, self._counters, strict=strict)
         self._local = LocalEntries()
         weakref.finalize(self, self._fail_open.abandon)
+
+    @property
+    def address(self) -> str:
+        """The server's HOST:PORT, or those of several replicas with commas between."""
+        return self._server.address
+
+    @property
+    def namespace(self) -> str:
+        """The namespace that this client reads and writes."""
+        return self._server.namespace
 
     @property
     def stats(self) -> Stats:
@@ -122,9 +148,8 @@ class Client(Controls):
         ):
             self._counters.add_hit()
             return answer
-        return self._look_up(
-            memory_key, [checks.instance("problem", problem, Problem).fingerprint]
-        )[0]
+        checks.instance("problem", problem, Problem)
+        return self._look_up(memory_key, [problem.fingerprint])[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
@@ -145,9 +170,8 @@ class Client(Controls):
         """
         limit = check_env_and_limit(env, max_workspace)
         checks.instance("problem", problem, Problem)
-        return (
-            self._fail_open.call_optional(partial(self._server.suggest, env, problem, limit)) or []
-        )
+        call = partial(self._server.suggest, env, problem, limit)
+        return self._fail_open.call_optional(call) or []
 
     def get_or_tune(
         self,
@@ -241,12 +265,8 @@ class Client(Controls):
             self._local.add_failures((env, key), item.measurements)
         committed, refused = True, []
         with self._changing(env, [key for key, _ in items]):
-            for batch in limits.batches(
-                (x for _, x in items), rpc.RecordItem.ByteSize, WRITE_BATCH
-            ):
-                request = self._server.request(
-                    rpc.RecordRequest, env, source=self._source, max_workspace=limit, items=batch
-                )
+            for batch in limits.write_batches((item for _, item in items), rpc.RecordItem.ByteSize):
+                request = self._server.record_request(env, batch, self._source, limit)
                 if response := self._fail_open.write(request):
                     refused += refusals(response.results)
                 else:
@@ -257,6 +277,233 @@ class Client(Controls):
         if invalid:
             raise invalid
         return committed and not refused
+
+    def explain(
+        self, env: Environment, problem: Problem, *, max_workspace: int | None = None
+    ) -> Explanation:
+        """Returns what the server serves for a problem right now, or why it serves nothing.
+
+        The arguments are those of `lookup`. Unlike `lookup`, it neither reads nor changes the
+        client's memory.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        limit = check_env_and_limit(env, max_workspace)
+        key = checks.instance("problem", problem, Problem).fingerprint
+        [result] = self._server.lookup(env, [key], limit)
+        entry = next(self.entries(env, fingerprint_prefix=key.hex()), None)
+        return explain(result, entry, env, limit)
+
+    def environments(self) -> list[Environment]:
+        """Returns the namespace's environments, sorted.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        return self._server.environments()
+
+    def entries(
+        self,
+        env: Environment,
+        *,
+        kind: str = "",
+        dtype: str = "",
+        algorithm: str = "",
+        fingerprint_prefix: str = "",
+    ) -> Iterator[pb.Entry]:
+        """Iterates over an environment's entries in order of fingerprint, fetching page by page.
+
+        Each is a `cache_pb2.Entry`; `Problem(entry.problem)` is its problem. An entry must match
+        every filter that is given.
+
+        Args:
+            env: The environment to list. An unknown one has no entries.
+            kind: A kind of `Problem.convolution`, such as "forward", or "opaque".
+            dtype: The input's type, such as "f16".
+            algorithm: The candidate served under no workspace limit: its name or, if it has none,
+                its number and knobs, as in "28{k2=4,k3=0}".
+            fingerprint_prefix: The start of the problem's fingerprint, in hexadecimal.
+
+        Raises:
+            Error: A call to the server failed, during the iteration.
+        """
+        where = entry_filter(kind, dtype, algorithm, fingerprint_prefix)
+        return self._server.entries(checks.instance("env", env, Environment), where)
+
+    def blocks(self, env: Environment) -> list[pb.Selector]:
+        """Returns the blocks of `env`, each a `cache_pb2.Selector` that `unblock` accepts.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        return self._server.blocks(checks.instance("env", env, Environment))
+
+    def namespaces(self) -> list[rpc.NamespaceInfo]:
+        """Returns the `name`, `entries` and `frozen` of each namespace that the token covers.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        return self._server.namespaces()
+
+    def namespace_stats(self) -> rpc.GetStatsResponse:
+        """Returns the server's counts of entries, hits, misses and time saved, by environment.
+
+        They cover every client of the namespace, where `stats` covers this one.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        return self._server.stats()
+
+    def diff(
+        self,
+        before: Environment | None = None,
+        after: Environment | None = None,
+        *,
+        to_namespace: str | None = None,
+        only_changed_winners: bool = False,
+        limit: int | None = None,
+    ) -> rpc.DiffResponse:
+        """Compares what two environments, or two namespaces, serve under no workspace limit.
+
+        Args:
+            before: An environment of this namespace. An unknown one counts as empty. With None,
+                every environment is compared with the same one in `to_namespace`.
+            after: The environment to compare it with. Defaults to `before`.
+            to_namespace: The namespace that holds `after`. Defaults to this client's.
+            only_changed_winners: Leave out problems where only the time changed.
+            limit: The maximum number of differences to return. The counts still cover all.
+
+        Returns:
+            A `service_pb2.DiffResponse`, with the counts and the `differences`, worst first.
+
+        Raises:
+            ValueError: Both sides are the same, or `after` is given without `before`.
+            Error: A call to the server failed.
+        """
+        if before is not None or after is not None:
+            checks.instance("before", before, Environment)
+            after = before if after is None else checks.instance("after", after, Environment)
+        if to_namespace is None:
+            to_namespace = self.namespace
+        if (after, checks.required_text("to_namespace", to_namespace)) == (before, self.namespace):
+            raise InvalidInputError("both sides are the same")
+        if limit is not None:
+            limit = checks.integer("limit", limit, minimum=1)
+        return self._server.diff(before, after, to_namespace, bool(only_changed_winners), limit)
+
+    def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> Answer | None:
+        """Makes one candidate the answer to a problem, wherever it fits and is not withheld.
+
+        Args:
+            env: The environment of the entry.
+            problem: The problem of the entry.
+            algorithm: A candidate's name, an `AlgorithmProto` or a `Selector`. An `AlgorithmProto`
+                that the entry lacks is added, and must have its `workspace_size`.
+
+        Returns:
+            What is now served under no limit. Its `pinned` is False if the pin is withheld.
+
+        Raises:
+            BadRequestError: Several candidates match, or none does and none can be added.
+            Error: The call to the server failed.
+        """
+        with self._changing(env, [checks.instance("problem", problem, Problem).fingerprint]):
+            return answer_in(self._server.pin(env, problem, selector(algorithm)))
+
+    def unpin(self, env: Environment, problem: Problem) -> bool:
+        """Removes the pin of `problem` in `env`. Returns whether there was one.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        with self._changing(env, [checks.instance("problem", problem, Problem).fingerprint]):
+            return self._server.unpin(env, problem)
+
+    def block(self, env: Environment, algorithm: str | Message) -> int:
+        """Stops an algorithm from being served in an environment, in present and future entries.
+
+        Args:
+            env: The environment to block it in.
+            algorithm: A name, a `Selector`, or an `AlgorithmProto`, which matches by `algo_id` and
+                by any knobs that it sets.
+
+        Returns:
+            The number of entries that have the algorithm and now serve nothing.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        return self._block(env, algorithm).entries_with_no_alternative
+
+    def unblock(self, env: Environment, algorithm: str | Message) -> bool:
+        """Removes a block from `env`. Returns whether there was one.
+
+        `algorithm` must be what was passed to `block`, or an item of `blocks`.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        with self._changing(env):
+            return self._server.unblock(env, selector(algorithm))
+
+    def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
+        """Deletes entries, pinned ones included, and returns how many. Blocks stay.
+
+        Args:
+            env: The environment to delete from.
+            problems: The problems whose entries to delete. None deletes every entry.
+
+        Raises:
+            Error: A call to the server failed.
+        """
+        if problems is None:
+            with self._changing(env):
+                return self._server.forget(env, None)
+        problems = problem_list(problems)
+        with self._changing(env, [problem.fingerprint for problem in problems]):
+            return self._server.forget(env, map(Problem.to_proto, problems))
+
+    def prune(
+        self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
+    ) -> int:
+        """Deletes unused entries, except pinned ones, and returns how many.
+
+        Args:
+            unused_for: How long an entry must have gone without a look-up or a change.
+            env: The environment to prune. None prunes the whole namespace.
+            dry_run: Count the entries, and delete nothing.
+
+        Raises:
+            Error: A call to the server failed.
+        """
+        seconds = checks.instance("unused_for", unused_for, timedelta).total_seconds()
+        if seconds <= 0:
+            raise InvalidInputError("unused_for must be above 0")
+        envs = self.environments() if env is None else [checks.instance("env", env, Environment)]
+        return sum(self._server.prune(each, seconds, dry_run) for each in envs)
+
+    def freeze(self, name: str) -> int:
+        """Copies this namespace into a new read-only one, `name`. Returns the number of entries.
+
+        Raises:
+            BadRequestError: This namespace is empty, or `name` exists.
+            Error: The call to the server failed.
+        """
+        return self._server.freeze(checks.required_text("name", name))
+
+    def delete_namespace(self, name: str) -> int:
+        """Deletes the namespace `name`, even if it is frozen. Returns how many entries it had.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        count = self._server.delete_namespace(checks.required_text("name", name))
+        if name == self.namespace:
+            self._memory.clear()
+        return count
 
     def refresh(self) -> None:
         """Forgets every remembered answer, so that look-ups ask the server again."""
@@ -275,7 +522,7 @@ class Client(Controls):
 
     def __reduce__(self) -> tuple[object, ...]:
         server = self._server
-        twin = partial(
+        reconnect = partial(
             connect,
             namespace=server.namespace,
             source=self._source,
@@ -284,7 +531,45 @@ class Client(Controls):
             compression=server.compression,
             **asdict(server.credentials),
         )
-        return twin, (server.address,)
+        return reconnect, (server.address,)
+
+    # The commands report more of a write than the public methods return, so they call these three.
+    # None of them fails open.
+
+    def _record_batch(
+        self,
+        env: Environment,
+        items: Iterable[rpc.RecordItem],
+        source: str,
+        max_workspace: int | None = None,
+    ) -> list[rpc.WriteResult]:
+        """Records one of `limits.write_batches` as `source`. Returns each item's result."""
+        with self._changing(env):
+            return self._server.record(env, items, checks.text("source", source), max_workspace)
+
+    def _merge_batch(self, env: Environment, entries: Iterable[pb.Entry]) -> list[rpc.WriteResult]:
+        """Merges one of `limits.write_batches` of whole entries. Returns each entry's result."""
+        with self._changing(env):
+            return self._server.merge(env, entries)
+
+    def _block(self, env: Environment, algorithm: str | Message) -> rpc.BlockResponse:
+        with self._changing(env):
+            return self._server.block(env, selector(algorithm))
+
+    @contextmanager
+    def _changing(self, env: Environment, keys: list[bytes] | None = None) -> Iterator[None]:
+        """Wraps a write, and afterwards drops the answers that it may have changed from memory.
+
+        A write that fails may still have been committed, so they are dropped then too.
+        """
+        checks.instance("env", env, Environment)
+        try:
+            yield
+        finally:
+            if keys is None:
+                self._memory.clear(env)
+            else:
+                self._memory.drop(env, keys)
 
     def _look_up(self, memory_key: MemoryKey, keys: list[bytes]) -> list[Answer | None]:
         known = self._memory.recall(memory_key, keys)

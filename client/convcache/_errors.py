@@ -1,21 +1,41 @@
-"""How a call to the server fails."""
+"""The errors that a call to the server can raise."""
+
+from collections.abc import Iterable
+
+from convcache.v1.service_pb2 import WriteResult
 
 
 class Error(Exception):
-    """The server could not be reached in time, or refused a call."""
+    """A call to the server failed.
+
+    Raised directly for what no subclass covers: a missing or revoked token, unreadable TLS files,
+    or an internal error in the server.
+    """
 
 
 class UnavailableError(Error):
-    """A failure that may pass, so the call is worth repeating later."""
+    """The server is down, overloaded or too slow. The call is safe to retry later."""
 
 
 class UnreachableError(UnavailableError):
-    """This server failed at once, so another may still answer in time."""
+    """One replica failed before the deadline, so another may still answer in time."""
 
 
 class BadRequestError(Error, ValueError):
-    """Bad input that only the server could see, such as a pin on an unknown name."""
+    """The server rejected an argument, such as a pin on a name that the entry lacks."""
 
 
-class ReadOnlyError(Error):
-    """This client may read the namespace, but not write to it."""
+class ForbiddenError(Error):
+    """The token's role or namespaces do not allow the call, or the namespace is frozen."""
+
+
+ReadOnlyError = ForbiddenError  # Pickles from 0.1.0 use this name.
+
+
+def refusals(results: Iterable[WriteResult]) -> list[Error]:
+    """Returns an error for each item of a write that the server refused."""
+    return [
+        Error(f"the convcache server refused a write: {result.error.message}")
+        for result in results
+        if result.HasField("error")
+    ]

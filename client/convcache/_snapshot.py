@@ -6,13 +6,12 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convcache._arguments import check_env_and_limit, problem_list
-from convcache._core.answer import Answer, answer_in, look_up
+from convcache._core.answer import Answer, answer_in, look_up_serialized
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import merge
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import fingerprint
 from convcache._core.problem import Problem
-from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 
 
@@ -42,12 +41,9 @@ class Snapshot:
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
         limit = check_env_and_limit(env, max_workspace)
-        answers = []
-        for problem in problem_list(problems):
-            entry = pb.Entry.FromString(self._entries.get((env, problem.fingerprint), b""))
-            withhold(entry, self._blocks.get(env, ()))
-            answers.append(answer_in(look_up(entry, limit)))
-        return answers
+        blocks = self._blocks.get(env, ())
+        entries = (self._entries.get((env, p.fingerprint), b"") for p in problem_list(problems))
+        return [answer_in(look_up_serialized(entry, blocks, limit)) for entry in entries]
 
     def __len__(self) -> int:
         return len(self._entries)

@@ -19,14 +19,12 @@ from convcache._cli.commands import (
     suggest,
     tune,
 )
+from convcache._client import DEFAULT_ADDRESS
+from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
 from convcache._display.text import printable
 from convcache._errors import Error
-from convcache._transport.credentials import Credentials
-from convcache._transport.rpc_client import DEFAULT_ADDRESS, RpcClient
-
-_TIMEOUT_SECONDS = 30
 
 
 class _Group(click.Group):
@@ -61,15 +59,16 @@ class _Group(click.Group):
     show_envvar=True,
 )
 @click.version_option(package_name="convcache")
-@click.pass_context
-def main(ctx: click.Context, server: str, namespace: str) -> None:
+def main(server: str, namespace: str) -> None:
     """Looks up, records and moves convolution autotuning results.
 
     A token comes from $CONVCACHE_TOKEN. For TLS set $CONVCACHE_TLS=1 or $CONVCACHE_TLS_CA, and for
     mutual TLS $CONVCACHE_TLS_CERT and $CONVCACHE_TLS_KEY.
     """
-    ctx.obj = RpcClient(server, namespace, _TIMEOUT_SECONDS, Credentials.resolve())
-    ctx.call_on_close(ctx.obj.close)
+    # The SDK takes an empty string for the default, so an unset shell variable would point a
+    # command such as `forget --all` at the wrong data.
+    checks.required_text("address", server, limit=limits.MiB)
+    checks.required_text("namespace", namespace)
 
 
 for _command in (

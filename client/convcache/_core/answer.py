@@ -1,7 +1,10 @@
 """Which candidate a look-up serves, and in what form."""
 
+from collections.abc import Sequence
+
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import wants_tuning
+from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
@@ -102,6 +105,15 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
     if fallback := served_candidate(entry, max_workspace=0):
         _fill(answer.config.algorithm_no_scratch, fallback)
     return result
+
+
+def look_up_serialized(
+    entry: bytes, blocks: Sequence[pb.Selector], max_workspace: int | None
+) -> rpc.LookupResult:
+    """Returns what a server with these blocks would serve from a serialized entry."""
+    parsed = pb.Entry.FromString(entry)
+    withhold(parsed, blocks)
+    return look_up(parsed, max_workspace)
 
 
 def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Candidate | None:

@@ -53,6 +53,9 @@ class Environment:
         tags = (f"{key}={value}" for key, value in self.tags.items())
         return " / ".join(filter(None, (self.device, self.library, self.version, *tags)))
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.device, self.library, self.version, dict(self.tags))
+
 
 def environment_from_proto(message: pb.Environment) -> Environment:
     with checks.within("environment"):

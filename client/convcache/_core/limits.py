@@ -25,6 +25,8 @@ SUGGEST_ITEMS = 100
 SUGGESTIONS = 32
 # Leaves room for framing under the 4 MiB that a gRPC client accepts by default.
 BATCH_BYTES = 3 * MiB
+# Other writers wait while a batch is applied, so the client writes smaller batches than it may.
+_WRITE_BATCH_ITEMS = 500
 
 # A line holds an entry at most, and JSON can spell one byte with six characters.
 LINE_LENGTH = 32 * MiB
@@ -47,3 +49,8 @@ def batches(
         total += size
     if batch:
         yield batch
+
+
+def write_batches(items: Iterable[T], size_of: Callable[[T], int]) -> Iterator[list[T]]:
+    """Splits items, lazily, into the batches that a client writes one per call."""
+    return batches(items, size_of, _WRITE_BATCH_ITEMS)

@@ -1,10 +1,33 @@
 """Why an entry serves what it does, in a few words."""
 
-from convcache._core.answer import fits
+from convcache._core.answer import fits, workspace_of
+from convcache._core.environment import Environment
 from convcache._core.tuning_limits import tuned_under
 from convcache._core.withholding import failures
-from convcache._display.units import format_seconds, format_size, plural
+from convcache._display.units import format_exact_size, format_seconds, format_size, plural
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+
+def describe_miss(
+    miss: rpc.Miss.ValueType, environment: Environment, entry: pb.Entry, limit: int | None
+) -> str:
+    """Returns why a look-up of `entry` under the workspace limit found nothing to serve."""
+    match miss:
+        case rpc.MISS_UNKNOWN_ENVIRONMENT:
+            return f"unknown environment: nothing is recorded for {environment}"
+        case rpc.MISS_ALL_WITHHELD:
+            return "all withheld: `convcache show` says why"
+        case rpc.MISS_NOTHING_FITS if not entry.candidates:
+            return "nothing fits: it was tuned, but no algorithm could run"
+        case rpc.MISS_NOTHING_FITS:
+            sizes = [workspace_of(c) for c in entry.candidates if not c.withheld]
+            least = min((size for size in sizes if size is not None), default=None)
+            return (
+                f"nothing fits in {format_size(limit)}:"
+                f" the smallest workspace is {format_exact_size(least)}"
+            )
+    return f"not tuned in {environment}"
 
 
 def status_of(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:

@@ -53,6 +53,12 @@ def format_size(amount: int | None) -> str:
     return "unknown" if amount is None else _format(amount, _BINARY)
 
 
+def format_exact_size(amount: int | None) -> str:
+    """Returns the rounded size, followed by the count of bytes where rounding may hide some."""
+    rounded = format_size(amount)
+    return f"{rounded} ({amount:,} bytes)" if amount and amount >= 1024 else rounded
+
+
 def format_seconds(amount: float | None) -> str:
     return _format(amount, _TIMES) if amount else "untimed"
 

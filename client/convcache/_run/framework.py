@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from convcache import Client
 from convcache._core.environment import Environment
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1.service_pb2 import RecordItem
 
 
@@ -17,7 +17,7 @@ class Result(NamedTuple):
 
 
 class Framework(Protocol):
-    def pull(self, connection: RpcClient, found: list[Environment]) -> None:
+    def pull(self, cache: Client, found: list[Environment]) -> None:
         """Saves what the cache serves, as the last pull. Ignores others' environments."""
 
     def prepare(self, variables: dict[str, str], unsent: Iterable[Result], /) -> int:

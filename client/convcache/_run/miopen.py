@@ -9,6 +9,7 @@ from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
+from convcache import Client
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE, record
 from convcache._core.environment import Environment
@@ -19,7 +20,6 @@ from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import Seed, join, pairs
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import RecordItem
 
@@ -43,9 +43,9 @@ class Miopen:
         self._seen: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
         self._from_the_user: list[Result] = []
 
-    def pull(self, connection: RpcClient, found: list[Environment]) -> None:
+    def pull(self, cache: Client, found: list[Environment]) -> None:
         user_environments = filter(_has_user_database, found)
-        lines = _lines((e, entry) for e in user_environments for entry in connection.entries(e))
+        lines = _lines((e, entry) for e in user_environments for entry in cache.entries(e))
         files.write_bytes(self._last_pull, json.dumps(lines).encode())
 
     def prepare(self, variables: dict[str, str], unsent: Iterable[Result]) -> int:

@@ -9,18 +9,18 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
+from convcache import Client
 from convcache._core import limits
-from convcache._core.environment import Environment, environment_from_proto
+from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.summary import describe_candidate
 from convcache._core.withholding import is_blocked
-from convcache._errors import BadRequestError, Error, ReadOnlyError
+from convcache._errors import BadRequestError, Error, ForbiddenError, refusals
 from convcache._formats import files
 from convcache._formats.miopen.records import is_perf_problem
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.environments import is_new
 from convcache._run.folder import try_lock
 from convcache._run.framework import Result
-from convcache._transport.rpc_client import WRITE_BATCH, RpcClient, refusals
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -31,9 +31,9 @@ class Outbox:
     """Jobs on one host share it, and whichever reaches the server sends all that it holds."""
 
     def __init__(
-        self, folder: Path, connection: RpcClient, source: str, warn: Callable[[str], None]
+        self, folder: Path, cache: Client, source: str, warn: Callable[[str], None]
     ) -> None:
-        self._folder, self._connection, self._source, self._warn = folder, connection, source, warn
+        self._folder, self._cache, self._source, self._warn = folder, cache, source, warn
         self._unsaved: list[rpc.RecordRequest] = []
         self.pushed = 0
         self.refused = 0
@@ -44,9 +44,14 @@ class Outbox:
         for environment, item, source in results:
             items[environment, source or self._source].append(item)
         self._unsaved += (
-            self._connection.request(rpc.RecordRequest, environment, source=source, items=batch)
+            rpc.RecordRequest(
+                namespace=self._cache.namespace,
+                environment=environment_to_proto(environment),
+                source=source,
+                items=batch,
+            )
             for (environment, source), run in items.items()
-            for batch in limits.batches(run, rpc.RecordItem.ByteSize, WRITE_BATCH)
+            for batch in limits.write_batches(run, rpc.RecordItem.ByteSize)
         )
         while self._unsaved:
             request = self._unsaved[0]
@@ -79,7 +84,7 @@ class Outbox:
                 try:
                     self._count(request, self._send(request))
                     path.unlink()
-                except ReadOnlyError as error:
+                except ForbiddenError as error:
                     self._count(request, [error] * len(request.items))
                     path.replace(path.with_suffix(_REFUSED))
 
@@ -93,9 +98,10 @@ class Outbox:
     def _send(self, request: rpc.RecordRequest) -> list[Error]:
         if not request.items:
             return []
-        self._warn_of_blocked_picks(environment_from_proto(request.environment), request.items)
+        environment = environment_from_proto(request.environment)
+        self._warn_of_blocked_picks(environment, request.items)
         try:
-            return refusals(self._connection.send(request).results)
+            return refusals(self._cache._record_batch(environment, request.items, request.source))
         except BadRequestError as error:
             return [error] * len(request.items)
 
@@ -108,11 +114,11 @@ class Outbox:
     def _warn_of_blocked_picks(
         self, environment: Environment, items: Iterable[rpc.RecordItem]
     ) -> None:
-        connection = self._connection
+        cache = self._cache
         if is_new(environment):
-            blocks = blocks_in_new_format(connection.environments(), connection.blocks)[environment]
+            blocks = blocks_in_new_format(cache.environments(), cache.blocks)[environment]
         else:
-            blocks = connection.blocks(environment)
+            blocks = cache.blocks(environment)
         picks = (_pick(item) for item in items if not is_perf_problem(item.problem))
         blocked = (pick for pick in picks if any(is_blocked(pick, block) for block in blocks))
         for name, count in Counter(map(describe_candidate, blocked)).items():

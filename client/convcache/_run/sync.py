@@ -3,11 +3,12 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from convcache import Client
 from convcache._core.environment import Environment
+from convcache._display.units import plural
 from convcache._errors import Error
 from convcache._run.framework import Framework
 from convcache._run.outbox import Outbox
-from convcache._transport.rpc_client import RpcClient
 
 _COOL_DOWN_SECONDS = 30
 # Another rank, or a child that outlives the job, may be in the middle of a dump.
@@ -18,12 +19,12 @@ _LAST_TRY_SECONDS = 0.2
 class Sync:
     def __init__(
         self,
-        connection: RpcClient,
+        cache: Client,
         frameworks: Sequence[Framework],
         outbox: Outbox,
         warn: Callable[[str], None],
     ) -> None:
-        self._connection, self._frameworks, self._outbox = connection, frameworks, outbox
+        self._cache, self._frameworks, self._outbox = cache, frameworks, outbox
         self._warn = warn
         self._is_fresh = False
         self._entries = 0
@@ -36,12 +37,12 @@ class Sync:
         try:
             # First, so that the pull has what was tuned during an outage.
             self._outbox.push()
-            known = self._connection.environments()
+            known = self._cache.environments()
             found = list(filter(is_wanted, known))
             if known and not found:
                 self._warn("no environment matches; `convcache environments` lists them")
             for framework in self._frameworks:
-                framework.pull(self._connection, found)
+                framework.pull(self._cache, found)
             self._is_fresh = True
         except Error as error:
             self._server_failed(error)
@@ -64,7 +65,7 @@ class Sync:
             self._warn(f"results not pushed: {cause}")
         reached = self._push()
 
-        entries = f"{self._entries:,} {'entry' if self._entries == 1 else 'entries'}"
+        entries = plural(self._entries, "entry", "entries")
         parts = [
             f"pulled {entries}" if self._is_fresh else f"ran on the last pull, of {entries}",
             f"pushed {self._outbox.pushed:,}",

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Protocol
 
+from convcache import Client
 from convcache._client import default_source
 from convcache._core.environment import Environment
 from convcache._run import folder, settings
@@ -16,7 +17,6 @@ from convcache._run.miopen import Miopen
 from convcache._run.outbox import Outbox
 from convcache._run.sync import Sync
 from convcache._run.xla import Xla
-from convcache._transport.rpc_client import RpcClient
 
 _POLL_SECONDS = 1.0
 _MAX_WARNINGS = 20
@@ -33,7 +33,7 @@ class EnvironmentMatcher(Protocol):
 
 def wrap(
     command: Sequence[str],
-    connection: RpcClient,
+    open_cache: Callable[[], Client],
     matcher: EnvironmentMatcher,
     root: Path | None,
     shared_dump: bool | None,
@@ -62,14 +62,15 @@ def wrap(
             if shared_dump is None:
                 # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
                 shared_dump = settings.is_a_rank_of_jax(variables, is_jax)
-            identity = connection.address, connection.namespace, matcher, entry_versions
+            cache = open_cache()
+            identity = cache.address, cache.namespace, matcher, entry_versions
             claimed = cleanup.enter_context(folder.claim(root or folder.default_root(), identity))
             frameworks = (
                 Xla(claimed, warn, entry_versions, shared_dump),
                 Miopen(claimed, warn, matcher.matches),
             )
-            outbox = Outbox(claimed.shared / "outbox", connection, default_source(), warn)
-            starting = Sync(connection, frameworks, outbox, warn)
+            outbox = Outbox(claimed.shared / "outbox", cache, default_source(), warn)
+            starting = Sync(cache, frameworks, outbox, warn)
             sync, variables = starting, starting.begin(matcher.matches, variables)
 
         try:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from convcache import Client
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments, reading, records, writing
@@ -13,7 +14,6 @@ from convcache._formats.xla.selection import select
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
 from convcache._run.settings import DUMP_FLAGS, LOAD_FLAGS, flag_value, path_flag, xla_flags
-from convcache._transport.rpc_client import RpcClient
 
 # In each slot: digests of all that was pulled on this host since the slot's job began.
 _SERVED = "xla-served"
@@ -31,9 +31,9 @@ class Xla:
         self.unreadable: str | None = None
         (folder.slot / _SERVED).write_bytes(b"")
 
-    def pull(self, connection: RpcClient, found: list[Environment]) -> None:
-        blocks = blocks_in_new_format(connection.environments(), connection.blocks)
-        selection = select(filter(self._can_load, found), connection.entries, blocks)
+    def pull(self, cache: Client, found: list[Environment]) -> None:
+        blocks = blocks_in_new_format(cache.environments(), cache.blocks)
+        selection = select(filter(self._can_load, found), cache.entries, blocks)
         if selection.unconverted:
             self._warn(selection.unconverted_warning())
         writing.write_file(self._load, selection.legacy, selection.new)

@@ -17,7 +17,7 @@ from convcache._core.reply import Reply
 from convcache._errors import (
     BadRequestError,
     Error,
-    ReadOnlyError,
+    ForbiddenError,
     UnavailableError,
     UnreachableError,
 )
@@ -151,7 +151,7 @@ class Channel:
             case grpc.StatusCode.INVALID_ARGUMENT:
                 return BadRequestError(error.details())
             case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.PERMISSION_DENIED:
-                return ReadOnlyError(f"{server} refused the call: {error.details()}")
+                return ForbiddenError(f"{server} refused the call: {error.details()}")
         return Error(f"{server} refused the call ({code.name}): {error.details()}")
 
     def _hint(self, error: grpc.RpcError) -> str:

@@ -14,9 +14,9 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from convcache import _forks
-from convcache._errors import Error, UnavailableError
+from convcache._errors import Error, UnavailableError, refusals
 from convcache._stats import Counters
-from convcache._transport.rpc_client import RpcClient, refusals
+from convcache._transport.rpc_client import RpcClient
 from convcache._transport.write_queue import Write, WriteQueue, results_in
 from convcache.v1 import service_pb2 as rpc
 

@@ -1,9 +1,8 @@
 """Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
 
-import copy
 import functools
 import uuid
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -24,11 +23,6 @@ from convcache.v1 import service_pb2 as rpc
 
 T = TypeVar("T")
 M = TypeVar("M", bound=Message)
-
-DEFAULT_ADDRESS = "127.0.0.1:7411"
-
-# Other writers wait while a batch is applied, so writes go in smaller batches than they may.
-WRITE_BATCH = 500
 
 _LONG_CALL_SECONDS = 3600
 
@@ -58,12 +52,6 @@ class RpcClient:
         if not (targets := split_address(address)):
             raise InvalidInputError("address must be HOST:PORT, or several with commas between")
         self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
-
-    def in_namespace(self, namespace: str) -> "RpcClient":
-        """On the same channels."""
-        other = copy.copy(self)
-        other.namespace = checks.required_text("namespace", namespace)
-        return other
 
     def request(self, kind: type[M], environment: Environment, **fields: Any) -> M:
         fields["namespace"], fields["environment"] = self.namespace, _as_proto(environment)
@@ -135,6 +123,30 @@ class RpcClient:
             raise Error(f"the convcache server refused the problem: {result.error.message}")
         return [suggestion_from_proto(each, problem) for each in result.suggestions]
 
+    def record_request(
+        self,
+        environment: Environment,
+        items: Iterable[rpc.RecordItem],
+        source: str,
+        max_workspace: int | None,
+    ) -> rpc.RecordRequest:
+        return self.request(
+            rpc.RecordRequest, environment, items=items, source=source, max_workspace=max_workspace
+        )
+
+    def record(
+        self,
+        environment: Environment,
+        items: Iterable[rpc.RecordItem],
+        source: str,
+        max_workspace: int | None,
+    ) -> list[rpc.WriteResult]:
+        request = self.record_request(environment, items, source, max_workspace)
+        return list(self.send(request).results)
+
+    def merge(self, environment: Environment, entries: Iterable[pb.Entry]) -> list[rpc.WriteResult]:
+        return list(self.call(rpc.MergeEntriesRequest, environment, entries=entries).results)
+
     def entries(
         self, environment: Environment, where: rpc.EntryFilter | None = None
     ) -> Iterator[pb.Entry]:
@@ -159,12 +171,46 @@ class RpcClient:
         response: rpc.GetStatsResponse = self.send(rpc.GetStatsRequest(namespace=self.namespace))
         return response
 
-    def count_entries(self, environments: Container[Environment]) -> int:
-        rows = self.stats().environments
-        return sum(r.entries for r in rows if environment_from_proto(r.environment) in environments)
-
     def namespaces(self) -> list[rpc.NamespaceInfo]:
         return list(self.send(rpc.ListNamespacesRequest()).namespaces)
+
+    def diff(
+        self,
+        before: Environment | None,
+        after: Environment | None,
+        to_namespace: str,
+        only_changed_winners: bool,
+        limit: int | None,
+    ) -> rpc.DiffResponse:
+        """Returns the first page's counts, with the differences of every page up to `limit`."""
+        side = rpc.DiffRequest.Side
+        request = rpc.DiffRequest(
+            before=side(namespace=self.namespace, environment=before and _as_proto(before)),
+            after=side(namespace=to_namespace, environment=after and _as_proto(after)),
+            only_changed_winners=only_changed_winners,
+            page_size=min(limit or limits.PAGE_ITEMS, limits.PAGE_ITEMS),
+        )
+        merged: rpc.DiffResponse = self.send_long(request)
+        while merged.next_page_token and (limit is None or len(merged.differences) < limit):
+            request.page_token = merged.next_page_token
+            page = self.send_long(request)
+            merged.differences.extend(page.differences)
+            merged.next_page_token = page.next_page_token
+        merged.ClearField("next_page_token")
+        if limit is not None:
+            del merged.differences[limit:]
+        return merged
+
+    def pin(
+        self, environment: Environment, problem: Problem, selector: pb.Selector
+    ) -> rpc.LookupResult:
+        response: rpc.PinResponse = self.call(
+            rpc.PinRequest, environment, problem=problem.to_proto(), selector=selector
+        )
+        return response.result
+
+    def unpin(self, environment: Environment, problem: Problem) -> bool:
+        return bool(self.call(rpc.UnpinRequest, environment, problem=problem.to_proto()).was_pinned)
 
     def block(self, environment: Environment, selector: pb.Selector) -> rpc.BlockResponse:
         request = self.request(rpc.BlockRequest, environment, selector=selector)
@@ -182,7 +228,7 @@ class RpcClient:
             return int(self.send_long(request).entries)
         return sum(
             self.call(rpc.ForgetRequest, environment, problems=batch).entries
-            for batch in limits.batches(problems, pb.Problem.ByteSize, WRITE_BATCH)
+            for batch in limits.write_batches(problems, pb.Problem.ByteSize)
         )
 
     def prune(self, environment: Environment, unused_seconds: float, dry_run: bool) -> int:
@@ -193,20 +239,10 @@ class RpcClient:
 
     def freeze(self, name: str) -> int:
         request = rpc.FreezeRequest(
-            namespace=self.namespace,
-            name=checks.required_text("name", name),
-            request_id=uuid.uuid4().hex,
+            namespace=self.namespace, name=name, request_id=uuid.uuid4().hex
         )
         return int(self.send_long(request).entries)
 
     def delete_namespace(self, name: str) -> int:
-        request = rpc.DeleteNamespaceRequest(namespace=checks.required_text("name", name))
+        request = rpc.DeleteNamespaceRequest(namespace=name)
         return int(self.send_long(request).entries)
-
-
-def refusals(results: Iterable[rpc.WriteResult]) -> list[Error]:
-    return [
-        Error(f"the convcache server refused a write: {result.error.message}")
-        for result in results
-        if result.HasField("error")
-    ]

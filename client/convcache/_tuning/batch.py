@@ -11,7 +11,7 @@ from convcache._arguments import Results, record_item
 from convcache._core.answer import Answer, answer_in
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._errors import ReadOnlyError
+from convcache._errors import ForbiddenError
 from convcache._memory import Keep, Memory, MemoryKey
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
@@ -120,7 +120,7 @@ class TuningBatch:
         with self.memory.fetching(self._memory_key) as keep:
             try:
                 results = leases.acquire(keys, self._leases_wanted)
-            except ReadOnlyError as error:
+            except ForbiddenError as error:
                 raise _LeasesRefusedError(error) from None
             final = {}
             for key, result in results.items():

@@ -8,10 +8,9 @@ from collections.abc import Iterable, Sequence
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache import _forks
-from convcache._core.answer import look_up
+from convcache._core.answer import look_up_serialized
 from convcache._core.entry import record
 from convcache._core.environment import Environment
-from convcache._core.withholding import withhold
 from convcache._memory import CAPACITY
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -44,9 +43,7 @@ class LocalEntries:
     def look_up(
         self, key: Key, limit: int | None, blocks: Sequence[pb.Selector]
     ) -> rpc.LookupResult:
-        entry = pb.Entry.FromString(self._entries.get(key, b""))
-        withhold(entry, blocks)
-        return look_up(entry, limit)
+        return look_up_serialized(self._entries.get(key, b""), blocks, limit)
 
     def add_tuning(self, key: Key, runs: Iterable[pb.Measurement], limit: int | None) -> None:
         self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from convcache._cli import output
+from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import ID_DIGITS
 from convcache._cli.output import fixed_column, number_column
@@ -22,9 +23,7 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._display.units import format_age, format_seconds, format_size
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
-from convcache.v1.service_pb2 import EntryFilter
 
 _TABLE_ROWS = 50
 _COUNTS = ("entries", "hits", "misses", "seconds_saved")
@@ -41,9 +40,7 @@ _COUNTS = ("entries", "hits", "misses", "seconds_saved")
     help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
 )
 @output.json_option
-@click.pass_obj
 def list_(
-    connection: RpcClient,
     where: EnvironmentFilter,
     kind: str | None,
     dtype: str | None,
@@ -52,12 +49,11 @@ def list_(
     as_json: bool,
 ) -> None:
     """List an environment's entries, with what each serves."""
-    wanted = EntryFilter(
-        kind=kind or "",
-        dtype=DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else "",
-        algorithm=checks.text("--algorithm", algorithm),
-    )
-    entries = connection.entries(where.one(connection), wanted)
+    cache = open_cache()
+    # Checked here too, so that an error names the option.
+    dtype = DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else ""
+    checks.text("--algorithm", algorithm)
+    entries = cache.entries(where.one(cache), kind=kind or "", dtype=dtype, algorithm=algorithm)
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
     rows = map(_entry_json, itertools.islice(entries, limit or None))
@@ -84,20 +80,20 @@ def list_(
 
 @click.command()
 @output.json_option
-@click.pass_obj
-def environments(connection: RpcClient, as_json: bool) -> None:
+def environments(as_json: bool) -> None:
     """List the namespace's environments, with their blocks."""
+    cache = open_cache()
     found: list[dict[str, Any]] = []
-    for row in connection.stats().environments:
+    for row in cache.namespace_stats().environments:
         environment = environment_from_proto(row.environment)
-        blocks = list(map(describe_selector, connection.blocks(environment)))
+        blocks = list(map(describe_selector, cache.blocks(environment)))
         found.append(
             output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
         )
     if as_json:
         output.print_json(found)
     elif not found:
-        output.say(f"The namespace {connection.namespace!r} is empty; `convcache import` fills it.")
+        output.say(f"The namespace {cache.namespace!r} is empty; `convcache import` fills it.")
     else:
         for facts in found:
             facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
@@ -115,10 +111,10 @@ def environments(connection: RpcClient, as_json: bool) -> None:
 
 @click.command()
 @output.json_option
-@click.pass_obj
-def namespaces(connection: RpcClient, as_json: bool) -> None:
+def namespaces(as_json: bool) -> None:
     """List the server's namespaces."""
-    found = connection.namespaces()
+    cache = open_cache()
+    found = cache.namespaces()
     if as_json:
         output.print_json(
             [{"name": n.name, "entries": n.entries, "frozen": n.frozen} for n in found]
@@ -130,10 +126,10 @@ def namespaces(connection: RpcClient, as_json: bool) -> None:
 
 @click.command()
 @output.json_option
-@click.pass_obj
-def stats(connection: RpcClient, as_json: bool) -> None:
+def stats(as_json: bool) -> None:
     """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
-    reply = connection.stats()
+    cache = open_cache()
+    reply = cache.namespace_stats()
     counts = {
         environment_from_proto(row.environment): {field: getattr(row, field) for field in _COUNTS}
         for row in reply.environments
@@ -143,7 +139,7 @@ def stats(connection: RpcClient, as_json: bool) -> None:
     if as_json:
         output.print_json(
             {
-                "namespace": connection.namespace,
+                "namespace": cache.namespace,
                 **total,
                 "unknown_environment_misses": reply.unknown_environment_misses,
                 "environments": [output.environment_json(e) | row for e, row in counts.items()],

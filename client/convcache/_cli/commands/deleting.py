@@ -1,10 +1,13 @@
 """`convcache forget`, `prune` and `delete-namespace`. Each asks first."""
 
+from datetime import timedelta
+
 import click
 
 from convcache._cli import output
+from convcache._cli.connection import open_cache
 from convcache._cli.options import units
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.environment import EnvironmentFilter, count_entries, environment_options
 from convcache._cli.options.problem import (
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
@@ -14,7 +17,9 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.checks import InvalidInputError
 from convcache._display.text import printable
-from convcache._transport.rpc_client import RpcClient
+
+# Older than any entry, and still within what a timedelta holds.
+_MAX_AGE = timedelta(days=10**8)
 
 # It has no short form, since a driver line has a -y of its own.
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
@@ -26,9 +31,7 @@ yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
 @environment_options
 @yes_option
 @output.json_option
-@click.pass_obj
 def forget(
-    connection: RpcClient,
     named: ProblemArgument | None,
     everything: bool,
     where: EnvironmentFilter,
@@ -36,19 +39,20 @@ def forget(
     as_json: bool,
 ) -> None:
     """Delete an entry, or all of an environment's, so that they are tuned afresh. Blocks stay."""
+    cache = open_cache()
     # An unset shell variable must not turn one entry into all.
     if everything == (named is not None):
         raise click.UsageError("give either a PROBLEM or --all")
-    environment = where.one(connection)
+    environment = where.one(cache)
     if named:
-        problems = named.all(connection, environment)
-        stored = [p.to_proto() for p in problems if find_entry(connection, environment, p)]
+        problems = named.all(cache, environment)
+        stored = [p for p in problems if find_entry(cache, environment, p)]
         count = len(stored)
     else:
-        stored, count = None, connection.count_entries([environment])
+        stored, count = None, count_entries(cache, [environment])
     if count:
         _confirm(f"Delete {'' if named else 'all '}{output.entries(count)} of {environment}?", yes)
-    count = connection.forget(environment, stored) if count or not named else 0
+    count = cache.forget(environment, stored) if count or not named else 0
     output.report(f"Deleted {output.entries(count)}.", {"entries": count}, as_json)
 
 
@@ -65,9 +69,7 @@ def forget(
 @environment_options
 @yes_option
 @output.json_option
-@click.pass_obj
 def prune(
-    connection: RpcClient,
     where: EnvironmentFilter,
     seconds: float,
     dry_run: bool,
@@ -78,13 +80,13 @@ def prune(
 
     It covers every environment that matches, in this namespace alone.
     """
-    environments = where.all(connection)
-    count = sum(
-        connection.prune(environment, seconds, dry_run=True) for environment in environments
-    )
+    cache = open_cache()
+    environments = where.all(cache)
+    age = timedelta(seconds=min(seconds, _MAX_AGE.total_seconds()))
+    count = sum(cache.prune(age, env=each, dry_run=True) for each in environments)
     if count and not dry_run:
-        _confirm(f"Delete {output.entries(count)} of {connection.namespace!r}?", yes)
-        count = sum(connection.prune(each, seconds, dry_run=False) for each in environments)
+        _confirm(f"Delete {output.entries(count)} of {cache.namespace!r}?", yes)
+        count = sum(cache.prune(age, env=each) for each in environments)
     text = f"{'Would delete' if dry_run else 'Deleted'} {output.entries(count)}."
     output.report(text, {"entries": count, "dry_run": dry_run}, as_json)
 
@@ -93,17 +95,17 @@ def prune(
 @click.argument("name")
 @yes_option
 @output.json_option
-@click.pass_obj
-def delete_namespace(connection: RpcClient, name: str, yes: bool, as_json: bool) -> None:
+def delete_namespace(name: str, yes: bool, as_json: bool) -> None:
     """Delete the namespace NAME with all that it holds, even if it is frozen."""
-    found = next((info for info in connection.namespaces() if info.name == name), None)
+    cache = open_cache()
+    found = next((info for info in cache.namespaces() if info.name == name), None)
     if found is None:
         raise InvalidInputError(
             f"there is no namespace {name!r}; `convcache namespaces` lists them"
         )
     kind = "frozen namespace" if found.frozen else "namespace"
     _confirm(f"Delete the {kind} {name!r} and its {output.entries(found.entries)}?", yes)
-    count = connection.delete_namespace(name)
+    count = cache.delete_namespace(name)
     output.report(f"Deleted {name!r} and {output.entries(count)}.", {"entries": count}, as_json)
 
 

@@ -1,28 +1,33 @@
 """`convcache diff`."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 
+from convcache import Client
 from convcache._cli import output
+from convcache._cli.connection import open_cache
 from convcache._cli.options import units
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import ID_DIGITS
-from convcache._core import limits
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
+from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
 from convcache._display.units import format_ratio, format_seconds, plural
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
 _COUNTS = ("in_both", "changed_winners", "slower", "faster", "only_before", "only_after")
+
+
+class _Side(NamedTuple):
+    """One side of a comparison. With no environment, it is the client's whole namespace."""
+
+    cache: Client
+    environment: Environment | None = None
 
 
 @click.command()
@@ -39,10 +44,7 @@ _COUNTS = ("in_both", "changed_winners", "slower", "faster", "only_before", "onl
     help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
 )
 @output.json_option
-@click.pass_obj
 def diff(
-    connection: RpcClient,
-    /,
     where: EnvironmentFilter,
     to_namespace: str | None,
     to_tags: tuple[tuple[str, str], ...],
@@ -60,46 +62,42 @@ def diff(
     changes = {name.removeprefix("to_"): value for name, value in to.items() if value is not None}
     if not (changes or to_tags or to_namespace):
         raise click.UsageError("say what to compare with, as by --to-version or --to-namespace")
-    other = connection.in_namespace(to_namespace or connection.namespace)
-    request = rpc.DiffRequest(only_changed_winners=winners)
-    request.before.namespace, request.after.namespace = connection.namespace, other.namespace
-    blocks: dict[str, list[str]] = {}
+    cache = open_cache()
+    other = open_cache(namespace=to_namespace) if to_namespace else cache
+    before, after = _Side(cache), _Side(other)
     if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
-        before = where.one(connection)
-        after = _second_side(other, before, changes, dict(to_tags))
-        request.before.environment.CopyFrom(environment_to_proto(before))
-        request.after.environment.CopyFrom(environment_to_proto(after))
-        for side, asked, place in (("before", connection, before), ("after", other, after)):
-            blocks[side] = list(map(describe_selector, asked.blocks(place)))
-    elif empty := next((each for each in (connection, other) if not each.environments()), None):
+        first = where.one(cache)
+        before = _Side(cache, first)
+        after = _Side(other, _second_side(other, first, changes, dict(to_tags)))
+    elif empty := next((each for each in (cache, other) if not each.environments()), None):
         raise InvalidInputError(f"the namespace {empty.namespace!r} is empty")
-    if request.before == request.after:
-        raise InvalidInputError("both sides are the same")
 
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
-    request.page_size = limit or limits.PAGE_ITEMS
-    pages = _pages(connection, request)
-    first = next(pages)
-    every = (each for page in itertools.chain([first], pages) for each in page.differences)
-    differences = list(itertools.islice(every, limit or None))
+    result = cache.diff(
+        before.environment,
+        after.environment,
+        to_namespace=other.namespace,
+        only_changed_winners=winners,
+        limit=limit or None,
+    )
     if as_json:
-        output.print_json(_as_json(request, first, differences))
+        output.print_json(_as_json(before, after, result))
     else:
-        _print(request, blocks, first, differences)
+        _print(before, after, result)
 
 
 def _second_side(
-    connection: RpcClient, before: Environment, changes: dict[str, Any], tags: dict[str, str]
+    cache: Client, before: Environment, changes: dict[str, Any], tags: dict[str, str]
 ) -> Environment:
     """The one that differs in nothing else or, failing that, also in what may follow from it."""
     exact = replace(before, **changes, tags={**before.tags, **tags})
-    if exact in connection.environments():
+    if exact in cache.environments():
         return exact
     version = None if changes.keys() & {"device", "library"} else before.version
     loose = EnvironmentFilter(exact.device, exact.library, changes.get("version", version), tags)
     try:
-        found = loose.one(connection)
+        found = loose.one(cache)
     except InvalidInputError as error:
         raise InvalidInputError(
             f"for the second side, which takes --to- options, {error}"
@@ -108,42 +106,29 @@ def _second_side(
     return found
 
 
-def _pages(connection: RpcClient, request: rpc.DiffRequest) -> Iterator[rpc.DiffResponse]:
-    while True:
-        page: rpc.DiffResponse = connection.send_long(request)
-        yield page
-        if not page.next_page_token:
-            return
-        request.page_token = page.next_page_token
-
-
-def _print(
-    request: rpc.DiffRequest,
-    blocks: dict[str, list[str]],
-    counts: rpc.DiffResponse,
-    rows: list[rpc.Difference],
-) -> None:
-    for label, side in (("before", request.before), ("after", request.after)):
-        named = side.HasField("environment")
-        place = f", {environment_from_proto(side.environment)}" if named else ""
-        output.say(f"{label:7}namespace {side.namespace}{place}", "dim")
-        if blocked := blocks.get(label):
-            output.say(f"{'':7}blocked there: {', '.join(blocked)}", "yellow")
+def _print(before: _Side, after: _Side, result: rpc.DiffResponse) -> None:
+    for label, (cache, environment) in (("before", before), ("after", after)):
+        named = f", {environment}" if environment else ""
+        output.say(f"{label:7}namespace {cache.namespace}{named}", "dim")
+        if blocks := environment and cache.blocks(environment):
+            output.say(
+                f"{'':7}blocked there: {', '.join(map(describe_selector, blocks))}", "yellow"
+            )
     output.say(
-        f"{plural(counts.in_both, 'problem')} in both: {counts.changed_winners:,} changed"
-        f" winner, {counts.slower:,} slower and {counts.faster:,} faster by over 3%."
-        f" {counts.only_before:,} only before, {counts.only_after:,} only after.",
+        f"{plural(result.in_both, 'problem')} in both: {result.changed_winners:,} changed"
+        f" winner, {result.slower:,} slower and {result.faster:,} faster by over 3%."
+        f" {result.only_before:,} only before, {result.only_after:,} only after.",
         "bold",
     )
     number = output.number_column
     headers: list[output.Header] = [output.fixed_column("id"), "problem", "before", number("time")]
     headers += "after", number("time"), number("slowdown")
-    if not request.before.HasField("environment"):
+    if before.environment is None:
         headers.append("environment")
-    if rows:
+    if rows := result.differences:
         output.print_table(headers, (_row(row)[: len(headers)] for row in rows))
-    if len(rows) < counts.total:
-        output.warn(f"These are the first {len(rows):,} of {counts.total:,}. --limit 0 lists all.")
+    if len(rows) < result.total:
+        output.warn(f"These are the first {len(rows):,} of {result.total:,}. --limit 0 lists all.")
 
 
 def _row(row: rpc.Difference) -> list[output.Cell]:
@@ -160,13 +145,10 @@ def _row(row: rpc.Difference) -> list[output.Cell]:
     return [*cells, slowdown, str(environment_from_proto(row.environment))]
 
 
-def _as_json(
-    request: rpc.DiffRequest, counts: rpc.DiffResponse, rows: list[rpc.Difference]
-) -> dict[str, Any]:
-    def side(given: rpc.DiffRequest.Side) -> dict[str, Any]:
-        named = given.HasField("environment") and environment_from_proto(given.environment)
-        environment = output.environment_json(named) if named else None
-        return {"namespace": given.namespace, "environment": environment}
+def _as_json(before: _Side, after: _Side, result: rpc.DiffResponse) -> dict[str, Any]:
+    def side(given: _Side) -> dict[str, Any]:
+        environment = given.environment and output.environment_json(given.environment)
+        return {"namespace": given.cache.namespace, "environment": environment}
 
     def served(row: rpc.Difference, side: Any) -> dict[str, Any] | None:
         answer = getattr(row, side)
@@ -175,9 +157,9 @@ def _as_json(
         return facts if row.HasField(side) else None
 
     return {
-        "before": side(request.before),
-        "after": side(request.after),
-        **{name: getattr(counts, name) for name in _COUNTS},
+        "before": side(before),
+        "after": side(after),
+        **{name: getattr(result, name) for name in _COUNTS},
         "differences": [
             {
                 "environment": output.environment_json(environment_from_proto(row.environment)),
@@ -188,6 +170,6 @@ def _as_json(
                 "changed_winner": row.changed_winner,
                 "slowdown": row.slowdown or None,
             }
-            for row in rows
+            for row in result.differences
         ],
     }

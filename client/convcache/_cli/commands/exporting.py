@@ -10,16 +10,17 @@ from typing import IO
 
 import click
 
+from convcache import Client
 from convcache._cli import output
 from convcache._cli.commands.exporting_xla import XLA_FORMATS, export_xla
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.connection import open_cache
+from convcache._cli.options.environment import EnvironmentFilter, count_entries, environment_options
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.selection import select
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 
 EntriesOf = Callable[[Environment], Iterator[pb.Entry]]
@@ -55,9 +56,7 @@ _WHY_LEFT_OUT = {
 @click.option("--force", is_flag=True, help="Replace MIOpen files that are already in the folder.")
 @environment_options
 @output.json_option
-@click.pass_obj
 def export(
-    connection: RpcClient,
     where: EnvironmentFilter,
     format_: str,
     given_path: str,
@@ -69,6 +68,7 @@ def export(
 
     The native format keeps everything. The others keep what makes a job pick what we serve.
     """
+    cache = open_cache()
     path = Path(given_path)
     if path == _STDOUT and (as_json or format_ != "native"):
         raise click.UsageError("--output - goes with --format native alone, and not with --json")
@@ -78,24 +78,24 @@ def export(
         xla_format = xla_format or "directory"
     if format_ != "native" and where.library is None:
         where = replace(where, library=format_)
-    environments = where.all(connection)
+    environments = where.all(cache)
 
     with output.progress() as progress:
-        total = None if progress.disable else connection.count_entries(environments)
+        total = None if progress.disable else count_entries(cache, environments)
         task = progress.add_task("export", total=total)
 
         def entries_of(environment: Environment) -> Iterator[pb.Entry]:
-            for entry in connection.entries(environment):
+            for entry in cache.entries(environment):
                 progress.advance(task)
                 yield entry
 
         try:
             if format_ == "native":
-                written, skipped = _export_native(connection, environments, entries_of, path), 0
+                written, skipped = _export_native(cache, environments, entries_of, path), 0
             elif format_ == "miopen":
                 written, skipped = _export_miopen(environments, entries_of, path, force)
             else:
-                blocks = blocks_in_new_format(connection.environments(), connection.blocks)
+                blocks = blocks_in_new_format(cache.environments(), cache.blocks)
                 selection = select(environments, entries_of, blocks)
                 written, skipped = export_xla(selection, path, xla_format)
         except BrokenPipeError:
@@ -114,12 +114,12 @@ def export(
 
 
 def _export_native(
-    connection: RpcClient, environments: list[Environment], entries_of: EntriesOf, path: Path
+    cache: Client, environments: list[Environment], entries_of: EntriesOf, path: Path
 ) -> Counter[Path]:
     # Blocks go first: then an import never serves what they withhold, and has no entries to redo.
     def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:
         for environment in environments:
-            yield from ((environment, block) for block in connection.blocks(environment))
+            yield from ((environment, block) for block in cache.blocks(environment))
             yield from ((environment, entry) for entry in entries_of(environment))
 
     with nullcontext(sys.stdout) if path == _STDOUT else files.replacing(path) as file:

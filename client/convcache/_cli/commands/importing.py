@@ -5,14 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import click
-from google.protobuf.message import Message
 from rich.progress import TaskID
 
+from convcache import Client
 from convcache._cli import output
 from convcache._cli.commands.import_report import Report
+from convcache._cli.connection import open_cache
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE
@@ -23,9 +24,8 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
-from convcache._transport.rpc_client import WRITE_BATCH, RpcClient
 from convcache.v1 import dnn_pb2 as dnn
-from convcache.v1 import service_pb2 as rpc
+from convcache.v1.service_pb2 import WriteResult
 
 Line = TypeVar("Line", RecordLine, native.EntryLine)
 Lines = Iterable[tuple[int, str]]
@@ -36,9 +36,7 @@ Lines = Iterable[tuple[int, str]]
 @click.option("--device", help="For a MIOpen file whose name does not say it.")
 @click.option("--version", help="Likewise, MIOpen's version, such as 3_5_2_9d056e8e328.")
 @output.json_option
-@click.pass_obj
 def import_(
-    connection: RpcClient,
     paths: tuple[Path, ...],
     device: str | None,
     version: str | None,
@@ -50,12 +48,13 @@ def import_(
     exit status is then 1. Importing a file again changes nothing, so an import that was
     interrupted can simply be repeated.
     """
+    cache = open_cache()
     reports = []
     for path in paths:
         with output.progress() as progress:
             report = Report(path, progress)
             try:
-                _import_file(connection, report, device, version)
+                _import_file(cache, report, device, version)
             except InvalidInputError as error:
                 report.error(str(error))
         reports.append(report)
@@ -67,26 +66,24 @@ def import_(
         raise SystemExit(1)
 
 
-def _import_file(
-    connection: RpcClient, report: Report, device: str | None, version: str | None
-) -> None:
+def _import_file(cache: Client, report: Report, device: str | None, version: str | None) -> None:
     path, progress = report.path, report.progress
     task = progress.add_task(printable(path.name), total=None)
     if xla.is_xla(path):
         _refuse_environment(device, version)
-        _import_xla(connection, report, task)
+        _import_xla(cache, report, task)
         return
 
     file_info = files.file_info(path)
     lines = progress.track(files.read_lines(path), total=file_info.lines, task_id=task)
     if native.is_native(file_info.first_line):
         _refuse_environment(device, version)
-        _import_native(connection, report, lines)
+        _import_native(cache, report, lines)
         return
 
     environment = names.environment_of(files.plain_name(path), device, version)
     if environment:
-        _import_miopen(connection, report, lines, environment, FILE_SOURCE + file_info.digest[:16])
+        _import_miopen(cache, report, lines, environment, FILE_SOURCE + file_info.digest[:16])
     elif not file_info.lines:
         raise InvalidInputError("is empty")
     elif records.is_record(file_info.first_line):
@@ -106,7 +103,7 @@ def _refuse_environment(device: str | None, version: str | None) -> None:
         raise InvalidInputError("names its own environments; leave out --device and --version")
 
 
-def _import_xla(connection: RpcClient, report: Report, task: TaskID) -> None:
+def _import_xla(cache: Client, report: Report, task: TaskID) -> None:
     contents = xla.read(report.path)
     report.units = "bad entry", "bad entries"
     report.repeated = contents.overwritten
@@ -123,11 +120,11 @@ def _import_xla(connection: RpcClient, report: Report, task: TaskID) -> None:
             lines[environment].append(RecordLine(number, item))
     source = FILE_SOURCE + contents.digest()[:16]
     for environment, run in lines.items():
-        _record(connection, report, run, environment, source)
+        _record(cache, report, run, environment, source)
 
 
 def _import_miopen(
-    connection: RpcClient, report: Report, lines: Lines, environment: Environment, source: str
+    cache: Client, report: Report, lines: Lines, environment: Environment, source: str
 ) -> None:
     def good_lines() -> Iterator[RecordLine]:
         for line in records.read(lines):
@@ -139,28 +136,31 @@ def _import_miopen(
                 yield line
 
     # No key comes twice, so the order of the batches cannot matter.
-    _record(connection, report, good_lines(), environment, source, concurrency=2)
+    _record(cache, report, good_lines(), environment, source, concurrency=2)
 
 
 def _record(
-    connection: RpcClient,
+    cache: Client,
     report: Report,
     lines: Iterable[RecordLine],
     environment: Environment,
     source: str,
     concurrency: int = 1,
 ) -> None:
-    def request_for(batch: list[RecordLine]) -> Message:
-        items = [line.item for line in batch]
-        report.opaque += sum(item.problem.kind == dnn.INVALID for item in items)
-        return connection.request(rpc.RecordRequest, environment, source=source, items=items)
+    def write(batch: list[RecordLine]) -> list[WriteResult]:
+        return cache._record_batch(environment, (line.item for line in batch), source)
+
+    def counted() -> Iterator[RecordLine]:
+        for line in lines:
+            report.opaque += line.item.problem.kind == dnn.INVALID
+            yield line
 
     report.environments[environment] = None
-    batches = limits.batches(lines, lambda line: line.item.ByteSize(), WRITE_BATCH)
-    _send(connection, batches, request_for, report, concurrency)
+    batches = limits.write_batches(counted(), lambda line: line.item.ByteSize())
+    _send(batches, write, report, concurrency)
 
 
-def _import_native(connection: RpcClient, report: Report, lines: Lines) -> None:
+def _import_native(cache: Client, report: Report, lines: Lines) -> None:
     def good_lines() -> Iterator[native.EntryLine]:
         for line in native.read(lines):
             if isinstance(line, BadLine):
@@ -168,36 +168,35 @@ def _import_native(connection: RpcClient, report: Report, lines: Lines) -> None:
                 continue
             report.environments[line.environment] = None
             if isinstance(line, native.BlockLine):
-                connection.block(line.environment, line.block)
+                cache.block(line.environment, line.block)
             else:
                 report.opaque += line.entry.problem.kind == dnn.INVALID
                 yield line
 
-    _send(
-        connection,
-        (
-            batch
-            for _, run in itertools.groupby(good_lines(), key=lambda line: line.environment)
-            for batch in limits.batches(run, lambda line: line.entry.ByteSize(), WRITE_BATCH)
-        ),
-        lambda batch: connection.request(
-            rpc.MergeEntriesRequest, batch[0].environment, entries=(line.entry for line in batch)
-        ),
-        report,
+    def write(batch: list[native.EntryLine]) -> list[WriteResult]:
+        return cache._merge_batch(batch[0].environment, (line.entry for line in batch))
+
+    batches = (
+        batch
+        for _, run in itertools.groupby(good_lines(), key=lambda line: line.environment)
+        for batch in limits.write_batches(run, lambda line: line.entry.ByteSize())
     )
+    _send(batches, write, report)
 
 
 def _send(
-    connection: RpcClient,
     batches: Iterable[list[Line]],
-    request_for: Callable[[list[Line]], Message],
+    write: Callable[[list[Line]], list[WriteResult]],
     report: Report,
     concurrency: int = 1,
 ) -> None:
-    """Reads on while the server works. Only batches that go one at a time keep their order."""
+    """Writes each batch from a thread, so that the file is parsed while the server works.
 
-    def count_results(batch: list[Line], reply: Future[Any]) -> None:
-        for line, result in zip(batch, reply.result().results, strict=True):
+    Batches keep their order only if `concurrency` is 1.
+    """
+
+    def count_results(batch: list[Line], results: Future[list[WriteResult]]) -> None:
+        for line, result in zip(batch, results.result(), strict=True):
             if result.HasField("error"):
                 report.bad_line(line.number, result.error.message)
             else:
@@ -205,11 +204,10 @@ def _send(
                 report.changed += result.changed
 
     with ThreadPoolExecutor(concurrency) as senders:
-        in_flight: deque[tuple[list[Line], Future[Any]]] = deque()
+        in_flight: deque[tuple[list[Line], Future[list[WriteResult]]]] = deque()
         for batch in batches:
-            request = request_for(batch)
             if len(in_flight) == concurrency:
                 count_results(*in_flight.popleft())
-            in_flight.append((batch, senders.submit(connection.send, request)))
+            in_flight.append((batch, senders.submit(write, batch)))
         for sent in in_flight:
             count_results(*sent)

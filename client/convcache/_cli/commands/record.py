@@ -4,6 +4,7 @@ import click
 
 from convcache._arguments import record_item
 from convcache._cli import output
+from convcache._cli.connection import open_cache
 from convcache._cli.options import units
 from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
@@ -15,12 +16,10 @@ from convcache._cli.options.problem import (
     problem_options,
 )
 from convcache._client import default_source
-from convcache._core import checks
 from convcache._core.answer import served_candidate
 from convcache._core.measurement import Measurement
 from convcache._core.summary import describe_candidate
-from convcache._transport.rpc_client import RpcClient, refusals
-from convcache.v1 import service_pb2 as rpc
+from convcache._errors import refusals
 
 
 @click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
@@ -39,9 +38,7 @@ from convcache.v1 import service_pb2 as rpc
 @problem_options
 @environment_options
 @output.json_option
-@click.pass_obj
 def record(
-    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     algorithm: AlgorithmArgument,
@@ -53,22 +50,17 @@ def record(
     as_json: bool,
 ) -> None:
     """Record one run of one algorithm or, with --failed, report that it failed."""
+    cache = open_cache()
     run = Measurement(
         algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
     )
-    environment = where.one_or_new(connection)
-    problem = named.one(connection, environment)
-    response = connection.call(
-        rpc.RecordRequest,
-        environment,
-        source=checks.text("source", source),
-        max_workspace=max_workspace,
-        items=[record_item(problem, [run])],
-    )
-    for refusal in refusals(response.results):
+    environment = where.one_or_new(cache)
+    problem = named.one(cache, environment)
+    results = cache._record_batch(environment, [record_item(problem, [run])], source, max_workspace)
+    for refusal in refusals(results):
         raise refusal
 
-    changed, entry = response.results[0].changed, find_entry(connection, environment, problem)
+    changed, entry = results[0].changed, find_entry(cache, environment, problem)
     best = served_candidate(entry) if entry else None
     served = describe_candidate(best) if best else None
     verb = "Recorded" if changed else "Nothing new for"

@@ -3,15 +3,16 @@
 import os
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import click
 
+from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._display.text import printable
-from convcache._transport.rpc_client import RpcClient
 
-# The job is waiting.
+# Shorter than for other commands, since the job waits for the pull.
 _TIMEOUT_SECONDS = 5
 
 
@@ -33,9 +34,7 @@ _TIMEOUT_SECONDS = 5
     " of a job's ranks. By default they do if they look like such ranks.",
 )
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
-@click.pass_obj
 def run(
-    connection: RpcClient,
     where: EnvironmentFilter,
     folder: Path | None,
     shared_dump: bool | None,
@@ -51,8 +50,7 @@ def run(
         os.execvp(command[0], command)
     from convcache._run.wrapper import wrap  # No other command needs Linux.
 
-    connection.timeout = _TIMEOUT_SECONDS
-    wrap(command, connection, where, folder, shared_dump, _say)
+    wrap(command, partial(open_cache, timeout=_TIMEOUT_SECONDS), where, folder, shared_dump, _say)
 
 
 def _say(message: str) -> None:

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from convcache._cli import output
 from convcache._cli.commands.lookup import max_workspace_option
+from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
     ID_DIGITS,
@@ -25,7 +26,6 @@ from convcache._display.explanation import describe_tuning, status_of
 from convcache._display.text import printable
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20
@@ -39,18 +39,17 @@ _LONGEST_BAR = 5
 @environment_options
 @max_workspace_option
 @output.json_option
-@click.pass_obj
 def show(
-    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     max_workspace: int | None,
     as_json: bool,
 ) -> None:
     """Draw an entry's candidates, and say why each is served or not."""
-    environment = where.one(connection)
-    problems = named.all(connection, environment)
-    entries = {problem: find_entry(connection, environment, problem) for problem in problems}
+    cache = open_cache()
+    environment = where.one(cache)
+    problems = named.all(cache, environment)
+    entries = {problem: find_entry(cache, environment, problem) for problem in problems}
     found = {problem: entry for problem, entry in entries.items() if entry is not None}
     if as_json:
         output.print_json([_as_json(environment, *pair, max_workspace) for pair in found.items()])

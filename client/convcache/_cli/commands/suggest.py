@@ -5,8 +5,10 @@ from typing import Any
 
 import click
 
+from convcache import Client
 from convcache._cli import output
 from convcache._cli.commands.lookup import max_workspace_option
+from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
     PROBLEM_HELP,
@@ -20,7 +22,6 @@ from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._core.summary import OPAQUE, describe_algorithm
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
-from convcache._transport.rpc_client import RpcClient
 
 _NEIGHBOURS_SHOWN = 5
 
@@ -30,9 +31,7 @@ _NEIGHBOURS_SHOWN = 5
 @environment_options
 @max_workspace_option
 @output.json_option
-@click.pass_obj
 def suggest(
-    connection: RpcClient,
     named: ProblemArgument,
     where: EnvironmentFilter,
     max_workspace: int | None,
@@ -42,9 +41,10 @@ def suggest(
 
     --version may name one that has no entries yet. With no guess, it exits with 1.
     """
-    environment = where.one_or_unknown(connection)
-    problems = named.problems or named.all(connection, environment)
-    found = {p: connection.suggest(environment, p, max_workspace) for p in problems}
+    cache = open_cache()
+    environment = where.one_or_unknown(cache)
+    problems = named.problems or named.all(cache, environment)
+    found = {p: cache.suggest(environment, p, max_workspace=max_workspace) for p in problems}
     if as_json:
         output.print_json([_as_json(environment, *pair) for pair in found.items()])
     else:
@@ -53,20 +53,18 @@ def suggest(
             if suggestions:
                 _print(environment, suggestions)
             else:
-                cause = _why_none(connection, environment, problem, max_workspace)
+                cause = _why_none(cache, environment, problem, max_workspace)
                 output.say(f"  no guess: {cause}", "yellow")
     if not all(found.values()):
         raise SystemExit(1)
 
 
-def _why_none(
-    connection: RpcClient, environment: Environment, problem: Problem, limit: int | None
-) -> str:
+def _why_none(cache: Client, environment: Environment, problem: Problem, limit: int | None) -> str:
     if problem.kind == OPAQUE:
         return "an opaque problem has no shapes to compare"
-    if limit is not None and connection.suggest(environment, problem, None):
+    if limit is not None and cache.suggest(environment, problem):
         return "each candidate's workspace is unknown, or estimated to be over the limit"
-    known = (replace(each, version=environment.version) for each in connection.environments())
+    known = (replace(each, version=environment.version) for each in cache.environments())
     if environment not in known:
         return f"nothing is recorded for {environment}, in any version"
     return f"no version of {environment} has a usable candidate on a similar problem"

@@ -10,7 +10,7 @@ import click
 
 from convcache._cli import output
 from convcache._cli.commands.lookup import max_workspace_option
-from convcache._client import Client, default_source
+from convcache._cli.connection import open_cache
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
@@ -18,7 +18,6 @@ from convcache._display.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.miopen.logs import problems_in
-from convcache._transport.rpc_client import RpcClient
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -43,9 +42,7 @@ class _Shapes:
 @max_workspace_option
 @click.option("--retune", is_flag=True, help="Measure here, whatever the cache holds.")
 @output.json_option
-@click.pass_obj
 def tune(
-    connection: RpcClient,
     path: Path | None,
     torch_device: str | None,
     batch: int | None,
@@ -65,15 +62,14 @@ def tune(
     from convcache.torch._serving import serve_problems  # It takes seconds to load.
 
     problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes.problems))
-    with Client(connection, default_source(), strict=True) as cache:
-        environment, reports = serve_problems(
-            problems,
-            torch_device,
-            cache,
-            max_workspace,
-            retune=retune,
-            progress=sys.stderr.isatty(),
-        )
+    environment, reports = serve_problems(
+        problems,
+        torch_device,
+        open_cache(),
+        max_workspace,
+        retune=retune,
+        progress=sys.stderr.isatty(),
+    )
     if skipped := len(problems) - len(reports):
         count = plural(skipped, "problem")
         output.warn(f"Skipped {count}: only forward passes in floating point are tuned.")

@@ -2,19 +2,19 @@
 
 import functools
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 from typing import Any
 
 import click
 
+from convcache import Client
 from convcache._cli.options import units
 from convcache._cli.output import warn
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment
+from convcache._core.environment import Environment, environment_from_proto
 from convcache._display.text import printable
 from convcache._formats.xla.environments import is_on
-from convcache._transport.rpc_client import RpcClient
 
 _MAX_LISTED = 20
 
@@ -30,27 +30,27 @@ class EnvironmentFilter:
     version: str | None
     tags: dict[str, str]
 
-    def all(self, connection: RpcClient) -> list[Environment]:
+    def all(self, cache: Client) -> list[Environment]:
         """The environments that match: at least one."""
-        known = connection.environments()
+        known = cache.environments()
         if found := [environment for environment in known if self.matches(environment)]:
             return found
-        namespace = f"the namespace {connection.namespace!r}"
+        namespace = f"the namespace {cache.namespace!r}"
         if not known:
             raise NoEnvironmentError(f"{namespace} is empty; `convcache import` fills it")
         raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
 
-    def one(self, connection: RpcClient) -> Environment:
-        found = self.all(connection)
+    def one(self, cache: Client) -> Environment:
+        found = self.all(cache)
         if self.version is not None and (exact := self._exact()) in found:
             return exact
         if len(found) > 1:
             raise InvalidInputError(f"{len(found)} environments match; choose:{_listing(found)}")
         return found[0]
 
-    def one_or_new(self, connection: RpcClient) -> Environment:
+    def one_or_new(self, cache: Client) -> Environment:
         try:
-            return self.one(connection)
+            return self.one(cache)
         except NoEnvironmentError:
             new = self._exact()
             if new is None:
@@ -60,22 +60,22 @@ class EnvironmentFilter:
             warn(f"No environment matches, so this makes a new one: {new}")
             return new
 
-    def one_or_unknown(self, connection: RpcClient) -> Environment:
+    def one_or_unknown(self, cache: Client) -> Environment:
         """A version that holds nothing will do."""
         try:
-            return self.one(connection)
+            return self.one(cache)
         except NoEnvironmentError:
             if self.version is None:
                 raise
             any_version = replace(self, version=None)
-            sibling = self._exact() or any_version._one_of_versions(connection)
+            sibling = self._exact() or any_version._one_of_versions(cache)
             return replace(sibling, version=self.version)
 
-    def _one_of_versions(self, connection: RpcClient) -> Environment:
+    def _one_of_versions(self, cache: Client) -> Environment:
         """Any one, if those that match differ in version alone."""
-        found = self.all(connection)
+        found = self.all(cache)
         is_one = len({replace(each, version="") for each in found}) == 1
-        return found[0] if is_one else self.one(connection)
+        return found[0] if is_one else self.one(cache)
 
     def _exact(self) -> Environment | None:
         if self.device is None or self.library is None:
@@ -89,6 +89,12 @@ class EnvironmentFilter:
             and self.version in (None, environment.version)
             and self.tags.items() <= environment.tags.items()
         )
+
+
+def count_entries(cache: Client, environments: Container[Environment]) -> int:
+    """Returns how many entries these environments have together."""
+    rows = cache.namespace_stats().environments
+    return sum(r.entries for r in rows if environment_from_proto(r.environment) in environments)
 
 
 def environment_options(command: Callable[..., None]) -> Callable[..., None]:

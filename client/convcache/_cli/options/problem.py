@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from convcache import Client
 from convcache._cli.options import units
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
@@ -18,9 +19,7 @@ from convcache._formats.miopen.driver import SPELLINGS
 from convcache._formats.miopen.logs import is_driver_line, problems_in
 from convcache._formats.xla.environments import is_legacy
 from convcache._formats.xla.keys import parse_key
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
-from convcache.v1.service_pb2 import EntryFilter
 
 ID_DIGITS = 12
 
@@ -54,38 +53,35 @@ class ProblemArgument:
     problems: list[Problem]
     entry_id: str = ""
 
-    def all(self, connection: RpcClient, environment: Environment) -> list[Problem]:
+    def all(self, cache: Client, environment: Environment) -> list[Problem]:
         if self.problems and is_legacy(environment):
-            return [_with_xla_key(connection, environment, p) for p in self.problems]
+            return [_with_xla_key(cache, environment, p) for p in self.problems]
         if not self.entry_id:
             return self.problems
-        where = EntryFilter(fingerprint_prefix=self.entry_id)
-        found = list(itertools.islice(connection.entries(environment, where), 2))
+        matching = cache.entries(environment, fingerprint_prefix=self.entry_id)
+        found = list(itertools.islice(matching, 2))
         if len(found) != 1:
             how_many = "more than one entry" if found else "no entry"
             raise InvalidInputError(f"{environment} has {how_many} with the id {self.entry_id}")
         return [Problem(found[0].problem)]
 
-    def one(self, connection: RpcClient, environment: Environment) -> Problem:
-        problem, *others = self.all(connection, environment)
+    def one(self, cache: Client, environment: Environment) -> Problem:
+        problem, *others = self.all(cache, environment)
         if others:
             raise InvalidInputError("that line runs several directions; add -F 1, -F 2 or -F 4")
         return problem
 
 
-def find_entry(
-    connection: RpcClient, environment: Environment, problem: Problem
-) -> pb.Entry | None:
-    where = EntryFilter(fingerprint_prefix=problem.fingerprint.hex())
-    return next(connection.entries(environment, where), None)
+def find_entry(cache: Client, environment: Environment, problem: Problem) -> pb.Entry | None:
+    return next(cache.entries(environment, fingerprint_prefix=problem.fingerprint.hex()), None)
 
 
-def _with_xla_key(connection: RpcClient, environment: Environment, given: Problem) -> Problem:
+def _with_xla_key(cache: Client, environment: Environment, given: Problem) -> Problem:
     """XLA's problems hold the key's text, so shapes alone name one only by a search."""
     if given.variant:
         return Problem(parse_key(given.variant))
     wanted, found = given.to_proto(), []
-    for entry in connection.entries(environment, EntryFilter(kind=given.kind)):
+    for entry in cache.entries(environment, kind=given.kind):
         wanted.variant = entry.problem.variant
         if entry.problem == wanted:
             found.append(Problem(wanted))
