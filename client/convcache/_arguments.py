@@ -1,4 +1,4 @@
-"""Checks what a caller hands to the SDK, so that bad input raises even with no server."""
+"""Checks the SDK's arguments, so that bad input raises even when the server is down."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -21,13 +21,14 @@ Results = Iterable[Measurement] | Message
 
 
 def check_env_and_limit(environment: Environment, max_workspace: int | None) -> int | None:
-    """Returns the limit as a plain int."""
-    if type(environment) is not Environment:  # Spares a remembered look-up the call.
+    """Checks both arguments, and returns the workspace limit as a plain int or None."""
+    if type(environment) is not Environment:  # Saves a call when the answer is in memory.
         checks.instance("env", environment, Environment)
     return None if max_workspace is None else checks.integer("max_workspace", max_workspace)
 
 
 def problem_list(problems: Iterable[Problem]) -> list[Problem]:
+    """Returns `problems` as a list, after checking the type of each."""
     if not isinstance(problems, Iterable):
         raise InvalidInputError(f"problems must be a list, not {type(problems).__name__}")
     return [p if type(p) is Problem else checks.instance("problem", p, Problem) for p in problems]
@@ -36,7 +37,7 @@ def problem_list(problems: Iterable[Problem]) -> list[Problem]:
 def record_items(
     pairs: Iterable[tuple[Problem, Results]],
 ) -> tuple[list[tuple[bytes, rpc.RecordItem]], InvalidInputError | None]:
-    """The fingerprint and item of each good pair, and the error of the first bad one."""
+    """Returns the fingerprint and item of each valid pair, and the first invalid pair's error."""
     if isinstance(pairs, Mapping) or not isinstance(pairs, Iterable):
         raise InvalidInputError("pairs must be a list of (problem, results)")
     items, errors = [], []
@@ -78,6 +79,7 @@ def selector(algorithm: str | Message) -> pb.Selector:
 
 
 def record_item(problem: Problem, results: Results) -> rpc.RecordItem:
+    """Returns a checked and normalized `RecordItem` for one problem's results."""
     item = rpc.RecordItem(problem=checks.instance("problem", problem, Problem).to_proto())
     if isinstance(results, Message):
         item.config.CopyFrom(checks.copy_of("results", results, dnn.AlgorithmConfigProto))

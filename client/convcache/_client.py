@@ -57,27 +57,31 @@ def connect(
     tls_server_name: str | None = None,
     cleartext_token: bool | None = None,
 ) -> "Client":
-    """Makes a client, which connects at its first call.
+    """Returns a client. It opens its connection at the first call, not here.
 
     Args:
-        address: HOST:PORT, or those of several replicas, in a list or with commas between.
-            Defaults to $CONVCACHE_SERVER, then 127.0.0.1:7411.
-        namespace: Defaults to $CONVCACHE_NAMESPACE, then "default".
-        token: For a server with `--auth token`. Defaults to $CONVCACHE_TOKEN.
-        source: Who is measuring; each source has one vote on a candidate's time. Defaults to
-            $CONVCACHE_SOURCE, then the host name.
-        timeout: Seconds that one call to the server may take.
-        strict: Raise `convcache.Error` when the server fails, instead of logging a warning and
-            carrying on with misses.
-        compression: "gzip" or "deflate", for what the client sends.
-        tls: Use TLS, and trust the public authorities. Any of the next four implies it. Like
-            those, it defaults to its name in capitals: $CONVCACHE_TLS.
-        tls_ca: A PEM file of the authorities to trust instead.
-        tls_cert: This client's PEM certificate, for mutual TLS.
-        tls_key: Its PEM key.
-        tls_server_name: The name in the server's certificate, if that is not its address.
-        cleartext_token: Send the token without TLS even beyond loopback. Defaults to
-            $CONVCACHE_CLEARTEXT_TOKEN.
+        address: HOST:PORT, or those of several replicas, as a list or separated by commas. Defaults
+            to $CONVCACHE_SERVER, then 127.0.0.1:7411.
+        namespace: The set of entries to use. Defaults to $CONVCACHE_NAMESPACE, then "default".
+        token: The token for a server with `--auth token`. Defaults to $CONVCACHE_TOKEN.
+        source: The name under which measurements are stored. Each source has one vote on a
+            candidate's time. Defaults to $CONVCACHE_SOURCE, then the host name.
+        timeout: The deadline of one call to the server, in seconds.
+        strict: Raise `Error` when the server fails. By default the client logs a warning, and
+            treats look-ups as misses.
+        compression: "gzip" or "deflate", to compress requests.
+        tls: Use TLS with the public certificate authorities. Any of the next four arguments turns
+            it on too. Each of the five defaults to a variable: $CONVCACHE_TLS, $CONVCACHE_TLS_CA
+            and so on.
+        tls_ca: A PEM file of certificate authorities to trust instead.
+        tls_cert: This client's PEM certificate file, for mutual TLS.
+        tls_key: The PEM key file of that certificate.
+        tls_server_name: The name in the server's certificate, if it differs from the address.
+        cleartext_token: Allow the token to be sent without TLS to a host other than loopback.
+            Defaults to $CONVCACHE_CLEARTEXT_TOKEN.
+
+    Raises:
+        ValueError: An argument is invalid.
     """
     if checks.duration("timeout", timeout) == 0:
         raise InvalidInputError("timeout must be above 0")
@@ -103,13 +107,18 @@ def connect(
 
 
 def default_source() -> str:
+    """Returns $CONVCACHE_SOURCE, or else the host name."""
     return os.environ.get("CONVCACHE_SOURCE") or socket.gethostname()
 
 
 class Client:
-    """A thread-safe client. Make one with `connect`. Bad input always raises `ValueError`.
+    """A thread-safe client of one namespace. Make one with `connect`.
 
-    Pickling gives a new client with the same settings.
+    The methods that jobs call (`lookup`, `suggest`, `get_or_tune`, `record` and their `_many`
+    forms) fail open: when the server fails they log a warning and carry on, unless the client is
+    strict. All other methods raise `Error`. An invalid argument always raises `ValueError`.
+
+    Unpickling a client creates a new one with the same settings.
     """
 
     def __init__(self, server: RpcClient, source: str, strict: bool) -> None:
@@ -133,14 +142,24 @@ class Client:
 
     @property
     def stats(self) -> Stats:
+        """This client's counts of hits, misses and errors so far."""
         return self._counters.snapshot()
 
     def lookup(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
     ) -> Answer | None:
-        """The best algorithm whose workspace is at most `max_workspace` bytes, or None.
+        """Returns the best algorithm for a problem, or None on a miss.
 
-        The client remembers the answer, and gives it again until `refresh` or its own write.
+        The client keeps each answer in memory, and returns it again until `refresh` is called or
+        this client writes to the entry.
+
+        Args:
+            env: The device and library that the problem runs on.
+            problem: The convolution.
+            max_workspace: Consider only algorithms known to need at most this many bytes.
+
+        Raises:
+            Error: The server failed, and the client is strict.
         """
         memory_key = env, check_env_and_limit(env, max_workspace)
         if type(problem) is Problem and (
@@ -154,7 +173,10 @@ class Client:
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
-        """As `lookup`, for any number of problems at once. The answers are in the same order."""
+        """Returns one answer or None for each of `problems`, in order, fetched in batches.
+
+        The other arguments and the errors are those of `lookup`.
+        """
         memory_key = env, check_env_and_limit(env, max_workspace)
         return self._look_up(
             memory_key, [problem.fingerprint for problem in problem_list(problems)]
@@ -163,10 +185,19 @@ class Client:
     def suggest(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
     ) -> list[Suggestion]:
-        """Guesses for an untuned problem, from similar ones. Take the first that applies.
+        """Returns guesses for an untuned problem, best first, based on similar tuned problems.
 
-        The list is empty if nothing is near. `max_workspace` is compared with an estimate, so ask
-        your library for the real size. Each call asks the server, and nothing is stored.
+        Use the first that your library accepts. The list is empty if no tuned problem is similar.
+        Every call goes to the server, and stores nothing.
+
+        Args:
+            env: The device and library. Other versions of the library are searched too.
+            problem: The convolution.
+            max_workspace: Leave out guesses whose estimated workspace exceeds this many bytes. The
+                estimate can be too low, so ask your library for the real size.
+
+        Raises:
+            Error: The server failed, and the client is strict.
         """
         limit = check_env_and_limit(env, max_workspace)
         checks.instance("problem", problem, Problem)
@@ -182,10 +213,26 @@ class Client:
         max_workspace: int | None = None,
         retune: bool = False,
     ) -> Answer | None:
-        """As `lookup`, but if the problem wants tuning, one worker of the fleet calls `tune`.
+        """Returns the best algorithm for a problem, and tunes the problem first if it needs that.
 
-        `tune(problem)` returns measurements. The others wait, and all get what the server then
-        serves. With no server, this process tunes. `retune` tunes here whatever the cache holds.
+        Of all the workers that need the problem, one gets a lease and calls `tune`. The others
+        wait, and all return what the server then serves. If the server is down, this process tunes
+        on its own.
+
+        Args:
+            env: The device and library that the problem runs on.
+            problem: The convolution.
+            tune: Called with the problem. Returns a `Measurement` for each algorithm that it tried,
+                or one `AlgorithmConfigProto`, or None if nothing ran. Its exceptions reach the
+                caller.
+            max_workspace: Consider only algorithms known to need at most this many bytes.
+            retune: Tune in this process and record the results, even on a hit.
+
+        Returns:
+            The answer, or None if tuning found no algorithm that works and fits.
+
+        Raises:
+            Error: The server failed, and the client is strict.
         """
         return self.get_or_tune_many(
             env, [problem], tune, max_workspace=max_workspace, retune=retune
@@ -201,9 +248,10 @@ class Client:
         retune: bool = False,
         progress: bool = False,
     ) -> list[Answer | None]:
-        """As `get_or_tune`. Workers that start together split the problems between them.
+        """Returns one answer or None for each of `problems`, in order, tuning those that need it.
 
-        `progress` draws a bar on standard error.
+        Workers that start together split the tuning between them. `progress` draws a bar on
+        standard error. The other arguments and the errors are those of `get_or_tune`.
         """
         limit, problems = check_env_and_limit(env, max_workspace), problem_list(problems)
         if not callable(tune):
@@ -241,10 +289,18 @@ class Client:
         *,
         max_workspace: int | None = None,
     ) -> bool:
-        """Stores measurements, or one bare `AlgorithmConfigProto`. True once it is committed.
+        """Stores tuning results. Returns True if the server committed them.
 
-        `max_workspace` is the limit that the problem was tuned under, if any. If the server is
-        away, the results are held, and sent when it is back.
+        While the server is down, the results are queued in memory and sent when it returns.
+
+        Args:
+            env: The device and library that the problem ran on.
+            problem: The convolution.
+            results: A `Measurement` for each algorithm tried, or one `AlgorithmConfigProto`.
+            max_workspace: The workspace limit that the tuning ran under, in bytes, if any.
+
+        Raises:
+            Error: The server failed or refused the write, and the client is strict.
         """
         return self.record_many(env, [(problem, results)], max_workspace=max_workspace)
 
@@ -255,9 +311,10 @@ class Client:
         *,
         max_workspace: int | None = None,
     ) -> bool:
-        """As `record`, for any number of (problem, results). True once all are committed.
+        """Stores many (problem, results) `pairs`. Returns True if the server committed them all.
 
-        A bad pair raises `ValueError`, but only after the others were sent.
+        The other arguments and the errors are those of `record`. An invalid pair raises
+        `ValueError` after the valid ones have been sent.
         """
         limit = check_env_and_limit(env, max_workspace)
         items, invalid = record_items(pairs)
@@ -506,12 +563,12 @@ class Client:
         return count
 
     def refresh(self) -> None:
-        """Forgets every remembered answer, so that look-ups ask the server again."""
+        """Clears the client's memory of answers, so that look-ups go to the server again."""
         self._memory.clear()
         self._local.clear()
 
     def close(self) -> None:
-        """Makes a last try at sending any held results. An exit does so too."""
+        """Tries once more to send queued results, then disconnects. It also runs at exit."""
         self._fail_open.close()
 
     def __enter__(self) -> "Client":

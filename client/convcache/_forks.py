@@ -7,7 +7,7 @@ from typing import Protocol
 
 class ForkAware(Protocol):
     def after_fork(self) -> None:
-        """Runs in the child, where no other thread exists, and so none will release its lock."""
+        """Resets locks and threads in the child, where no other thread survives to release one."""
 
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
@@ -18,10 +18,12 @@ _grpc_is_inherited = False
 
 
 def watch(instance: ForkAware) -> None:
+    """Registers `instance` to have its `after_fork` called in every forked child."""
     _watched.add(instance)
 
 
 def keep_forever(channel: object) -> None:
+    """Keeps a channel from being garbage-collected, which would close it."""
     _kept.append(channel)
 
 
@@ -30,7 +32,7 @@ def grpc_has_started() -> bool:
 
 
 def grpc_is_inherited() -> bool:
-    """Whether gRPC was running when this process was forked. Any call could then crash it."""
+    """Returns whether this process was forked after gRPC started. A call could then crash it."""
     return _grpc_is_inherited
 
 

@@ -1,4 +1,4 @@
-"""The answers that a client has given, so that a job never changes algorithm by surprise."""
+"""The client's memory of the answers it returned, so that a job's algorithms stay stable."""
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -12,16 +12,16 @@ from convcache._core.environment import Environment
 CAPACITY = 100_000
 
 MemoryKey = tuple[Environment, int | None]
-"""An environment, and a workspace limit."""
+"""An environment and a workspace limit. Each pair has its own table of answers."""
 Table = dict[bytes, Answer]
 Keep = Callable[[Table], Table]
 
 
 class Memory:
-    """Answers by scope and fingerprint: at least the `capacity` last used. Thread-safe.
+    """A thread-safe cache of answers that keeps at least the `capacity` most recently used.
 
-    It has two generations, since keeping an exact order would cost more than a look-up does. What
-    is used moves to the young one. When that is full it becomes the old one, and the old one goes.
+    It has two generations, since an exact LRU order would cost more than a look-up does. An answer
+    that is used moves to the young generation. When that is full it replaces the old one.
     """
 
     def __init__(self, capacity: int = CAPACITY) -> None:
@@ -32,15 +32,17 @@ class Memory:
 
     def after_fork(self) -> None:
         self._lock = threading.Lock()
-        # Each call to the server that may still remember: where, and what was dropped meanwhile.
+        # For each call in flight: its environment, and the keys that writes have dropped since it
+        # began.
         self._fetches: dict[object, tuple[Environment, set[bytes]]] = {}
 
     def peek(self, memory_key: MemoryKey, key: bytes) -> Answer | None:
-        """Takes no lock, and so may overlook what `recall` would find."""
+        """Returns an answer from the young generation, without locking. On None, try `recall`."""
         table = self._young.tables.get(memory_key)
         return table.get(key) if table else None
 
     def recall(self, memory_key: MemoryKey, keys: Collection[bytes]) -> Table:
+        """Returns the answers in memory for `keys`, and marks them as recently used."""
         with self._lock:
             known = self._recall(memory_key, keys)
             self._age_if_full()
@@ -48,10 +50,11 @@ class Memory:
 
     @contextmanager
     def fetching(self, memory_key: MemoryKey) -> Iterator[Keep]:
-        """Goes round a call to the server, and gives the function that remembers its answers.
+        """Wraps a call to the server, and yields a function that stores the call's answers.
 
-        That returns the answers to give: where another thread got one first, that one. It does not
-        remember one that was dropped meanwhile, since it may predate the write that dropped it.
+        That function returns the answers for the caller to use: where another thread stored one
+        first, it returns that one. It does not store an answer that was dropped during the call,
+        since the answer may predate the write that dropped it.
         """
         fetch = object()
         with self._lock:
@@ -63,6 +66,7 @@ class Memory:
                 self._fetches.pop(fetch, None)
 
     def drop(self, environment: Environment, keys: Iterable[bytes]) -> None:
+        """Removes the answers for `keys`, under every workspace limit."""
         dropped = set(keys)
         with self._lock:
             for where, overtaken in self._fetches.values():
@@ -72,6 +76,7 @@ class Memory:
             self._old.drop(environment, dropped)
 
     def clear(self, environment: Environment | None = None) -> None:
+        """Removes all answers of one environment, or with None of every environment."""
         with self._lock:
             fetches = self._fetches.items()
             self._fetches = {f: on for f, on in fetches if environment not in (None, on[0])}
@@ -106,7 +111,8 @@ class _Generation:
     def __init__(self) -> None:
         self.tables: dict[MemoryKey, Table] = {}
         self.size = 0
-        # A limit that follows free memory makes a table at each call, too many to search.
+        # The limits under which each key is stored. A job that derives its limit from free memory
+        # creates a table per call, too many for `drop` to search.
         self._limits: dict[tuple[Environment, bytes], set[int]] = {}
 
     def get(self, memory_key: MemoryKey, keys: Collection[bytes]) -> Table:
@@ -133,14 +139,14 @@ class _Generation:
             self.tables.pop(memory_key, None)
 
     def drop(self, environment: Environment, keys: set[bytes]) -> None:
-        """Under every limit."""
+        """Removes the answers for `keys`, under every workspace limit."""
         self.remove((environment, None), keys)
         for key in keys:
             for limit in self._limits.pop((environment, key), ()):
                 self.remove((environment, limit), [key])
 
     def without(self, environment: Environment | None) -> "_Generation":
-        """None means every one."""
+        """Returns a copy without the answers of one environment. None drops them all."""
         rest = _Generation()
         for memory_key, table in self.tables.items():
             if environment not in (None, memory_key[0]):

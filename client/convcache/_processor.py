@@ -1,11 +1,12 @@
-"""This host's processor, as the device of an environment."""
+"""Names this host's CPU, for use as the device of an environment."""
 
 import functools
 import platform
 from contextlib import suppress
 from pathlib import Path
 
-# Virtual machines give several generations one name, and Arm gives none, so these follow it.
+# Appended to the name, since virtual machines report one name for several CPU generations, and Arm
+# reports none.
 _MODEL_FIELDS = ("cpu family", "model", "CPU implementer", "CPU part")
 
 

@@ -16,15 +16,25 @@ from convcache.v1 import cache_pb2 as pb
 
 
 def load(path: str | os.PathLike[str]) -> "Snapshot":
-    """Reads a file from `convcache export`. Any damage raises `ValueError`, naming the line."""
+    """Reads a native export into memory, for look-ups with no server.
+
+    Args:
+        path: A file written by `convcache export`, plain or compressed.
+
+    Raises:
+        ValueError: The file cannot be read or is damaged. The message names the line.
+    """
     return Snapshot(Path(path))
 
 
 class Snapshot:
-    """Gives what a server would, after importing the file. Read-only, thread-safe and picklable."""
+    """Answers look-ups as a server would after importing the file. Make one with `load`.
+
+    It is read-only, thread-safe and picklable. `len` returns the number of entries.
+    """
 
     def __init__(self, path: Path) -> None:
-        # Serialized, they take a fraction of the memory.
+        # Kept serialized, which takes a fraction of the memory.
         self._entries: dict[tuple[Environment, bytes], bytes] = {}
         self._blocks: dict[Environment, list[pb.Selector]] = defaultdict(list)
         try:
@@ -35,11 +45,16 @@ class Snapshot:
     def lookup(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
     ) -> Answer | None:
+        """Returns the best algorithm for a problem, or None.
+
+        The arguments are `Client.lookup`'s.
+        """
         return self.lookup_many(env, [problem], max_workspace=max_workspace)[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
+        """Returns one answer or None for each of `problems`, in order, as `lookup` would."""
         limit = check_env_and_limit(env, max_workspace)
         blocks = self._blocks.get(env, ())
         entries = (self._entries.get((env, p.fingerprint), b"") for p in problem_list(problems))
@@ -52,7 +67,7 @@ class Snapshot:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """There is nothing to close. It only lets `load` take the place of `connect`."""
+        """Does nothing. It exists so that `load` can replace `connect` in a `with` statement."""
 
     def _read(self, path: Path) -> None:
         # Imported here, since most jobs read no file and all of them import this module.

@@ -1,4 +1,4 @@
-"""What one client has done."""
+"""One client's counts of hits, misses and errors."""
 
 import threading
 from dataclasses import asdict, dataclass
@@ -8,24 +8,24 @@ from convcache import _forks
 
 @dataclass(frozen=True)
 class Stats:
-    """Counts of problems, since the client was made."""
+    """A client's counts since it was created. Each counts problems, not calls."""
 
     hits: int = 0
-    """Answered by the server, or from the client's memory."""
+    """Problems answered by the server or from the client's memory."""
     misses: int = 0
-    """The server had no answer, or asked for tuning."""
+    """Problems for which the server had no answer, or asked for tuning."""
     errors: int = 0
-    """Look-ups and writes that the server failed or refused, or that skipped it in an outage."""
+    """Look-ups and writes that failed, were refused, or skipped the server during an outage."""
     tuned: int = 0
-    """Calls of `tune`."""
+    """Calls of the `tune` function."""
     held: int = 0
-    """Results that are now waiting for the server to come back."""
+    """Results that are queued right now, waiting for the server to return."""
     lost: int = 0
-    """Results that will never be stored: refused, past the queue's bound, or held at `close`."""
+    """Results that will never be stored: refused, over the queue's limit, or queued at `close`."""
 
 
 class Counters:
-    """Thread-safe."""
+    """The thread-safe counters behind `Stats`. A forked child starts from zero."""
 
     def __init__(self) -> None:
         self.after_fork()
@@ -37,7 +37,7 @@ class Counters:
                 self._counts[name] += count
 
     def add_hit(self) -> None:
-        """As `add(hits=1)`, which would take as long as the rest of a remembered look-up."""
+        """Counts one hit. `add(hits=1)` would double the time of a look-up from memory."""
         with self._lock:
             self._counts["hits"] += 1
 

@@ -1,4 +1,4 @@
-"""What TensorFlow's own messages say about where a convolution runs, and under what limits."""
+"""Derives environments, workspace limits and client options from TensorFlow's own messages."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -31,9 +31,17 @@ def choose_kernel(
     *,
     label: str = "",
 ) -> KernelDef:
-    """The kernel that TensorFlow would run. `attrs` is a node's `attr`, or `{"T": tf.float32}`.
+    """Returns the kernel that TensorFlow would run for a node.
 
-    Raises `ValueError` if no kernel matches, or if several share the highest priority.
+    Args:
+        kernels: The registered kernels to choose from.
+        op: The operation's name, such as "Conv2D".
+        device_type: "CPU", "GPU" or another. Kernels registered for "DEFAULT" are the fallback.
+        attrs: The node's `attr`, or a mapping such as `{"T": tf.float32}`.
+        label: The kernel's label, if the node asks for one.
+
+    Raises:
+        ValueError: No kernel matches, or several share the highest priority.
     """
     checks.instance("kernels", kernels, KernelList)
     _check_mapping("attrs", attrs)
@@ -61,9 +69,17 @@ def environment(
     device: str | None = None,
     tags: Mapping[str, str] | None = None,
 ) -> Environment:
-    """Where `kernel` runs in this process. Only what changes timings counts.
+    """Returns the environment that a kernel runs in, tagged only with what changes timings.
 
-    `device` names the hardware, which no message does. It may be left out for a CPU kernel.
+    Args:
+        config: The session's config, which sets the number of threads.
+        kernel: The kernel, as `choose_kernel` returns it.
+        topology: The TPU topology, if any.
+        device: The hardware's name, which no message holds. Optional for a CPU kernel.
+        tags: Tags to add or override.
+
+    Raises:
+        ValueError: `device` is missing, or the topology is inconsistent.
     """
     checks.instance("config", config, ConfigProto)
     checks.instance("kernel", kernel, KernelDef)
@@ -84,10 +100,16 @@ def environment(
 def max_workspace(
     config: ConfigProto, *, device_memory: int | None = None, gpu: int = 0, virtual_device: int = 0
 ) -> int | None:
-    """The bytes that the config lets TensorFlow use on a GPU, or None if it sets no limit.
+    """Returns the bytes that a config lets TensorFlow use on a GPU, or None if it sets no limit.
 
-    `device_memory`, in bytes, is needed where the config gives a fraction of it. `gpu` counts
-    among the visible GPUs, and `virtual_device` within that one.
+    Args:
+        config: The session's config.
+        device_memory: The GPU's memory in bytes. Required if the config sets a fraction of it.
+        gpu: The GPU's index among the visible ones.
+        virtual_device: The virtual device's index within that GPU.
+
+    Raises:
+        ValueError: `device_memory` is required but missing, or an index is out of range.
     """
     options = checks.instance("config", config, ConfigProto).gpu_options
     if splits := options.experimental.virtual_devices:
@@ -100,12 +122,16 @@ def max_workspace(
         return None
     if device_memory is None:
         raise InvalidInputError(f"device_memory is required, since the config sets {field}")
-    # Above 1 the rest is paged from the host, which is no place for a workspace.
+    # A fraction above 1 pages memory from the host, which is too slow for a workspace.
     return int(min(fraction, 1) * checks.integer("device_memory", device_memory))
 
 
 def connect_options(config: ConfigProto) -> dict[str, Any]:
-    """The `timeout` and `compression` that the config sets, for `convcache.connect(**...)`."""
+    """Returns the `timeout` and `compression` that `config` sets, for `convcache.connect(**...)`.
+
+    Raises:
+        ValueError: `config` is not a `ConfigProto`.
+    """
     checks.instance("config", config, ConfigProto)
     options = {}
     if config.operation_timeout_in_ms > 0:
@@ -139,7 +165,7 @@ def _values(attr: AttrValue) -> Iterator[tuple[str, Any]]:
 
 
 def _describe(kernel: KernelDef) -> str:
-    """As in `Conv2D T=float32`. The order of registration does not count."""
+    """Returns a kernel's name, such as `Conv2D T=float32`, with its constraints sorted."""
     words = sorted(f"{each.name}={_spell(each.allowed_values)}" for each in kernel.constraint)
     return " ".join([kernel.op + (f":{kernel.label}" if kernel.label else ""), *words])
 
@@ -150,7 +176,7 @@ def _spell(allowed: AttrValue) -> str:
 
 
 def _threads(config: ConfigProto) -> int:
-    """0 leaves it to a variable, and then to the number of cores."""
+    """Returns the intra-op thread count: the config's, else the variable's, else the cores."""
     variable = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     given = config.intra_op_parallelism_threads
@@ -158,7 +184,7 @@ def _threads(config: ConfigProto) -> int:
 
 
 def _topology_tags(topology: TopologyProto) -> dict[str, str]:
-    """Which task holds which core changes no timing, so the coordinates are only checked."""
+    """Returns a topology's tags. Device coordinates change no timing, so they are only checked."""
     expected = topology.num_tasks * topology.num_tpu_devices_per_task * len(topology.mesh_shape)
     if not topology.mesh_shape or min(topology.mesh_shape) < 1:
         raise InvalidInputError("topology.mesh_shape needs sizes from 1 up")

@@ -1,4 +1,4 @@
-"""Tables, progress bars and JSON. Text that came from users is never read as markup."""
+"""Prints tables, progress bars and JSON. Users' text is never interpreted as markup."""
 
 import json
 import sys
@@ -60,6 +60,7 @@ def print_json(value: object) -> None:
 
 
 def report(text: str, facts: object, as_json: bool) -> None:
+    """Prints `facts` as JSON if `as_json`, and otherwise `text`."""
     if as_json:
         print_json(facts)
     else:
@@ -67,7 +68,7 @@ def report(text: str, facts: object, as_json: bool) -> None:
 
 
 def print_json_rows(rows: Iterable[object]) -> None:
-    """An array that is printed as it comes, one element a line."""
+    """Streams a JSON array, one element per line."""
     separator = "[\n"
     for row in rows:
         sys.stdout.write(separator + json.dumps(row))

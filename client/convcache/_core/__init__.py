@@ -1,1 +1,1 @@
-"""What client and server must agree on: problems, entries and ranking. Pure, with no I/O."""
+"""The rules that client and server share: problems, entries and ranking. Pure, with no I/O."""

@@ -1,4 +1,4 @@
-"""Which candidate a look-up serves, and in what form."""
+"""Chooses the candidate that a look-up serves, and wraps it as an `Answer`."""
 
 from collections.abc import Sequence
 
@@ -13,9 +13,9 @@ _parse_config = dnn.AlgorithmConfigProto.FromString
 
 
 class Answer:
-    """The candidate that a look-up serves. Immutable, hashable and picklable."""
+    """The algorithm that a look-up returns. Immutable, hashable and picklable."""
 
-    # A batch makes thousands, and most callers read one field, so each is parsed on demand.
+    # A batch creates thousands of answers and most callers read one field, so parsing is lazy.
     __slots__ = ("_config", "_parsed", "_serialized", "_wants_tuning")
 
     def __init__(self, serialized: bytes, config: bytes, wants_tuning: bool = False) -> None:
@@ -26,34 +26,36 @@ class Answer:
 
     @property
     def config(self) -> dnn.AlgorithmConfigProto:
-        """The algorithm, its workspace and a fallback that needs none. Each read is a new copy."""
+        """The algorithm, its workspace and a fallback that needs none. Each read is a copy."""
         return _parse_config(self._config)
 
     @property
     def name(self) -> str:
-        """Empty if it has none."""
+        """The algorithm's name, or an empty string if it has none."""
         return self._message().name
 
     @property
     def seconds(self) -> float | None:
-        """None if it was never timed."""
+        """The algorithm's median time, or None if it was never timed."""
         return self._message().seconds or None
 
     @property
     def workspace(self) -> int | None:
-        """Bytes. None if unknown."""
+        """The workspace that the algorithm needs, in bytes, or None if that is unknown."""
         return scratch_size_of(self._message())
 
     @property
     def native(self) -> bytes:
+        """The framework's own record of the algorithm, as passed to `Measurement`."""
         return self._message().native
 
     @property
     def pinned(self) -> bool:
+        """Whether the algorithm is served because of a pin."""
         return self._message().pinned
 
     def __eq__(self, other: object) -> bool:
-        # Not by their bytes, in which knobs may stand in any order.
+        # Compares parsed messages, since the knobs may be serialized in any order.
         return self._message() == other._message() if isinstance(other, Answer) else NotImplemented
 
     def __hash__(self) -> int:
@@ -73,11 +75,12 @@ class Answer:
 
 
 def is_provisional(answer: Answer) -> bool:
-    """Whether its problem wanted tuning when it was given."""
+    """Returns whether the answer's problem still wanted tuning when it was served."""
     return answer._wants_tuning
 
 
 def answer_in(result: rpc.LookupResult) -> Answer | None:
+    """Returns the answer in a look-up's result, or None on a miss."""
     if not result.HasField("answer"):
         return None
     answer = result.answer
@@ -87,6 +90,7 @@ def answer_in(result: rpc.LookupResult) -> Answer | None:
 
 
 def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResult:
+    """Returns what an entry serves under a workspace limit, and whether it wants tuning."""
     served = served_candidate(entry, max_workspace)
     result = rpc.LookupResult(tuning_seconds=entry.tuning_seconds)
     if served is None:
@@ -117,6 +121,7 @@ def look_up_serialized(
 
 
 def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Candidate | None:
+    """Returns the pinned or else best candidate among those that fit and are not withheld."""
     first = None
     for candidate in entry.candidates[:]:
         could_win = first is None or candidate.pinned
@@ -126,6 +131,7 @@ def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Ca
 
 
 def fits(candidate: pb.Candidate, max_workspace: int | None) -> bool:
+    """Returns whether a candidate is within the limit. An unknown workspace fits no limit."""
     if max_workspace is None:
         return True
     return candidate.HasField("workspace") and candidate.workspace <= max_workspace

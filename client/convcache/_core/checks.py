@@ -1,4 +1,4 @@
-"""Checks on single values. Each error starts with the name of the field at fault."""
+"""Checks on single values. Each error message starts with the name of the invalid field."""
 
 import math
 import operator
@@ -16,7 +16,7 @@ INT64_MAX = 2**63 - 1
 
 
 class InvalidInputError(ValueError):
-    """Bad input, in words that are safe to send to whoever gave it."""
+    """Invalid input. The message is safe to show to whoever sent it."""
 
 
 class within:  # noqa: N801 - reads as a function, but is a class because it is on a hot path.
@@ -34,7 +34,7 @@ class within:  # noqa: N801 - reads as a function, but is a class because it is 
 
 
 def each(field: str, items: Iterable[T], check: Callable[[T], None]) -> None:
-    """As `within`, with the item's index."""
+    """Checks each item, and prefixes an error's field with `field[index]`."""
     for index, item in enumerate(items):
         try:
             check(item)
@@ -99,7 +99,7 @@ def duration(field: str, value: object) -> float:
 
 
 def copy_of(field: str, value: object, ours: type[M]) -> M:
-    """Copies a dnn message, ours or TensorFlow's, into our class."""
+    """Returns a copy of a message as type `ours`. TensorFlow's twin of the type is accepted."""
     if not isinstance(value, Message) or value.DESCRIPTOR.name != ours.DESCRIPTOR.name:
         raise InvalidInputError(f"{field} must be {ours.__name__}, not {type(value).__name__}")
     return ours.FromString(value.SerializeToString())

@@ -1,6 +1,6 @@
-"""The writes that change an entry. Each changes it in place, and repeating it changes nothing.
+"""The writes that change an entry. Each works in place, and is idempotent.
 
-What is withheld depends on the environment's blocks too, so `withhold` must follow any of them.
+Call `withhold` after any of them: what is withheld also depends on the environment's blocks.
 """
 
 from collections.abc import Iterable, Mapping
@@ -24,7 +24,7 @@ from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import note_tuned_under, tuned_under
 from convcache.v1 import cache_pb2 as pb
 
-# How the source of an imported file starts. A hash of the file follows.
+# The prefix of an imported file's source. A hash of the file follows it.
 FILE_SOURCE = "sha256:"
 
 _END_OF_YEAR_9999 = 253_402_300_799
@@ -39,9 +39,9 @@ def record(
     now: Timestamp,
     tuning_seconds: float | None = None,
 ) -> None:
-    """Adds one source's normalized measurements, and ranks them at once.
+    """Adds one source's normalized measurements to an entry, and ranks its candidates again.
 
-    `tuning_seconds` says that they are the outcome of a whole tuning, and how long that took.
+    Pass `tuning_seconds` if the measurements come from a complete tuning, which took that long.
     """
     stored = {identity(candidate): candidate for candidate in entry.candidates[:]}
     latest = _latest_by_candidate(measurements, stored)
@@ -64,7 +64,7 @@ def record(
 
 
 def merge(entry: pb.Entry, other: pb.Entry) -> None:
-    """Adds all that `other`, a normalized entry from elsewhere, knows of the same problem."""
+    """Merges `other`, a normalized entry for the same problem, into `entry`."""
     stored = {identity(candidate): candidate for candidate in entry.candidates}
     has_own_pin = is_pinned(entry)
     for theirs in other.candidates:
@@ -76,7 +76,7 @@ def merge(entry: pb.Entry, other: pb.Entry) -> None:
         else:
             _merge_samples(ours, theirs)
         ours.pinned |= theirs.pinned and not has_own_pin
-    # With no ranking of our own, theirs stands.
+    # An entry with no candidates of its own keeps the order of `other`.
     rank(entry, ranked_before=len(stored) or len(entry.candidates))
 
     if other.HasField("tuned_under"):
@@ -97,7 +97,7 @@ def check_size(entry: pb.Entry) -> None:
 
 
 def normalize_entry(entry: pb.Entry) -> None:
-    """Checks, in place, an entry from outside."""
+    """Checks and normalizes, in place, an entry that came from a file or a request."""
     check_size(entry)
     entry.DiscardUnknownFields()
     with checks.within("problem"):
@@ -135,14 +135,16 @@ def _normalize_sample(sample: pb.Sample) -> None:
 def _latest_by_candidate(
     measurements: Iterable[pb.Measurement], stored: Mapping[Identity, pb.Candidate]
 ) -> dict[Identity, pb.Measurement]:
+    """Returns the measurement that counts for each candidate: normally the last one given."""
     latest: dict[Identity, pb.Measurement] = {}
     for measurement in measurements:
         key, outcome = identity(measurement), measurement.outcome
         if outcome == pb.OUTCOME_FAILED and key not in stored:
-            # A job knows what failed by the config that it ran, and a config holds no name.
+            # A job reports a failure by the config that it ran. A config has no name, so find the
+            # named candidate with that algorithm.
             named = [c.name for c in stored.values() if algorithm_identity(c) == key]
             key = named[0] if len(named) == 1 else key
-            # Nor can a config say "no algorithm", so what it gives instead names no candidate.
+            # A candidate with only native bytes is served as algo_id -1, which identifies nothing.
             if measurement.native in stored and measurement.algorithm.algo_id == NO_ALGO_ID:
                 key = measurement.native
                 measurement.ClearField("algorithm")
@@ -155,7 +157,10 @@ def _latest_by_candidate(
 
 
 def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) -> bool:
-    """A file that has grown is a new source, but its old lines must not vote again."""
+    """Returns whether an imported measurement repeats one from another imported file.
+
+    A file that has grown is a new source, but its old lines must not vote twice.
+    """
     return source.startswith(FILE_SOURCE) and any(
         sample.source.startswith(FILE_SOURCE) and _reading(sample) == _reading(measurement)
         for sample in candidate.samples
@@ -165,7 +170,7 @@ def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) 
 def _add_sample(
     candidate: pb.Candidate, measurement: pb.Measurement, source: str, now: Timestamp
 ) -> bool:
-    """Returns whether the source's sample is now the newest."""
+    """Adds or replaces the source's sample. Returns whether that sample is now the newest."""
     samples = candidate.samples
     for index, sample in enumerate(samples[:]):
         if sample.source == source:
@@ -187,7 +192,7 @@ def _add_sample(
 def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
     offered = [sample for sample in theirs.samples if not _is_untimed_success(sample)]
     latest: dict[str, pb.Sample] = {}
-    # The sort is stable, so on a tie ours counts as the later one.
+    # The sort is stable, so on a tie the stored sample counts as the later one.
     for sample in sorted([*offered, *ours.samples], key=_recorded_at):
         latest.pop(sample.source, None)
         latest[sample.source] = sample
@@ -199,7 +204,7 @@ def _merge_samples(ours: pb.Candidate, theirs: pb.Candidate) -> None:
 
 
 def _copy_description(given: pb.Measurement | pb.Candidate, candidate: pb.Candidate) -> None:
-    """The newest report describes the candidate, as far as it says anything."""
+    """Overwrites a candidate's name, algorithm and native bytes with those that are given."""
     if name := given.name:
         candidate.name = name
     if given.HasField("algorithm"):

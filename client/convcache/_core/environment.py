@@ -1,4 +1,4 @@
-"""Where a convolution runs."""
+"""An environment: the device, library and settings that a convolution runs on."""
 
 import re
 from collections.abc import Mapping
@@ -13,7 +13,7 @@ DEFAULT_NAMESPACE = "default"
 
 
 class _Tags(dict[str, str]):
-    """A dict, so that it prints and serializes as one, that cannot be changed."""
+    """An immutable dict. It subclasses dict so that it prints and serializes as one."""
 
     def _refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise TypeError("an Environment's tags cannot be changed")
@@ -26,10 +26,18 @@ class _Tags(dict[str, str]):
 
 @dataclass(frozen=True)
 class Environment:
-    """A device and a library. Immutable, hashable and picklable.
+    """The device and library that a convolution runs on. Immutable, hashable and picklable.
 
-    Matching is exact: a result never leaks to another device, version or set of tags. Put in
-    `tags` whatever else changes timings, such as a thread count.
+    Environments match exactly: a result is never served to another device, version or set of tags.
+
+    Args:
+        device: The hardware, such as "NVIDIA H100".
+        library: The library that runs the convolution, such as "cudnn".
+        version: The library's version.
+        tags: Anything else that changes timings, such as a thread count.
+
+    Raises:
+        ValueError: A field is not a string or is too long, or `device` or `library` is empty.
     """
 
     device: str
@@ -72,5 +80,5 @@ def environment_to_proto(environment: Environment) -> pb.Environment:
 
 
 def version_order(version: str) -> list[str | int]:
-    """A key to sort by, so that 9.10 follows 9.9."""
+    """Returns a sort key under which version 9.10 follows 9.9."""
     return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", version))]

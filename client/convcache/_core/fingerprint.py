@@ -1,4 +1,4 @@
-"""The hash that identifies a problem. docs/fingerprint.md specifies it."""
+"""The hash that identifies a problem. docs/api.md specifies it."""
 
 import hashlib
 import struct
@@ -14,7 +14,7 @@ _UNSET_LAYOUT = -1
 
 
 def fingerprint(problem: pb.Problem) -> bytes:
-    """Identifies a normalized problem. Protobuf's own bytes are not canonical, so cannot."""
+    """Returns a normalized problem's hash. It avoids protobuf's bytes, which are not canonical."""
     integers: list[int] = [FINGERPRINT_VERSION, problem.kind]
     floats: list[float] = []
     if problem.kind != dnn.INVALID:
@@ -32,5 +32,5 @@ def fingerprint(problem: pb.Problem) -> bytes:
 
 
 def short_hash(data: bytes) -> int:
-    """For a column of SQL, where it is only ever compared with a few others."""
+    """Returns a 64-bit hash, for a SQL column that is only compared with a few other values."""
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "big", signed=True)

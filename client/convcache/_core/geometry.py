@@ -18,7 +18,7 @@ def spatial_rank(input: Sizes) -> int:
 def output_shape(
     input: Sizes, filter: Sizes, paddings: Sizes, strides: Sizes, dilations: Sizes, groups: int
 ) -> list[int]:
-    """The shape that the forward pass gives. Raises if there is no such convolution."""
+    """Returns the output shape of the forward pass. Raises if the convolution is impossible."""
     rank = spatial_rank(input)
     for field, sizes, length, minimum in (
         ("input", input, rank + 2, 1),

@@ -28,16 +28,16 @@ BATCH_BYTES = 3 * MiB
 # Other writers wait while a batch is applied, so the client writes smaller batches than it may.
 _WRITE_BATCH_ITEMS = 500
 
-# A line holds an entry at most, and JSON can spell one byte with six characters.
+# A line holds at most one entry, and JSON can take six characters for one byte.
 LINE_LENGTH = 32 * MiB
-# It is one message, so it is read whole.
+# An XLA file is one protobuf message, so it is read whole.
 XLA_FILE_BYTES = 512 * MiB
 
 
 def batches(
     items: Iterable[T], size_of: Callable[[T], int], limit: int = BATCH_ITEMS
 ) -> Iterator[list[T]]:
-    """Splits items, lazily, into runs that each fit one message."""
+    """Splits items, lazily, into batches that each fit one message."""
     batch: list[T] = []
     total = 0
     for item in items:

@@ -1,4 +1,4 @@
-"""What a tuner reports: measurements, or a bare config that stands for some."""
+"""What a tuner reports: measurements, or a bare config that is converted to measurements."""
 
 from dataclasses import KW_ONLY, dataclass, field
 
@@ -14,20 +14,27 @@ Identity = str | bytes | tuple[object, ...]
 
 @dataclass(frozen=True)
 class Measurement:
-    """One run of one candidate, which is known by `name`, else `algorithm`, else `native`."""
+    """The result of running one algorithm on one problem.
+
+    The algorithm is identified by `name` if that is set, else by `algorithm`, else by `native`.
+
+    Raises:
+        ValueError: All three are missing, or a field is invalid.
+    """
 
     algorithm: dnn.AlgorithmProto | None = field(default=None, hash=False)
     """An `AlgorithmProto`, from `convcache.v1.dnn_pb2` or from TensorFlow."""
     _: KW_ONLY
     name: str = ""
+    """The algorithm's name, such as that of a MIOpen solver."""
     seconds: float | None = None
-    """None or 0 if it was not timed."""
+    """The time of one run. None or 0 if it was not timed."""
     workspace: int | None = None
-    """Bytes. None means `algorithm.workspace_size`, or else unknown, which is not zero."""
+    """Bytes of workspace. None means `algorithm.workspace_size`, or else unknown (not zero)."""
     failed: bool = False
-    """A wrong result or a crash. Running out of memory is no failure: leave such a run out."""
+    """Whether it crashed or gave a wrong result. Leave out a run that ran out of memory."""
     native: bytes = b""
-    """The framework's own record of the candidate, handed back as it is."""
+    """The framework's own record of the algorithm, returned unchanged as `Answer.native`."""
 
     def __post_init__(self) -> None:
         if self.algorithm is not None:
@@ -50,7 +57,7 @@ def measurement_to_proto(measurement: Measurement) -> pb.Measurement:
 
 
 def identity(candidate: pb.Measurement | pb.Candidate) -> Identity:
-    """What makes two reports reports of the same candidate."""
+    """Returns the key under which reports of the same candidate are merged."""
     return candidate.name or algorithm_identity(candidate) or candidate.native
 
 
@@ -81,7 +88,7 @@ def normalize_item(item: RecordItem) -> None:
 
 
 def normalize_measurement(measurement: pb.Measurement) -> None:
-    """Checks a measurement in place, and leaves its size in `workspace` alone."""
+    """Checks a measurement in place, and moves `algorithm.workspace_size` to `workspace`."""
     check_description(measurement)
     check_run(measurement)
     algorithm = measurement.algorithm
@@ -97,7 +104,7 @@ def normalize_measurement(measurement: pb.Measurement) -> None:
 
 
 def check_description(candidate: pb.Measurement | pb.Candidate) -> None:
-    """Checks the fields that say which candidate this is."""
+    """Checks the fields that identify a candidate."""
     if not (candidate.name or candidate.HasField("algorithm") or candidate.native):
         raise InvalidInputError("algorithm, name or native is required")
     checks.text("name", candidate.name)
@@ -106,7 +113,7 @@ def check_description(candidate: pb.Measurement | pb.Candidate) -> None:
 
 
 def check_run(run: pb.Measurement | pb.Sample) -> None:
-    """Checks, and fills in, the fields that say how a run went."""
+    """Checks a run's time, workspace and outcome, and defaults the outcome to OK."""
     run.seconds = checks.duration("seconds", run.seconds)
     checks.integer("workspace", run.workspace)
     run.outcome = run.outcome or pb.OUTCOME_OK

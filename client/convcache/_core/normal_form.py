@@ -1,4 +1,4 @@
-"""What makes a problem valid, and its one canonical form."""
+"""Validates problems, and puts them in canonical form."""
 
 from convcache._core import checks, geometry, limits
 from convcache._core.checks import InvalidInputError

@@ -1,4 +1,4 @@
-"""An operator's choice of one candidate in an entry."""
+"""Pins: an operator's choice of the candidate that an entry serves."""
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -8,11 +8,12 @@ from convcache._core.ranking import rank
 from convcache._core.summary import describe_candidate, describe_selector
 from convcache.v1 import cache_pb2 as pb
 
-# The source of the one sample that holds the workspace of a candidate which a pin added.
+# A candidate that a pin adds gets one sample from this source, which holds its workspace.
 PIN_SOURCE = "pin"
 
 
 def pin(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> None:
+    """Pins the one candidate that matches `selector`, adding it if the entry lacks it."""
     matching = _matching(entry, selector)
     if len(matching) > 1:
         raise InvalidInputError(
@@ -37,7 +38,7 @@ def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:
     if selector.name:
         return [candidate for candidate in entry.candidates if candidate.name == selector.name]
     same = [c for c in entry.candidates if algorithm_identity(c) == algorithm_identity(selector)]
-    # One with no name can be chosen in no other way.
+    # Prefer an unnamed candidate, since it cannot be selected any other way.
     return [candidate for candidate in same if not candidate.name] or same
 
 

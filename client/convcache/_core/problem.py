@@ -1,4 +1,4 @@
-"""What is tuned."""
+"""A problem: one convolution's shapes, types and layouts, or a framework's opaque key."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ from convcache.v1 import dnn_pb2 as dnn
 class Problem:
     """A convolution to tune, or an opaque key. Immutable, hashable and picklable.
 
-    Make one with `convolution`, `from_descriptors` or `opaque`. An impossible one raises
-    `ValueError`, naming the field. The descriptors that it hands out are copies.
+    Make one with `convolution`, `from_descriptors` or `opaque`. Its descriptor properties return
+    copies, which are empty for an opaque problem.
     """
 
     fingerprint: bytes
@@ -28,7 +28,7 @@ class Problem:
     _serialized: bytes
 
     def __init__(self, message: pb.Problem) -> None:
-        """Makes a problem from the message that `to_proto` gives."""
+        """Makes a problem from a `cache_pb2.Problem`. Raises `ValueError` if that is invalid."""
         message = checks.copy_of("message", message, pb.Problem)
         normalize_problem(message)
         object.__setattr__(self, "fingerprint", fingerprint(message))
@@ -55,11 +55,32 @@ class Problem:
         side_input_scale: float = 0.0,
         leakyrelu_alpha: float = 0.0,
     ) -> "Problem":
-        """Describes a convolution by its shapes, and derives its output.
+        """Returns the problem for a convolution with these shapes. The output shape is derived.
 
-        Whatever the kind and layout, `input` is (N, C, spatial...) and `filter` is
-        (K, C / groups, spatial...) of the forward pass. The activation and the scales are for the
-        kind "forward_bias_activation". An enum's number may stand for its name.
+        Shapes are those of the forward pass, in the order below, whatever the kind and layout. An
+        enum of `dnn_pb2` may be passed in place of any name.
+
+        Args:
+            input: (N, C, spatial...), with one to three spatial sizes.
+            filter: (K, C / groups, spatial...).
+            kind: "forward", "backward_data", "backward_filter" or "forward_bias_activation".
+            stride: One number, or one for each spatial dimension.
+            padding: Zeros added on each side, given like `stride`.
+            dilation: Given like `stride`.
+            groups: The number of channel groups.
+            dtype: The type of the input and the filter: "f32", "f16", "bf16", "s8" and so on.
+            layout: The memory layout of the input and the output: "NCHW", "NHWC" and so on.
+            variant: Anything else that the framework's choice of algorithm depends on.
+            output_dtype: Defaults to `dtype`.
+            filter_layout: "OIHW", "OHWI" and so on. Defaults to the usual one for `layout`.
+            activation: A fused activation, such as "relu". This argument and the next three need
+                the kind "forward_bias_activation".
+            conv_scale: The factor applied to the convolution's result.
+            side_input_scale: The factor applied to the side input.
+            leakyrelu_alpha: The negative slope of "leaky_relu".
+
+        Raises:
+            ValueError: The convolution is impossible. The message names the argument.
         """
         input, filter = _sizes("input", input, minimum=1), _sizes("filter", filter, minimum=1)
         rank = geometry.spatial_rank(input)
@@ -121,10 +142,11 @@ class Problem:
         side_input_scale: float = 0.0,
         leakyrelu_alpha: float = 0.0,
     ) -> "Problem":
-        """Describes a convolution by three `TensorDescriptorProto` and one
-        `ConvolutionDescriptorProto`, from `convcache.v1.dnn_pb2` or from TensorFlow.
+        """Returns the problem for descriptors from `convcache.v1.dnn_pb2` or from TensorFlow.
 
-        Backward kinds keep the roles of the forward pass.
+        `input`, `filter` and `output` are `TensorDescriptorProto`s, named for their roles in the
+        forward pass, whatever the kind. `conv` is a `ConvolutionDescriptorProto`. The other
+        arguments and the errors are those of `convolution`.
         """
         return cls(
             pb.Problem(
@@ -143,35 +165,45 @@ class Problem:
 
     @classmethod
     def opaque(cls, key: str) -> "Problem":
-        """A problem known only by a framework's own key, such as a matmul or a fusion."""
+        """Returns a problem identified only by a framework's `key`, such as a matmul or a fusion.
+
+        Raises:
+            ValueError: The key is empty or longer than 2 MiB.
+        """
         return cls(pb.Problem(variant=checks.required_text("key", key, limits.VARIANT_BYTES)))
 
     @property
     def kind(self) -> str:
-        """As `convolution` takes it, or "opaque"."""
+        """The kind, as `convolution` spells it, or "opaque"."""
         return summarize(self.to_proto()).kind
 
     @property
     def input(self) -> dnn.TensorDescriptorProto:
+        """The descriptor of the forward pass's input."""
         return self.to_proto().input
 
     @property
     def filter(self) -> dnn.TensorDescriptorProto:
+        """The descriptor of the filter."""
         return self.to_proto().filter
 
     @property
     def output(self) -> dnn.TensorDescriptorProto:
+        """The descriptor of the forward pass's output."""
         return self.to_proto().output
 
     @property
     def conv(self) -> dnn.ConvolutionDescriptorProto:
+        """The descriptor of the padding, strides, dilations and groups."""
         return self.to_proto().conv
 
     @property
     def variant(self) -> str:
+        """The framework's addition to the key or, for an opaque problem, the whole key."""
         return self.to_proto().variant
 
     def to_proto(self) -> pb.Problem:
+        """Returns the problem as a new `cache_pb2.Problem`."""
         return pb.Problem.FromString(self._serialized)
 
     def __eq__(self, other: object) -> bool:

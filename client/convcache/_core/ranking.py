@@ -1,15 +1,15 @@
-"""The order of an entry's candidates. docs/ranking.md gives the reasons."""
+"""Ranks an entry's candidates. docs/concepts.md explains the rules."""
 
 from convcache.v1 import cache_pb2 as pb
 
-# A challenger must be faster than this to displace a candidate, so that noise flips no answer.
+# A challenger must be faster by this factor to displace a candidate, so that noise flips no answer.
 TOLERANCE = 1.03
 
 
 def rank(entry: pb.Entry, ranked_before: int) -> None:
-    """Sorts an entry's candidates, of which all but the first `ranked_before` are new.
+    """Sorts an entry's candidates, best first. Those after the first `ranked_before` are new.
 
-    Pins and withholding play no part in the order, so lifting one restores the old answer.
+    Pins and withholding do not affect the order, so removing one restores the old answer.
     """
     candidates = entry.candidates[:]
     order = _order(list(map(_derive_time_and_workspace, candidates)), ranked_before)
@@ -31,13 +31,14 @@ def _derive_time_and_workspace(candidate: pb.Candidate) -> float:
         candidate.workspace = max(sizes)
     else:
         candidate.ClearField("workspace")
-    # The low median is a time that was really measured, and of two the slower is the noisy one.
+    # The low median is a time that was really measured. Of two samples it takes the faster, since
+    # noise only adds time.
     candidate.seconds = time = sorted(times)[(len(times) - 1) // 2] if times else 0
     return time
 
 
 def _order(times: list[float], ranked_before: int) -> list[int]:
-    """Indexes into `times`, best first. A time of 0 is no time."""
+    """Returns the indexes of `times`, best first. A time of 0 means untimed, and goes last."""
     if all(times) and times == sorted(times):
         return list(range(len(times)))
     old, new = range(ranked_before), range(ranked_before, len(times))

@@ -1,4 +1,4 @@
-"""How people spell the enums of dnn.proto."""
+"""The names that users type for the enums of dnn.proto."""
 
 import re
 from typing import Generic, TypeVar, cast
@@ -13,7 +13,7 @@ INT32_MAX = 2**31 - 1
 
 
 class Spelling(Generic[E]):
-    """Names for one enum. A value that is newer than ours goes by its number, as in "#42"."""
+    """Converts one enum to and from names. A value with no name is spelled like "#42"."""
 
     def __init__(self, **values: E) -> None:
         self.names = list(values)

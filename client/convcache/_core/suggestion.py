@@ -1,4 +1,4 @@
-"""A guess for a problem that nobody has tuned, as the SDK gives it."""
+"""The results of `Client.suggest`."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,40 +11,41 @@ from convcache.v1 import dnn_pb2 as dnn
 
 @dataclass(frozen=True)
 class Neighbour:
-    """A tuned problem that is like the one asked about, and how the suggestion did on it."""
+    """A tuned problem similar to the requested one, and how a suggestion performed on it."""
 
     problem: Problem
+    """The tuned problem."""
     distance: float
-    """0 for the same shapes. Only for comparing: a release may change its scale."""
+    """How different the two problems are; 0 for equal shapes. A release may change its scale."""
     seconds: float | None
-    """None if it was not timed."""
+    """The suggested algorithm's time on this problem, or None if it was not timed."""
     slowdown: float | None
-    """Its time over that of the fastest there that is not withheld. None if it was not timed."""
+    """`seconds` over the time of the fastest candidate not withheld, or None if untimed."""
 
 
 @dataclass(frozen=True)
 class Suggestion:
-    """A candidate that did well on similar problems. Nothing says that it applies to this one."""
+    """An algorithm that did well on similar problems. It may not support the requested one."""
 
     name: str
-    """Empty if it has none."""
+    """The algorithm's name, or an empty string if it has none."""
     confidence: float
-    """From 0 to 1: roughly the chance that, if it applies, it is within 5% of the best."""
+    """Roughly the probability that the algorithm, if it applies, is within 5% of the best."""
     estimated_workspace: int | None
-    """Bytes, scaled from the neighbours'. It may be too low. None if theirs are unknown."""
+    """Bytes, scaled from the neighbours' workspaces, or None if unknown. It may be too low."""
     environment: Environment
-    """The neighbours': the one that was asked about, or another version of its library."""
+    """The neighbours' environment: the requested one, or another version of its library."""
     _serialized: bytes = field(repr=False)
     _variant: str = field(repr=False)
 
     @property
     def config(self) -> dnn.AlgorithmConfigProto:
-        """The algorithm, with no size: ask the library for that. Each read is a new copy."""
+        """The algorithm, without a workspace size: ask the library. Each read is a copy."""
         return pb.Suggestion.FromString(self._serialized).config
 
     @cached_property
     def neighbours(self) -> tuple[Neighbour, ...]:
-        """Nearest first."""
+        """The tuned problems that the suggestion is based on, nearest first."""
         found = pb.Suggestion.FromString(self._serialized).neighbours
         for each in found:
             each.problem.variant = self._variant

@@ -1,4 +1,4 @@
-"""Problems and algorithms in plain words, for people and for plain SQL."""
+"""Describes problems and algorithms as text, for people and for SQL queries."""
 
 from typing import NamedTuple
 
@@ -58,7 +58,7 @@ def summarize(problem: pb.Problem) -> Summary:
 
 
 def describe_problem(problem: pb.Problem) -> str:
-    """One line, which leaves out what is at its default."""
+    """Returns a one-line description of a problem, without the fields at their defaults."""
     summary = summarize(problem)
     if summary.kind == OPAQUE:
         return f"{OPAQUE} {summary.variant}"
@@ -104,7 +104,7 @@ def describe_selector(selector: pb.Selector) -> str:
 
 
 def describe_algorithm(algorithm: dnn.AlgorithmProto) -> str:
-    """Its number and knobs: `28{k2=4,k3=0}`."""
+    """Returns an algorithm's number and knobs, as in `28{k2=4,k3=0}`."""
     if algorithm.algo_id == NO_ALGO_ID:
         return UNNAMED
     knobs = ",".join(f"k{knob}={value}" for knob, value in sorted(algorithm.tuning_knobs.items()))

@@ -1,10 +1,11 @@
-"""The workspace limits that an entry was tuned under. Here, no limit is an infinite one."""
+"""Tracks the workspace limits that an entry was tuned under. No limit counts as infinity."""
 
 import math
 
 from convcache.v1 import cache_pb2 as pb
 
-# Limits come from free memory, which differs a little between ranks. That is no cause to retune.
+# Only a limit that differs by this factor causes retuning. Limits come from free memory, which
+# differs a little between ranks.
 _MARGIN = 2
 
 
@@ -17,7 +18,7 @@ def note_tuned_under(entry: pb.Entry, max_workspace: int | None) -> None:
 
 
 def tuned_under(entry: pb.Entry) -> tuple[int | None, int | None]:
-    """The widest and the narrowest limit of an entry that has been tuned."""
+    """Returns the widest and the narrowest limit that a tuned entry was tuned under."""
     limits = entry.tuned_under
     return (
         limits.widest if limits.HasField("widest") else None,
@@ -26,6 +27,7 @@ def tuned_under(entry: pb.Entry) -> tuple[int | None, int | None]:
 
 
 def wants_tuning(entry: pb.Entry, max_workspace: int | None, *, has_answer: bool) -> bool:
+    """Returns whether tuning under this limit could find something that the entry lacks."""
     if not entry.HasField("tuned_under"):
         return True
     limit = _or_infinite(max_workspace)

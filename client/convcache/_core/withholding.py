@@ -1,4 +1,4 @@
-"""Candidates that must not be served: those that fail, and those that are blocked."""
+"""Withholds the candidates that must not be served: failing ones and blocked ones."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,7 @@ from convcache.v1 import dnn_pb2 as dnn
 
 
 def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
-    """Derives each candidate's `withheld`. Returns whether any changed."""
+    """Sets each candidate's `withheld`. Returns whether any changed."""
     changed = False
     for candidate in entry.candidates[:]:
         if blocks and any(is_blocked(candidate, block) for block in blocks):
@@ -47,7 +47,7 @@ def check_selector(selector: pb.Selector) -> None:
 
 
 def as_block(selector: pb.Selector) -> pb.Selector:
-    """Keeps only what a block matches on, so that equal blocks are equal messages."""
+    """Strips a selector to the fields that a block matches on, so equal blocks compare equal."""
     check_selector(selector)
     if selector.name:
         return pb.Selector(name=selector.name)

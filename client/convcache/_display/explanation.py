@@ -1,4 +1,4 @@
-"""Why an entry serves what it does, in a few words."""
+"""Short explanations of why an entry serves what it does."""
 
 from convcache._core.answer import fits, workspace_of
 from convcache._core.environment import Environment
@@ -31,6 +31,7 @@ def describe_miss(
 
 
 def status_of(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
+    """Returns "served", or the reason why `candidate` is not."""
     if candidate == served:
         return "served: pinned" if candidate.pinned else "served"
     return ("pinned, but " if candidate.pinned else "") + _why_not(candidate, served, limit)
@@ -54,6 +55,7 @@ def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | 
 
 
 def describe_tuning(entry: pb.Entry) -> str:
+    """Returns the workspace limits that an entry was tuned under, and how long that took."""
     if not entry.HasField("tuned_under"):
         return "never tuned"
     limits = ["no limit" if x is None else format_size(x) for x in tuned_under(entry)]

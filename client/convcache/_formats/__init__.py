@@ -1,1 +1,1 @@
-"""Files to entries and back. No network."""
+"""Converts files to entries and back. Nothing here uses the network."""

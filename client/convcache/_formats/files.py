@@ -1,4 +1,4 @@
-"""Files, plain or compressed: text is read a line at a time, and a write is all or nothing."""
+"""Reads text files line by line and writes files atomically, plain or compressed."""
 
 import bz2
 import gzip
@@ -32,7 +32,7 @@ class FileInfo(NamedTuple):
     first_line: str
     lines: int
     digest: str
-    """Of the lines alone: compression, line endings and blank lines do not change it."""
+    """A hash of the lines, which ignores compression, line endings and blank lines."""
 
 
 def plain_name(path: Path) -> str:
@@ -40,12 +40,13 @@ def plain_name(path: Path) -> str:
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, stripped, with its number.
+    """Yields the number and stripped text of each line that is not blank.
 
-    A byte that is not UTF-8 spoils only its own line, where it stands as a lone surrogate.
+    A byte that is not UTF-8 becomes a lone surrogate, so it invalidates only its own line.
     """
     with _reading(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
-        # In runs, since bz2 is three times as slow if the caller's work keeps evicting its tables.
+        # Reads in batches, since bz2 is three times slower if the caller's work keeps evicting its
+        # tables from the CPU cache.
         runs = limits.batches(iter(lambda: file.readline(limits.LINE_LENGTH + 1), ""), len)
         for number, line in enumerate(chain.from_iterable(runs), 1):
             if len(line) > limits.LINE_LENGTH:
@@ -63,7 +64,7 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def file_info(path: Path) -> FileInfo:
-    """Reads the whole file, so that one that cannot be read is refused before any of it is used."""
+    """Scans a whole file, so that an unreadable one is refused before any of it is imported."""
     if path.exists() and not path.is_file():
         raise InvalidInputError("is not a regular file")
     first, count, digest = "", 0, hashlib.sha256()
@@ -75,7 +76,7 @@ def file_info(path: Path) -> FileInfo:
 
 
 def replacing(path: Path) -> AbstractContextManager[IO[str]]:
-    """Writes a file that takes the place of `path` only if the block ends well."""
+    """Opens a temporary file that replaces `path` if the `with` block raises nothing."""
     return _replacing(path, "wt", encoding="utf-8", newline="\n")
 
 

@@ -1,4 +1,4 @@
-"""The native export: JSON Lines that hold every entry whole. docs/native-format.md specifies it."""
+"""The native export: JSON Lines that hold whole entries. docs/formats.md specifies it."""
 
 import json
 import re
@@ -34,7 +34,7 @@ class BlockLine(NamedTuple):
 
 
 def write(file: IO[str], contents: Iterable[tuple[Environment, pb.Entry | pb.Selector]]) -> int:
-    """Writes entries and blocks, and returns how many entries."""
+    """Writes entries and blocks as an export. Returns the number of entries."""
     count = 0
     _write_line(file, _HEADER)
     for environment, message in contents:
@@ -48,7 +48,7 @@ def write(file: IO[str], contents: Iterable[tuple[Environment, pb.Entry | pb.Sel
 
 
 def is_native(line: str) -> bool:
-    """Whether a file that starts with this line is an export, or a part of one."""
+    """Returns whether a file that starts with this line is an export, or a part of one."""
     try:
         fields = _parse_object(line)
     except InvalidInputError:
@@ -57,7 +57,7 @@ def is_native(line: str) -> bool:
 
 
 def read(lines: Iterable[tuple[int, str]]) -> Iterator[EntryLine | BlockLine | BadLine]:
-    """Raises unless it starts with a header that we know. Exports joined end to end read as one."""
+    """Yields the lines of an export, or of several concatenated. Raises on an unknown header."""
     lines = iter(lines)
     number, first = next(lines, (0, ""))
     _check_header(_parse_object(first) if is_native(first) else {})

@@ -1,1 +1,1 @@
-"""`convcache run`: a job reads and writes its own files, and these modules keep them in step."""
+"""`convcache run`: syncs the tuning files of an unchanged job with the cache."""

@@ -1,7 +1,7 @@
 """The folder on this host where jobs of the same settings keep their files.
 
 xla.pb, miopen.json   the last pull
-outbox/               results that the server has not taken
+outbox/               results that the server has not accepted yet
 slot-N/               one job's own files. A job takes the first slot that is free
 """
 
@@ -22,7 +22,10 @@ class Folder(NamedTuple):
 
 
 def default_root() -> Path:
-    """Not under the home, which hosts often share, nor $TMPDIR, which schedulers vary by job."""
+    """Returns /tmp/convcache-UID, after checking that only this user can write to it.
+
+    Hosts often share the home directory, and schedulers set a different $TMPDIR for each job.
+    """
     root = Path(f"/tmp/convcache-{os.getuid()}")
     root.mkdir(mode=0o700, exist_ok=True)
     found = root.lstat()
@@ -33,14 +36,16 @@ def default_root() -> Path:
 
 @contextmanager
 def claim(root: Path, settings: object) -> Iterator[Folder]:
-    """The same settings give the same paths, on every host and in every run."""
+    """Locks a free slot for one job. Equal settings give equal paths on every host and run."""
     shared = root.absolute() / hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
     for number in itertools.count():
         slot = shared / f"slot-{number}"
         slot.mkdir(parents=True, exist_ok=True)
         with (slot / "lock").open("a") as lock:
             if try_lock(lock):
-                # If we are killed, the job still holds its slot. If not, no child of its does.
+                # The job inherits the lock, so the slot stays taken if the wrapper is killed. On a
+                # normal exit it is unlocked explicitly, or a child that outlives the job would keep
+                # it.
                 os.set_inheritable(lock.fileno(), True)
                 try:
                     yield Folder(shared, slot)
@@ -50,7 +55,7 @@ def claim(root: Path, settings: object) -> Iterator[Folder]:
 
 
 def try_lock(file: IO[Any]) -> bool:
-    """The lock goes when the file is closed, or its process dies."""
+    """Returns whether it locked `file`. The lock lasts until the file is closed."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -1,4 +1,4 @@
-"""What `convcache run` needs of each framework."""
+"""The interface that `convcache run` needs from each framework."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -13,28 +13,28 @@ class Result(NamedTuple):
     environment: Environment
     item: RecordItem
     source: str = ""
-    """Empty means this host."""
+    """The source to record it under. Empty means this host."""
 
 
 class Framework(Protocol):
     def pull(self, cache: Client, found: list[Environment]) -> None:
-        """Saves what the cache serves, as the last pull. Ignores others' environments."""
+        """Saves what the cache serves as the last pull. Skips other frameworks' environments."""
 
     def prepare(self, variables: dict[str, str], unsent: Iterable[Result], /) -> int:
-        """Points the job's variables at the last pull, and says how many entries that has.
+        """Points the job's variables at the last pull. Returns the number of entries in it.
 
-        `unsent` is what earlier jobs tuned and the server has not taken.
+        `unsent` holds results of earlier jobs that the server has not accepted.
         """
 
     def collect(self) -> Iterator[Result]:
-        """What the job has tuned since the last call."""
+        """Yields what the job has tuned since the last call."""
 
     unreadable: str | None
     """Why a file that the job wrote could not be collected. The next call tries it again."""
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:
-    """Changes when the file does. None if there is no file."""
+    """Returns a value that changes whenever the file does, or None if there is no file."""
     try:
         found = path.stat()
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""Which XLA the job will use, as far as the packages beside its program, or ours, can tell."""
+"""Guesses which XLA the job will use, from the packages installed beside its program or ours."""
 
 import importlib.metadata
 import re

@@ -1,4 +1,4 @@
-"""The job's process, which should not be able to tell that it has a wrapper."""
+"""Runs the job's process so that it behaves as it would without a wrapper."""
 
 import errno
 import resource
@@ -15,34 +15,35 @@ _SENT_BY_KERNEL = 0x80
 
 
 class Job:
-    """Shares our terminal and process group. From its start, signals go to it and spare us."""
+    """A child that shares this process's terminal and process group, and receives its signals."""
 
     def __init__(self, command: Sequence[str], variables: Mapping[str, str]) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._early: list[int] = []
         for number in filter(_is_not_ignored, _FORWARDED):
             signal.signal(number, self._forward)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, the status is lost.
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Ignoring it would lose the exit status.
         self._process = self._started = _spawn(command, variables)
         for early in self._early:
             self._process.send_signal(early)
 
     def wait(self) -> None:
-        """Takes the keyboard's signals itself, since a handler is not told who sent one."""
+        """Waits for the job to exit. Uses `sigtimedwait`, which tells who sent each signal."""
         watched = {signal.SIGCHLD, *filter(_is_not_ignored, _FROM_KEYBOARD)}
         signal.pthread_sigmask(signal.SIG_BLOCK, watched)
         while self._started.poll() is None:
             got = signal.sigtimedwait(watched, 0.5)
-            # The terminal signals the job too, and many take a second Ctrl-C as "quit now".
+            # The terminal already sent Ctrl-C to the job, and many jobs take a second as "quit
+            # now".
             if got and got.si_signo in _FROM_KEYBOARD and got.si_code != _SENT_BY_KERNEL:
                 self._started.send_signal(got.si_signo)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, watched)
 
     def exit_with_same_status(self) -> NoReturn:
-        """With the job's status, or by the signal that ended it."""
+        """Exits with the job's status, or dies by the signal that killed the job."""
         status = self._started.wait()
         if status < 0:
-            # A core of ours would overwrite the job's.
+            # The wrapper's core dump would overwrite the job's.
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             with suppress(OSError):  # SIGKILL has no handler to reset.
                 signal.signal(-status, signal.SIG_DFL)
@@ -58,13 +59,13 @@ class Job:
 
 
 def _is_not_ignored(number: int) -> bool:
-    """One that is ignored, as under nohup, must stay so for the job."""
+    """Returns whether a signal is handled. An ignored one, as under nohup, must stay ignored."""
     return signal.getsignal(number) != signal.SIG_IGN
 
 
 def _spawn(command: Sequence[str], variables: Mapping[str, str]) -> subprocess.Popen[bytes]:
     try:
-        # MPI launchers and make hand down open files.
+        # MPI launchers and make pass open file descriptors to the job.
         return subprocess.Popen(command, env=variables, close_fds=False)
     except OSError as error:
         if error.errno != errno.ENOEXEC:

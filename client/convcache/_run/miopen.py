@@ -1,4 +1,4 @@
-"""The user database of a job that uses MIOpen: a folder of its own, seeded afresh for each run."""
+"""Gives a job its own MIOpen user database, rebuilt from the cache for each run."""
 
 import json
 import shutil
@@ -39,7 +39,7 @@ class Miopen:
         self._last_pull, self._database = folder.shared / "miopen.json", folder.slot / "miopen"
         self._warn, self._is_wanted = warn, is_wanted
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
-        # For each file's name, the (key, item) pairs that the job began with or we have collected.
+        # By file name, the (key, item) pairs that the job started with or that were collected.
         self._seen: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
         self._from_the_user: list[Result] = []
 
@@ -52,7 +52,7 @@ class Miopen:
         pulled: Lines = {}
         with suppress(FileNotFoundError, ValueError):
             pulled = json.loads(self._last_pull.read_bytes())
-        # MIOpen alone would remember these, so we must.
+        # Without convcache, MIOpen would have kept these results, so the job must get them too.
         local = _lines(_as_entry(r) for r in unsent if _has_user_database(r.environment))
         seeds: defaultdict[str, Seed] = defaultdict(Seed)
         for name, lines in (*pulled.items(), *local.items()):
@@ -87,14 +87,15 @@ class Miopen:
             except FileNotFoundError:
                 continue  # MIOpen removes a file just before it puts the new one in its place.
             self._stamps[path] = now
-            # What follows the last newline is still being written, and might parse all the same.
+            # Skip the text after the last newline: it is still being written, but might parse.
             lines = self._new_items(path.name, text.split("\n")[:-1])
             yield from (Result(environment, item) for item in self._parse(path, lines))
 
     def _inherit(self, path: Path, seeds: defaultdict[str, Seed]) -> None:
-        """Takes in one file of the user's own database."""
+        """Adds one file of the user's own database to the job's, and queues its new lines."""
         if environment := _user_environment(path.name):
-            # As an import: hosts that share a home must not each vote for its lines.
+            # Recorded as an import, so that hosts that share a home directory do not each get a
+            # vote.
             source = FILE_SOURCE + files.file_info(path).digest[:16]
             added = seeds[path.name].add(files.read_lines(path))
             if self._is_wanted(environment):
@@ -111,7 +112,7 @@ class Miopen:
                 self._warn(f"skipped {path}:{line.number}: {line.cause}")
 
     def _new_items(self, name: str, lines: list[str]) -> Iterator[tuple[int, str]]:
-        """Each line, with only the items that were not seen before."""
+        """Yields each line that has unseen items, reduced to those items."""
         seen = self._seen[name]
         for number, line in enumerate(lines, 1):
             if new := [pair for pair in pairs(line) if pair not in seen]:

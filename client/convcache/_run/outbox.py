@@ -1,4 +1,4 @@
-"""Results on their way to the server. They wait on disk, so that they outlive an outage."""
+"""A queue of results on disk, so that they survive a server outage and the end of the job."""
 
 import hashlib
 import math
@@ -28,7 +28,10 @@ _WAITING, _REFUSED = ".pb", ".refused"
 
 
 class Outbox:
-    """Jobs on one host share it, and whichever reaches the server sends all that it holds."""
+    """A folder of serialized `RecordRequest`s, shared by the jobs on one host.
+
+    Any job that reaches the server sends all of them, also those that an earlier release queued.
+    """
 
     def __init__(
         self, folder: Path, cache: Client, source: str, warn: Callable[[str], None]
@@ -39,7 +42,7 @@ class Outbox:
         self.refused = 0
 
     def add(self, results: Iterable[Result]) -> None:
-        """If the disk fails, a later call saves the rest."""
+        """Queues results on disk. If the disk fails, a later call saves the rest."""
         items: defaultdict[tuple[Environment, str], list[rpc.RecordItem]] = defaultdict(list)
         for environment, item, source in results:
             items[environment, source or self._source].append(item)
@@ -63,7 +66,7 @@ class Outbox:
             del self._unsaved[0]
 
     def unsent(self) -> Iterator[Result]:
-        """What is waiting, and what a namespace that cannot be written has refused."""
+        """Yields the queued results, and those that a read-only namespace refused."""
         for path in self._oldest_first(_WAITING) + self._oldest_first(_REFUSED):
             with suppress(FileNotFoundError):
                 request = _parse(path.read_bytes())
@@ -75,11 +78,11 @@ class Outbox:
         return sum(int(path.name.split(".")[1]) for path in self._oldest_first(_WAITING))
 
     def push(self) -> None:
-        """Raises `Error`, and keeps the rest, if the server cannot be reached."""
+        """Sends the queued results. Raises `Error`, and keeps the rest, if the server fails."""
         for path in self._oldest_first(_WAITING):
             with suppress(FileNotFoundError), path.open("r+b") as file:
                 if not (try_lock(file) and path.exists()):
-                    continue  # Another job has it.
+                    continue  # Another job is sending it.
                 request = _parse(file.read())
                 try:
                     self._count(request, self._send(request))

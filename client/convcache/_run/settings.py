@@ -1,4 +1,4 @@
-"""The settings that a job brings, and those of them that defeat the cache."""
+"""Reads a job's XLA and MIOpen settings, and warns about those that bypass the cache."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,7 +21,7 @@ def xla_flags(variables: Mapping[str, str]) -> str:
 
 
 def flag_value(flags: str, names: Sequence[str]) -> str:
-    """The last one given counts. Empty if none is."""
+    """Returns the value of the last flag with one of these names, or an empty string."""
     value = ""
     for flag in _FLAG.finditer(flags):
         if flag[1] in names:
@@ -30,7 +30,7 @@ def flag_value(flags: str, names: Sequence[str]) -> str:
 
 
 def path_flag(name: str, path: Path) -> str:
-    """Quoted as XLA reads it, which is not as a shell does."""
+    """Returns `--name=path`, quoted by XLA's rules, which differ from a shell's."""
     if re.fullmatch(r"[\w/.+-]+", str(path)):
         return f"--{name}={path}"
     escaped = str(path).replace("\\", "\\\\").replace('"', '\\"')

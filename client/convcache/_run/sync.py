@@ -1,4 +1,4 @@
-"""One job's dealings with the cache: a pull before it, and pushes during it and after."""
+"""Syncs one job with the cache: a pull before it starts, and pushes during and after it."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -33,9 +33,9 @@ class Sync:
     def begin(
         self, is_wanted: Callable[[Environment], bool], variables: Mapping[str, str]
     ) -> dict[str, str]:
-        """Gives the job's environment variables."""
+        """Pulls from the cache, writes the job's files, and returns its environment variables."""
         try:
-            # First, so that the pull has what was tuned during an outage.
+            # Push first, so that the pull includes what was tuned during an outage.
             self._outbox.push()
             known = self._cache.environments()
             found = list(filter(is_wanted, known))
@@ -51,12 +51,13 @@ class Sync:
         return prepared
 
     def poll(self) -> None:
+        """Collects the job's new results, and pushes them unless the server failed recently."""
         self._collect()
         if time.monotonic() >= self._next_push:
             self._push()
 
     def end(self) -> str:
-        """Gives a line that says what was pulled and pushed."""
+        """Pushes the last results. Returns a one-line summary of what was pulled and pushed."""
         for _ in range(_LAST_TRIES):
             if not (unreadable := self._collect()):
                 break
@@ -77,6 +78,7 @@ class Sync:
         return ", ".join(parts)
 
     def _collect(self) -> list[str]:
+        """Moves new results to the outbox. Returns why any file could not be read."""
         for framework in self._frameworks:
             self._outbox.add(framework.collect())
         return [framework.unreadable for framework in self._frameworks if framework.unreadable]

@@ -1,4 +1,4 @@
-"""Runs a job beside an exchange. Whatever goes wrong on our side, the job goes on."""
+"""Runs a job while syncing it with the cache. No failure of the sync stops the job."""
 
 import os
 import threading
@@ -21,12 +21,12 @@ from convcache._run.xla import Xla
 _POLL_SECONDS = 1.0
 _MAX_WARNINGS = 20
 _NOT_PUSHED = "results not pushed"
-# As in a shell.
+# A shell's exit statuses for a command that cannot be started.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 class EnvironmentMatcher(Protocol):
-    """Its `repr` must be the same in every run."""
+    """Selects the environments to pull. Its `repr` must be the same in every run."""
 
     def matches(self, environment: Environment) -> bool: ...
 

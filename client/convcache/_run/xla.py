@@ -1,4 +1,4 @@
-"""The files of a job that compiles with XLA: one that it loads, and one that it dumps."""
+"""Gives a job an XLA results file to load, and collects the file that it dumps."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,7 +15,7 @@ from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
 from convcache._run.settings import DUMP_FLAGS, LOAD_FLAGS, flag_value, path_flag, xla_flags
 
-# In each slot: digests of all that was pulled on this host since the slot's job began.
+# A file in each slot: the digests of every entry pulled on this host since the slot's job began.
 _SERVED = "xla-served"
 
 
@@ -38,12 +38,13 @@ class Xla:
             self._warn(selection.unconverted_warning())
         writing.write_file(self._load, selection.legacy, selection.new)
 
-        # A job that is running, and has yet to compile, will load this pull and not its own.
+        # A running job that has not compiled yet will load this pull instead of its own. Tell it
+        # what the pull holds, so that it does not push these entries as newly tuned.
         served: list[XlaEntry] = [*selection.legacy, *selection.new]
         digests = set(map(reading.digest, served))
         for path in self._folder.shared.glob(f"*/{_SERVED}"):
             unnoted = digests.difference(path.read_text().split())
-            with path.open("ab", buffering=0) as file:  # One write, which mingles with no other.
+            with path.open("ab", buffering=0) as file:  # A single write, so none interleave.
                 file.write("".join(f"\n{digest}" for digest in unnoted).encode())
 
     def prepare(self, variables: dict[str, str], _unsent: Iterable[Result]) -> int:
@@ -100,7 +101,7 @@ class Xla:
             return False
         if not isinstance(entry, LegacyEntry):
             return True
-        # What was served with no version comes back with XLA's own.
+        # XLA adds its own version to an entry that it loaded without one.
         unversioned = LegacyEntry(device=entry.device, hlo=entry.hlo, result=entry.result)
         return reading.digest(unversioned) not in self._seen
 

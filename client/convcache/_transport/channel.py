@@ -1,4 +1,4 @@
-"""One gRPC channel, and what its failures mean."""
+"""One gRPC channel to one address, and the translation of its failures into `Error`."""
 
 import json
 import re
@@ -36,10 +36,10 @@ _RETRY_POLICY = {
 _OPTIONS = [
     # gRPC would send even loopback traffic to `http_proxy`.
     ("grpc.enable_http_proxy", 0),
-    # The default grows to two minutes, which a restarted server would spend unused.
+    # By default the back-off grows to two minutes, during which a restarted server is not used.
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.initial_reconnect_backoff_ms", 200),
-    # During a call, notices a server that has gone silent, and stops sending it any.
+    # Pings during a call detect a server that has gone silent, so that it gets no more calls.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -51,11 +51,11 @@ _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERT
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 
 Stub = dict[str, Callable[..., Any]]
-"""The RPCs, by the names of their requests."""
+"""The service's methods, keyed by the name of their request message."""
 
 
 class Channel:
-    """Connects at its first call. Thread-safe."""
+    """A thread-safe gRPC channel that connects at its first call."""
 
     def __init__(self, address: str, credentials: Credentials, compression: str | None) -> None:
         if compression not in _COMPRESSIONS:
@@ -68,9 +68,10 @@ class Channel:
         _forks.watch(self)
 
     def send(self, request: Message, timeout: float, *, wait_for_ready: bool = False) -> Any:
-        """Calls the RPC that the request is named after, and gives its response.
+        """Calls the RPC that takes this type of request, and returns its response.
 
-        A patient call spends its timeout on a refused connection too, and so rides out a restart.
+        With `wait_for_ready`, a refused connection is retried until the timeout, so the call
+        survives a server restart.
         """
         metadata, stub = self._credentials.metadata(self._address), self._stub()
         method = stub[request.DESCRIPTOR.name]
@@ -82,7 +83,7 @@ class Channel:
             except grpc.RpcError as error:
                 if error.code() != grpc.StatusCode.CANCELLED or self._has_closed(stub):
                     raise
-            # A server that is stopping cancels the calls that it has yet to take up.
+            # A server that is stopping cancels the calls that it has not started, so try once more.
             return call(timeout=deadline - time.monotonic())
         except grpc.RpcError as error:
             raise self._translate(error, timeout, self._has_closed(stub)) from error
@@ -90,7 +91,7 @@ class Channel:
             raise UnavailableError("another thread closed the convcache client") from error
 
     def close(self) -> None:
-        """Cancels calls under way. A later call connects again."""
+        """Cancels the calls in flight. A later call connects again."""
         with self._lock:
             opened, self._open = self._open, None
             if opened:
@@ -120,8 +121,8 @@ class Channel:
             return self._open[1]
 
     def _connect(self) -> grpc.Channel:
-        # The default policy uses only the first address of a DNS name. That suits localhost, whose
-        # other address would only be tried again for ever.
+        # round_robin spreads calls over all addresses of a DNS name. For localhost it would keep
+        # retrying the IP version that the server does not listen on.
         policy = "pick_first" if self._address.startswith("localhost:") else "round_robin"
         config = {
             "methodConfig": [{"name": [{}], "retryPolicy": _RETRY_POLICY}],
@@ -155,7 +156,7 @@ class Channel:
         return Error(f"{server} refused the call ({code.name}): {error.details()}")
 
     def _hint(self, error: grpc.RpcError) -> str:
-        """A server that wants TLS, or a client's certificate, only hangs up."""
+        """Returns advice on TLS if the server hung up, which is all it does on a TLS mismatch."""
         credentials = self._credentials
         if credentials.tls_cert or not re.search(_HUNG_UP, error.details() or ""):
             return ""
@@ -165,17 +166,17 @@ class Channel:
 
 
 def _start_grpc() -> None:
-    """gRPC shuts down as its last channel goes, and starts again with the next.
+    """Keeps gRPC running for the rest of the process, by holding an idle channel.
 
-    From then on a fork can deadlock the parent, in gRPC's own handler. An idle channel keeps it
-    from shutting down.
+    gRPC shuts down when its last channel closes, and restarts with the next. After such a restart,
+    a fork can deadlock the parent inside gRPC's fork handler.
     """
     if not _forks.grpc_has_started():
         _forks.keep_forever(grpc.insecure_channel("unix:never-connected"))
 
 
 def _stub_of(channel: grpc.Channel) -> Stub:
-    """As the generated one, but that Lookup gives a `Reply`."""
+    """Returns a stub like the generated one, except that Lookup returns a `Reply`."""
     service = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
     return {
         method.input_type.name: channel.unary_unary(

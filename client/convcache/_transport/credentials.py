@@ -1,4 +1,4 @@
-"""How a client knows its server, and proves who it is."""
+"""The client's token and TLS settings."""
 
 import os
 import re
@@ -14,7 +14,7 @@ PathArgument = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Credentials:
-    """The fields are `connect`'s arguments. Files are read at the first call, not before."""
+    """The security arguments of `connect`. Files are read at the first call, not before."""
 
     token: str = field(default="", repr=False)
     cleartext_token: bool = False
@@ -26,7 +26,7 @@ class Credentials:
 
     @classmethod
     def resolve(cls, **given: PathArgument | bool | None) -> "Credentials":
-        """What is None or left out comes from its variable: `tls_ca` from CONVCACHE_TLS_CA."""
+        """Fills in each missing argument from its variable: `tls_ca` from CONVCACHE_TLS_CA."""
 
         def text(name: str) -> str:
             value = given.get(name)
@@ -44,12 +44,13 @@ class Credentials:
 
         names = "tls_ca", "tls_cert", "tls_key", "tls_server_name"
         details = ["" if given.get("tls") is False else text(name) for name in names]
-        # One that was read from a file often ends in a newline.
+        # A token that was read from a file often ends in a newline.
         return cls(
             text("token").strip(), flag("cleartext_token"), flag("tls") or any(details), *details
         )
 
     def metadata(self, target: str) -> tuple[tuple[str, str], ...]:
+        """Returns the authorization header. Raises `Error` if it is unsafe to send to `target`."""
         if not self.token:
             return ()
         if not re.fullmatch("[!-~]{1,1024}", self.token):
@@ -62,7 +63,7 @@ class Credentials:
         return (("authorization", f"Bearer {self.token}"),)
 
     def pems(self) -> tuple[bytes | None, bytes | None, bytes | None] | None:
-        """The authorities, the key and the certificate, if it uses TLS."""
+        """Returns the contents of the CA, key and certificate files, or None without TLS."""
         if bool(self.tls_cert) != bool(self.tls_key):
             raise Error("mutual TLS needs both CONVCACHE_TLS_CERT and CONVCACHE_TLS_KEY")
         if not self.tls:

@@ -1,4 +1,4 @@
-"""Fail-open: a cache must never take a job down, or slow it by more than a timeout."""
+"""Keeps a failing server from stopping a job, or slowing it by more than one timeout."""
 
 import atexit
 import functools
@@ -24,7 +24,8 @@ log = logging.getLogger("convcache")
 
 T = TypeVar("T")
 
-# A server that answers a probe and then fails the job again earns twice the cool-down each time.
+# The wait before the first probe. It doubles each time the server answers a probe but then fails
+# the job's next call.
 _FIRST_COOL_DOWN, _LONGEST_COOL_DOWN = 1.0, 60.0
 _PROBE_EVERY = 1.0
 _OPTIONAL_CALL_PAUSE = 30.0
@@ -39,10 +40,10 @@ class _Recovery(NamedTuple):
 
 
 class FailOpen:
-    """A connection that is up or down. Thread-safe.
+    """A thread-safe circuit breaker around an `RpcClient`.
 
-    While it is down, calls skip the network and writes are held. A background thread, not the job,
-    waits on the server. Reads resume once that answers, and writes once the held ones are sent.
+    During an outage, calls skip the network, writes are queued, and a background thread probes the
+    server. Reads resume when the server answers, and writes once the queue has been sent.
     """
 
     def __init__(self, server: RpcClient, counters: Counters, *, strict: bool) -> None:
@@ -55,7 +56,7 @@ class FailOpen:
         _instances.add(self)
 
     def after_fork(self) -> None:
-        """What is held stays the parent's to send."""
+        """Resets all state. Queued writes are left for the parent to send."""
         self._lock = threading.Lock()
         self._closing = threading.Lock()
         self._queue = WriteQueue(self._counters)
@@ -70,7 +71,13 @@ class FailOpen:
         return self._recovery is None
 
     def call(self, call: Callable[[], T], *, problems: int, writes: bool = False) -> T | None:
-        """What the call gives, or None if the link is down or the call takes it down."""
+        """Returns the result of `call`, or None during an outage. A failure starts an outage.
+
+        Args:
+            call: Makes the call to the server.
+            problems: What to add to the count of errors if the call fails or is skipped.
+            writes: Skip the call until writes have resumed, not only reads.
+        """
         if self.can_write if writes else self._can_read:
             try:
                 reply = call()
@@ -87,9 +94,9 @@ class FailOpen:
         return None
 
     def call_optional(self, call: Callable[[], T]) -> T | None:
-        """As `call`, for a call that is dearer than a look-up, and so can fail where those do not.
+        """Like `call`, for an expensive call that can fail while look-ups still work.
 
-        A failure pauses only such calls, and leaves the link up.
+        A failure pauses only optional calls, and does not start an outage.
         """
         if self._can_read and time.monotonic() >= self._optional_calls_resume_at:
             try:
@@ -104,7 +111,7 @@ class FailOpen:
         return None
 
     def write(self, request: Write, *, wait_for_ready: bool = False) -> Any | None:
-        """The response, or None if the write was held or refused."""
+        """Sends a write. Returns its response, or None if it was queued or refused."""
         with self._lock:
             if not self.can_write:
                 self._counters.add(errors=results_in(request))
@@ -123,7 +130,10 @@ class FailOpen:
             return None
 
     def refused(self, error: Error, results: int = 1) -> None:
-        """Reports a write that waiting will not mend. It says nothing of other calls."""
+        """Handles a write that a retry cannot fix.
+
+        Raises if strict; otherwise counts its results as lost and warns once. Other calls continue.
+        """
         if self.strict:
             raise error
         self._counters.add(lost=results)
@@ -135,7 +145,7 @@ class FailOpen:
             log.warning("%s", message)
 
     def close(self) -> None:
-        """Makes one last try at sending what is held."""
+        """Tries once more to send the queued writes, drops the rest, and disconnects."""
         with self._closing:
             with self._lock:
                 if recovery := self._recovery:
@@ -150,7 +160,7 @@ class FailOpen:
             self.server.close()
 
     def abandon(self) -> None:
-        """Nobody will call again. Takes no lock, since the garbage collector calls it."""
+        """Lets the recovery thread exit. Takes no lock, since the garbage collector calls it."""
         self._abandoned = True
 
     def _enqueue(self, request: Write) -> None:
@@ -203,7 +213,7 @@ class FailOpen:
             except UnavailableError:
                 raise
             except Error as error:
-                self.refused(error, results_in(request))  # Another try would hold up the rest.
+                self.refused(error, results_in(request))  # A retry would block the queue.
             else:
                 if isinstance(request, rpc.RecordRequest):
                     for refusal in refusals(response.results):
@@ -229,5 +239,5 @@ def _close_all() -> None:
 
 @functools.cache
 def _close_as_child_exits(_pid: int) -> None:
-    """A child of multiprocessing skips `atexit`, and has a list of its own in its place."""
+    """Registers `_close_all` with multiprocessing, whose child processes skip `atexit`."""
     multiprocessing.util.Finalize(None, _close_all, exitpriority=0)

@@ -1,4 +1,4 @@
-"""Several servers of one database: spreads calls over them, and fails over."""
+"""Spreads calls over the replicas of a server, and fails over between them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from convcache._errors import UnavailableError, UnreachableError
 if TYPE_CHECKING:
     from convcache._transport.channel import Channel
 
-# How long one that failed goes last.
+# How long a replica that failed is tried last.
 _AVOID_SECONDS = 10
 
 
@@ -28,11 +28,11 @@ def split_address(address: str) -> list[str]:
 
 
 class Replicas:
-    """Thread-safe."""
+    """Sends each call to the next replica in rotation. Thread-safe."""
 
     def __init__(self, channels: Sequence[Channel]) -> None:
         self._channels = channels
-        # Workers that make one call each must not all start with the same server.
+        # A random start, or workers that make one call each would all use the same replica.
         self._next_replica = itertools.count(int.from_bytes(os.urandom(2), "big"))
         self._avoid_until = dict.fromkeys(channels, 0.0)
 
@@ -43,7 +43,10 @@ class Replicas:
         return self._fail_over(attempt, timeout)
 
     def send_long(self, probe: Message, timeout: float, request: Message, long: float) -> Any:
-        """Only a server that answers the probe within `timeout` is trusted with the long wait."""
+        """Sends `probe` with the deadline `timeout`, then `request` with the deadline `long`.
+
+        The probe keeps a silent server from blocking the caller for the whole of `long`.
+        """
 
         def attempt(channel: Channel, left: float, _is_last: bool) -> Any:
             channel.send(probe, left)
@@ -56,7 +59,7 @@ class Replicas:
             channel.close()
 
     def _fail_over(self, attempt: Callable[[Channel, float, bool], Any], timeout: float) -> Any:
-        """One deadline covers them all."""
+        """Tries replicas one after another, within one deadline, until one can be reached."""
         now, first = time.monotonic(), next(self._next_replica) % len(self._channels)
         rotated = *self._channels[first:], *self._channels[:first]
         untried = sorted(rotated, key=lambda each: max(self._avoid_until[each], now))

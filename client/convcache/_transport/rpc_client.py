@@ -1,4 +1,4 @@
-"""Calls to one namespace of a server, split and paged to fit. Any failure raises `Error`."""
+"""Builds the service's requests, splits them into batches, and follows pages."""
 
 import functools
 import uuid
@@ -30,7 +30,7 @@ _as_proto = functools.lru_cache(64)(environment_to_proto)
 
 
 class RpcClient:
-    """Thread-safe."""
+    """The RPCs of one namespace, as methods. Every failure raises `Error`. Thread-safe."""
 
     def __init__(
         self,
@@ -40,8 +40,8 @@ class RpcClient:
         credentials: Credentials | None = None,
         compression: str | None = None,
     ) -> None:
-        # gRPC takes as long to load as all the rest, and many a process never connects: a trainer's
-        # data loaders, or one that reads a snapshot.
+        # Imported here, since gRPC doubles the import time and many processes never connect: data
+        # loaders, for example, or readers of a snapshot.
         from convcache._transport.channel import Channel
 
         self.address = checks.required_text("address", address, limit=limits.MiB)
@@ -54,6 +54,7 @@ class RpcClient:
         self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
 
     def request(self, kind: type[M], environment: Environment, **fields: Any) -> M:
+        """Returns a request of type `kind` for an environment of this namespace."""
         fields["namespace"], fields["environment"] = self.namespace, _as_proto(environment)
         return kind(**fields)
 
@@ -64,7 +65,7 @@ class RpcClient:
         return self.send(self.request(kind, environment, **fields))
 
     def send_long(self, request: Message) -> Any:
-        """For work on a whole environment or namespace. A silent server still fails in time."""
+        """Sends a request that may take minutes. A silent server still fails within `timeout`."""
         probe = rpc.ListEnvironmentsRequest(namespace=self.namespace)
         long = max(self.timeout, _LONG_CALL_SECONDS)
         return self._replicas.send_long(probe, self.timeout, request, long)
@@ -96,6 +97,7 @@ class RpcClient:
     def answers(
         self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
     ) -> list[Answer | None]:
+        """Looks problems up like `lookup`, but returns only the answers, which is faster."""
         return self._look_up(Reply.answers, environment, fingerprints, max_workspace, False)
 
     def _look_up(
@@ -222,7 +224,7 @@ class RpcClient:
         return bool(self.send_long(request).was_blocked)
 
     def forget(self, environment: Environment, problems: Iterable[pb.Problem] | None) -> int:
-        """None means every entry."""
+        """Deletes the entries of `problems`, or with None every entry. Returns how many."""
         if problems is None:
             request = self.request(rpc.ForgetRequest, environment, everything=True)
             return int(self.send_long(request).entries)

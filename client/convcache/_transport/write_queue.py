@@ -1,4 +1,4 @@
-"""Writes that wait for the server to come back."""
+"""The queue of writes that wait for the server to return."""
 
 from collections import deque
 
@@ -13,7 +13,7 @@ MAX_BYTES = 32 * limits.MiB
 
 
 class WriteQueue:
-    """A bounded queue. Its owner locks it."""
+    """A queue limited in results and in bytes. Not thread-safe: its owner holds a lock."""
 
     def __init__(self, counters: Counters) -> None:
         self._counters = counters
@@ -29,7 +29,7 @@ class WriteQueue:
         return self._queue[0]
 
     def add(self, request: Write) -> bool:
-        """False if it is full."""
+        """Queues a write. Returns False, and queues nothing, if it would exceed a limit."""
         results, size = results_in(request), request.ByteSize()
         if self.results + results > MAX_RESULTS or self._bytes + size > MAX_BYTES:
             return False

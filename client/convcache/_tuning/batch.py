@@ -22,22 +22,24 @@ from convcache.v1 import service_pb2 as rpc
 
 Tune = Callable[[Problem], Results | None]
 
-# A worker takes about this much work at a time: more saves calls, and less shares it out better.
+# A worker leases about this much work per round. More saves calls; less balances workers better.
 _ROUND_SECONDS = 0.25
 _MAX_LEASES = 4
-# How many of the problems that want tuning it asks about at a time. Fewer would spare the server,
-# but a worker would lag behind the others' answers, and in an outage tune those problems again.
+# How many pending problems one round asks about. Fewer would lighten the server's load, but the
+# worker would learn of others' answers late, and in an outage tune those problems again.
 _WINDOW = 500
 _SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0
 
 _NOTHING_FOUND = (
-    "`tune` gave no algorithm that works and fits max_workspace, which an unknown workspace never"
-    " does. That result is cached like any other; `convcache forget` has the problem tuned afresh"
+    "`tune` returned no algorithm that works and fits max_workspace (an unknown workspace never"
+    " fits). That result is cached like any other; to tune the problem again, `convcache forget` it"
 )
 
 
 @dataclass(kw_only=True)
 class TuningBatch:
+    """Resolves every problem in `pending` to an answer or None. Used once."""
+
     fail_open: FailOpen
     memory: Memory
     local: LocalEntries
@@ -51,12 +53,12 @@ class TuningBatch:
     on_answer: Callable[[], None]
 
     _answers: dict[bytes, Answer | None] = field(default_factory=dict)
-    # Answers that want tuning, but will do if the tuning cannot be shared.
+    # Answers that want tuning, kept as a fallback in case no lease can be had.
     _provisional: dict[bytes, rpc.LookupResult] = field(default_factory=dict)
     _leases_wanted: int = 1
 
     def share(self) -> dict[bytes, Answer | None]:
-        """Settles each problem: by looking it up, tuning it under a lease, or waiting."""
+        """Resolves each problem by a look-up, by tuning under a lease, or by waiting."""
         self._look_up(list(self.pending))
         try:
             with closing(Leases(self.fail_open, self.environment, self.limit)) as leases:
@@ -66,7 +68,7 @@ class TuningBatch:
                     if len(self.pending) < left:
                         idle_since = time.monotonic()
                     else:
-                        # So a wait lasts a tenth longer than the tuning it waits for, at most.
+                        # Polling then adds at most a tenth to the time spent waiting.
                         idle = time.monotonic() - idle_since
                         time.sleep(min(max(idle / 10, _SHORTEST_POLL), _LONGEST_POLL))
         except _LeasesRefusedError as refusal:
@@ -77,13 +79,13 @@ class TuningBatch:
         return self._answers
 
     def retune(self) -> dict[bytes, Answer | None]:
-        """Adds this source's own sample to each, so there is nothing to share."""
+        """Tunes every pending problem here, without leases, and records the results."""
         for key in list(self.pending):
             self._tune_and_record(key)
         return self._answers
 
     def _look_up(self, keys: list[bytes]) -> None:
-        """Takes no lock on the server, so what is tuned arrives even while writes are stuck."""
+        """Resolves the problems that are already tuned. It works even while writes are blocked."""
         call = partial(
             self.fail_open.server.lookup, self.environment, keys, self.limit, will_tune=True
         )
@@ -95,6 +97,7 @@ class TuningBatch:
                 self._provisional[key] = results[key]
 
     def _run_round(self, leases: Leases) -> None:
+        """Acquires a few leases and tunes those problems. In an outage, tunes one locally."""
         keys = list(itertools.islice(self.pending, _WINDOW))
         granted = self.fail_open.call(partial(self._acquire, leases, keys), problems=0, writes=True)
         if granted is None:
@@ -112,11 +115,11 @@ class TuningBatch:
             spent = max(time.monotonic() - start, 1e-6)
             self._leases_wanted = min(max(int(_ROUND_SECONDS * done / spent), 1), _MAX_LEASES)
             if spent > 4 * _ROUND_SECONDS:
-                leases.release()  # These are slower than the last, and others may be idle.
+                leases.release()  # These problems are slow, and other workers may be idle.
                 return
 
     def _acquire(self, leases: Leases, keys: list[bytes]) -> list[bytes]:
-        """Settles what others have tuned meanwhile, and gives what was granted."""
+        """Returns the keys leased to this worker, and resolves those that others have tuned."""
         with self.memory.fetching(self._memory_key) as keep:
             try:
                 results = leases.acquire(keys, self._leases_wanted)
@@ -133,6 +136,7 @@ class TuningBatch:
         return [key for key in keys if key in leases.granted]
 
     def _resolve_locally(self, key: bytes, *, read_only: bool) -> None:
+        """Resolves a problem without a lease, because the server is down or refuses writes."""
         if key in self._provisional:
             self._resolve(key, self._provisional[key], is_final=read_only)
             return
@@ -187,7 +191,7 @@ class TuningBatch:
         return self.environment, self.limit
 
     def _accept(self, results: dict[bytes, rpc.LookupResult], keep: Keep) -> None:
-        """Settles problems that the server had tuned."""
+        """Resolves problems with the server's final results."""
         found = keep({key: a for key, result in results.items() if (a := answer_in(result))})
         self.counters.add(hits=len(found), misses=len(results) - len(found))
         for key in results:
@@ -213,4 +217,4 @@ class TuningBatch:
 
 
 class _LeasesRefusedError(Exception):
-    """Passes the link by, since a namespace that cannot be written is no failure."""
+    """The client may not write. Not an `Error`, so that `FailOpen` starts no outage."""

@@ -12,7 +12,7 @@ from convcache.v1 import service_pb2 as rpc
 
 
 class Leases:
-    """Renews what it was granted, from a thread of its own, until it is closed."""
+    """Acquires leases, and renews them from a background thread until it is closed."""
 
     def __init__(self, fail_open: FailOpen, environment: Environment, limit: int | None) -> None:
         self.holder = uuid.uuid4().hex
@@ -29,7 +29,7 @@ class Leases:
         server = self._fail_open.server
         lookup = server.lookup_request(self._environment, fingerprints, self._limit)
         request = rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=max_leases)
-        # The server has only just answered, and workers who gave up on it now would disagree.
+        # Waits out a restart: workers that gave up now would each tune alone, and disagree.
         response: rpc.AcquireLeasesResponse = server.send(request, wait_for_ready=True)
         results = dict(zip(fingerprints, response.results, strict=False))
         self.granted = {key for key, result in results.items() if result.lease == rpc.LEASE_GRANTED}
@@ -44,7 +44,7 @@ class Leases:
         return results
 
     def release(self) -> None:
-        """If the server cannot be told, the leases run out by themselves."""
+        """Releases all granted leases. If the server cannot be reached, they expire instead."""
         if self.granted and self._fail_open.can_write:
             self._try(rpc.ReleaseLeasesRequest)
         self.granted = set()

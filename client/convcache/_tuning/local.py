@@ -1,4 +1,4 @@
-"""What a client has tuned for itself alone, because the server could not take it."""
+"""Results that a client tuned while it could not write to the server."""
 
 import threading
 import weakref
@@ -19,9 +19,10 @@ Key = tuple[Environment, bytes]
 
 
 class LocalEntries:
-    """Entries under the server's own rules, so that a limit which drifts causes no retuning.
+    """A bounded, thread-safe store of entries that follows the server's ranking rules.
 
-    Bounded and thread-safe.
+    It keeps whole entries, not answers, so that a small change of workspace limit causes no
+    retuning.
     """
 
     def __init__(self) -> None:
@@ -36,7 +37,7 @@ class LocalEntries:
         )
 
     def lock_for(self, key: Key) -> threading.RLock:
-        """Does for the threads of this process what a lease does for a fleet."""
+        """Returns the lock that stops two threads from tuning this problem at once."""
         with self._lock:
             return self._locks.setdefault(key, threading.RLock())
 
@@ -49,7 +50,7 @@ class LocalEntries:
         self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)
 
     def add_failures(self, key: Key, runs: Iterable[pb.Measurement]) -> None:
-        """They are a source of their own, so that a later timing cannot erase them."""
+        """Stores the failed runs, under a separate source so that later timings keep them."""
         if failures := [run for run in runs if run.outcome == pb.OUTCOME_FAILED]:
             self._add(key, failures, source="report", limit=None, tuning_seconds=None)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def progress_bar(description: str, total: int, *, shown: bool) -> Iterator[Callable[[], None]]:
-    """Gives the function that advances it by one."""
+    """Yields a function that advances the bar by one. Draws nothing unless `shown`."""
     if not shown:
         yield lambda: None
         return

@@ -1,4 +1,4 @@
-"""One convolution as torch sees it, and as the cache does."""
+"""Describes a convolution in torch's terms, and converts it to and from a `Problem`."""
 
 import math
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _BIAS = "bias"
 
 
 class Conv(NamedTuple):
-    """A batched forward convolution whose padding is zeros, and the same on both sides."""
+    """A batched forward convolution with symmetric zero padding."""
 
     input: Sizes
     filter: Sizes
@@ -38,7 +38,7 @@ class Conv(NamedTuple):
 
     @classmethod
     def from_problem(cls, problem: Problem, device: torch.device) -> "Conv | None":
-        """None unless it is one that `to_problem` could give."""
+        """Returns the `Conv` whose `to_problem` is `problem`, or None if there is none."""
         input, filter, window = problem.input, problem.filter, problem.conv
         dtype = next((ours for ours, theirs in DTYPES.items() if theirs == input.data_type), None)
         if problem.kind != "forward" or dtype is None:
@@ -91,13 +91,13 @@ class Conv(NamedTuple):
         return torch.channels_last if self.rank == 2 else torch.channels_last_3d
 
     def new_output(self) -> Tensor:
-        """Laid out as the input is, which is most often what PyTorch does."""
+        """Returns an empty output tensor in the input's layout, which PyTorch usually keeps."""
         is_last = self.input_is_channels_last and self.rank > 1
         layout = self.channels_last if is_last else torch.contiguous_format
         return torch.empty(self.output, dtype=self.dtype, device=self.device, memory_format=layout)
 
     def as_2d(self) -> "Conv":
-        """A 1-D convolution is a 2-D one of height 1."""
+        """Returns a 1-D convolution as a 2-D one of height 1."""
         return self._replace(
             input=(*self.input[:2], 1, self.input[2]),
             filter=(*self.filter[:2], 1, self.filter[2]),
@@ -110,7 +110,7 @@ class Conv(NamedTuple):
         return torch.convolution(input, weight, bias, *self.arguments)
 
     def in_default_layout(self, output: Tensor, input: Tensor, weight: Tensor) -> Tensor:
-        """Lays an output out as PyTorch would have. Code that calls `view` depends on that."""
+        """Returns `output` in the layout that PyTorch would return, which `view` depends on."""
         if self.rank == 1:
             flat = (tensor.unsqueeze(2) for tensor in (output, input.contiguous(), weight))
             return self.as_2d().in_default_layout(*flat).squeeze(2)
@@ -120,10 +120,10 @@ class Conv(NamedTuple):
 
     @property
     def arguments(self) -> tuple[Sizes, Sizes, Sizes, bool, Sizes, int]:
-        """What follows the tensors in ATen's convolution operators."""
+        """The arguments that follow the tensors in ATen's convolution operators."""
         return self.stride, self.padding, self.dilation, False, (0,) * self.rank, self.groups
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """For a batched input or a filter. Unlike `is_contiguous`, it can tell with sizes of 1."""
+    """Returns whether a batched input or a filter is channels-last, even with sizes of 1."""
     return tensor.stride(1) < max(tensor.stride()[2:])

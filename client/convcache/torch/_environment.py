@@ -1,4 +1,4 @@
-"""What changes the speed, or the results, of a convolution in this process."""
+"""Derives an environment from the PyTorch settings that change a convolution's speed or results."""
 
 import os
 from typing import Any
@@ -14,7 +14,16 @@ DEVICE_TYPES = ("cpu", "cuda")
 
 
 def environment(device: torch.device | str = "cpu") -> Environment:
-    """The processor or GPU, the versions, and the settings as they are now."""
+    """Returns the environment that `tune` uses, given this process's current settings.
+
+    It covers the processor or GPU, library versions, precision, determinism and thread count.
+
+    Args:
+        device: "cpu", "cuda" or "cuda:N".
+
+    Raises:
+        ValueError: torch has no such device.
+    """
     device = usable_device(device)
     conv, matmul = float32_precisions(device)
     deterministic = torch.are_deterministic_algorithms_enabled()
@@ -54,7 +63,7 @@ def usable_device(given: torch.device | str) -> torch.device:
 
 
 def float32_precisions(device: torch.device) -> tuple[str, str]:
-    """How convolutions and matmuls may round float32: "ieee", "tf32" or "bf16"."""
+    """Returns the float32 precision of convolutions and matmuls: "ieee", "tf32" or "bf16"."""
     any_backends: Any = backends  # Their stubs lack these.
     if device.type == "cpu":
         settings = any_backends.mkldnn.conv, any_backends.mkldnn.matmul

@@ -1,4 +1,4 @@
-"""Tuning a whole model, and undoing that."""
+"""`tune` and `restore`, which work on a whole model."""
 
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -30,18 +30,29 @@ def tune(
     progress: bool = False,
     suggest: bool = False,
 ) -> Report:
-    """Makes each convolution that `model(*example_inputs)` reaches run its best algorithm.
+    """Makes each convolution layer of a model run its fastest algorithm.
 
-    What the cache lacks is tuned first, by one worker of the fleet. Call it with the threads,
-    autocast and layout that the model will run with, and again for any other input shape.
+    Convolutions that the cache lacks are tuned first, each by one worker of the fleet. Call it with
+    the thread count, autocast and layout that the model will run with, and again for each other
+    input shape.
 
     Args:
-        cache: Defaults to `convcache.connect()`.
-        max_workspace: The most bytes that an algorithm may need beyond its output.
-        retune: Measure here, whatever the cache holds.
-        progress: Draw a bar on standard error.
-        suggest: From now on, on any other shape, run what the cache serves or else what it
-            suggests, and not the default. The model asks `cache` once for each new shape.
+        model: The model to change in place.
+        example_inputs: The arguments of one call of `model`. Only the layers that it reaches are
+            tuned.
+        cache: The client to use. Defaults to `convcache.connect()`.
+        max_workspace: The limit on the bytes that an algorithm may allocate beyond its output.
+        retune: Measure in this process and record the results, even on a hit.
+        progress: Draw a progress bar on standard error.
+        suggest: When the model later meets another shape, run the cache's answer or else its
+            suggestion, instead of PyTorch's default. The model queries `cache` once per new shape.
+
+    Returns:
+        What each layer now runs, and how fast that is.
+
+    Raises:
+        ValueError: An argument is invalid, or the model has uninitialized lazy modules.
+        convcache.Error: The server failed, and `cache` is strict.
     """
     names = {m: name for name, m in checks.instance("model", model, nn.Module).named_modules()}
     if cache is not None:
@@ -66,7 +77,11 @@ def tune(
 
 
 def restore(model: nn.Module) -> None:
-    """Undoes `tune`."""
+    """Undoes `tune`, so that every layer of `model` runs PyTorch's default again.
+
+    Raises:
+        ValueError: `model` is not an `nn.Module`.
+    """
     for module in checks.instance("model", model, nn.Module).modules():
         clear_runners(module)
 

@@ -1,4 +1,7 @@
-"""Tunes one convolution: checks each candidate against the default, then races them."""
+"""Tunes one convolution: checks each candidate's output against the default's, then times them.
+
+A race has several rounds. In each round, every remaining candidate is timed once, which is a lap.
+"""
 
 import json
 import math
@@ -22,11 +25,11 @@ from convcache.torch._hooks.layer import Layer, describe
 from convcache.torch._hooks.module import set_runner
 
 _ROUNDS = 15
-# Past this, a race ends as soon as it has its fewest rounds.
+# A race that has run this long ends as soon as it has the minimum number of rounds.
 _RACE_SECONDS, _MIN_ROUNDS = 5.0, 5
 # A lap repeats its call until the clock's own error does not matter.
 _LAP_SECONDS = 1e-3
-# After this many rounds, one whose best lap is this many times the leader's is dropped.
+# After each of these rounds, drop candidates whose best lap is this many times the leader's.
 _DROP_RATIO_AFTER_ROUND = {2: 2.0, 4: 1.3}
 # To replace the default, a candidate must save this share of its time, in this share of rounds.
 _MARGIN, _MAJORITY = 0.07, 0.75
@@ -36,7 +39,10 @@ _ROUNDED_FLOAT32 = {"tf32": torch.float16, "bf16": torch.bfloat16}
 
 
 class Comparison(NamedTuple):
-    """With the default. A look-up gives only what it serves, so each candidate carries its own."""
+    """How a candidate compares with the default, stored in its native bytes.
+
+    A look-up returns only the served candidate, so the default's time is not otherwise available.
+    """
 
     speedup: float | None = None
     suits_training: bool = True
@@ -55,6 +61,8 @@ class Comparison(NamedTuple):
 
 @dataclass
 class Entrant:
+    """A candidate in a race, with its laps so far."""
+
     name: str
     run: Callable[[], Tensor]
     workspace: int | None = None
@@ -68,6 +76,7 @@ class Entrant:
 
 
 def race(conv: Conv, max_workspace: int | None = None) -> list[Measurement]:
+    """Returns a measurement for the default and for each candidate that applies to `conv`."""
     with torch.no_grad(), torch.autocast(conv.device.type, enabled=False):
         entrants, failures = _check_candidates(conv)
         _run_rounds(entrants, conv.device, max_workspace)
@@ -75,7 +84,10 @@ def race(conv: Conv, max_workspace: int | None = None) -> list[Measurement]:
 
 
 def to_measurements(entrants: list[Entrant]) -> list[Measurement]:
-    """The first is the default. A doubtful win counts as a tie, which the first one wins."""
+    """Converts laps to measurements. The first entrant must be the default.
+
+    An entrant that does not clearly beat the default is recorded as no faster, so the default wins.
+    """
     default, measurements = entrants[0], []
     for entrant in entrants:
         seconds = entrant.seconds
@@ -93,11 +105,11 @@ def to_measurements(entrants: list[Entrant]) -> list[Measurement]:
 
 
 def _check_candidates(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
-    """Those that give the right output, warmed up, and the failures of those that do not."""
+    """Returns the candidates whose output is right, warmed up, and failures for the others."""
     input, weight, bias = _random_operands(conv)
 
     def enter(name: str, runner: Runner | None) -> Entrant:
-        # As a layer, so that a lap includes what being tuned costs one.
+        # Run as a layer, so that a lap includes the overhead of the hook.
         layer = _layer(conv, weight, bias)
         set_runner(layer, describe(layer, input, weight, bias) or conv, runner)
         return Entrant(name, partial(layer, input))
@@ -142,15 +154,15 @@ def _layer(conv: Conv, weight: Tensor, bias: Tensor | None) -> Layer:
 
 
 def _run_rounds(entrants: list[Entrant], device: torch.device, max_workspace: int | None) -> None:
-    """Interleaved, so that whatever slows the machine slows them all."""
+    """Times the entrants in interleaved rounds, so that a slow spell affects all of them."""
     running, start = entrants[:], time.perf_counter()
     for done in range(1, _ROUNDS + 1):
-        # Each in turn goes first, and so follows a different one.
+        # Rotate the order, so that no entrant always runs first.
         first = done % len(running)
         for entrant in running[first:] + running[:first]:
             _run_lap(entrant, device)
         if done in _DROP_RATIO_AFTER_ROUND:
-            # One that cannot be served must not drive out the best that can.
+            # A leader over the workspace limit must not eliminate the best entrant within it.
             servable = [e for e in running if _fits(e, max_workspace)] or running
             bar = _DROP_RATIO_AFTER_ROUND[done] * min(min(entrant.laps) for entrant in servable)
             running = [entrant for entrant in running if min(entrant.laps) <= bar]
@@ -215,7 +227,7 @@ def _is_close(output: Tensor, expected: Tensor, allowed: float) -> bool:
 
 
 def _is_out_of_memory_or_unsupported(error: RuntimeError) -> bool:
-    """Neither a lack of memory nor a kernel that this build lacks says anything of an algorithm."""
+    """Returns whether an error is this host's or build's fault, not the algorithm's."""
     return isinstance(error, NotImplementedError) or is_out_of_memory(error)
 
 

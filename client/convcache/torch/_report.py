@@ -1,4 +1,4 @@
-"""What `tune` did, layer by layer."""
+"""The report that `tune` returns."""
 
 from dataclasses import dataclass
 
@@ -7,27 +7,30 @@ from convcache._core.problem import Problem
 
 @dataclass(frozen=True)
 class LayerReport:
-    """One layer at one input shape."""
+    """What `tune` did for one layer at one input shape."""
 
     layer: str
-    """Its name in `model.named_modules()`."""
+    """The layer's name in `model.named_modules()`."""
     status: str
     """One of "tuned" (by this call), "cached" and "not tuned"."""
     problem: Problem | None = None
+    """The layer's convolution, or None if it was not tuned."""
     algorithm: str = "default"
-    """What it now runs."""
+    """The name of the algorithm that the layer now runs."""
     seconds: float | None = None
+    """That algorithm's time for one call, if known."""
     speedup: float | None = None
-    """The default's time over this algorithm's, where they were last raced."""
+    """The default's time divided by this algorithm's, on the host that last timed both."""
     note: str = ""
-    """Why it is not tuned, or does not run what the cache serves."""
+    """Why the layer is not tuned, or does not run what the cache serves."""
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table."""
+    """What `tune` did for each layer. It prints as a table."""
 
     layers: tuple[LayerReport, ...]
+    """One row per layer and input shape, then the layers that were not tuned."""
 
     def __repr__(self) -> str:
         rows = [("layer", "algorithm", "time", "vs default", "status"), *map(_cells, self.layers)]

@@ -1,4 +1,4 @@
-"""Gets each convolution its algorithm: from the cache, or by a race that the cache then keeps."""
+"""Finds each convolution's algorithm: in the cache, or by a race whose results it records."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -21,12 +21,14 @@ from convcache.torch._report import LayerReport
 
 
 class Served(NamedTuple):
+    """The cache's answer for one convolution."""
+
     conv: Conv
     answer: Answer | None
     was_tuned: bool
 
     def runner(self) -> Runner | None:
-        """A new one, with no weights yet. None means the default."""
+        """Returns a new runner for the answer, or None to run PyTorch's default."""
         if self.answer is None or self.answer.name not in CANDIDATES:
             return None
         trains = suits_training(self.answer)
@@ -50,7 +52,7 @@ def suits_training(answer: Answer) -> bool:
 
 
 def known_runners(cache: Client, max_workspace: int | None) -> Callable[[Conv], Runner | None]:
-    """Looks convolutions up as they come, until a miss shows that the start is a cold one."""
+    """Returns a function that looks up a convolution's runner, and stops after the first miss."""
     is_warm = True
 
     def known_runner(conv: Conv) -> Runner | None:
@@ -68,6 +70,7 @@ def known_runners(cache: Client, max_workspace: int | None) -> Callable[[Conv], 
 def serve(
     convs: Iterable[Conv], cache: Client, max_workspace: int | None, *, retune: bool, progress: bool
 ) -> dict[Conv, Served]:
+    """Returns the answer for each convolution, tuning those that the cache lacks."""
     by_device: defaultdict[torch.device, dict[Problem, Conv]] = defaultdict(dict)
     for conv in convs:
         by_device[conv.device][conv.to_problem()] = conv
@@ -101,7 +104,7 @@ def serve_problems(
     retune: bool,
     progress: bool,
 ) -> tuple[Environment, list[LayerReport]]:
-    """As `serve`, for those of some problems that torch can run, with no model."""
+    """Like `serve`, for problems instead of a model. Skips those that torch cannot run."""
     device = usable_device(device_name or ("cuda" if torch.cuda.is_available() else "cpu"))
     convs = filter(None, (Conv.from_problem(problem, device) for problem in problems))
     try:

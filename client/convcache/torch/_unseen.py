@@ -1,4 +1,4 @@
-"""What a layer runs on a shape that `tune` never saw: the fleet's answer, or else a guess."""
+"""Chooses an algorithm for a shape that `tune` never saw: the cache's answer, or a suggestion."""
 
 import functools
 import math
@@ -20,7 +20,7 @@ from convcache.torch._environment import environment
 from convcache.torch._serving import suits_training
 
 _MAX_SHAPES = 100_000
-# Not at once, or an outage would add to every forward pass.
+# The wait before retrying a failed query, so that an outage does not slow every forward pass.
 _ASK_AGAIN_SECONDS = 30
 
 
@@ -31,7 +31,7 @@ class _Choice:
 
 
 class Advisor:
-    """One for a model. It takes one answer for each convolution, and holds no weights."""
+    """Chooses once per convolution for all the layers of a model. It holds no weights."""
 
     def __init__(self, cache: Client, max_workspace: int | None) -> None:
         self._cache = cache
@@ -39,7 +39,7 @@ class Advisor:
         self._choice_for = functools.lru_cache(_MAX_SHAPES)(lambda _conv: _Choice())
 
     def __call__(self, conv: Conv) -> Runner | None:
-        """One that all layers share, and so must copy. None means the default."""
+        """Returns a shared runner, which a layer must copy, or None for PyTorch's default."""
         choice = self._choice_for(conv)
         if choice.ask_at <= time.monotonic():
             errors = self._cache.stats.errors
@@ -55,11 +55,11 @@ class Advisor:
         return best
 
     def _ranked(self, conv: Conv) -> Iterator["_GuessRunner"]:
-        """Those that apply and rank above the default. It asks the server only as far as needed."""
+        """Yields the runners that apply and rank above the default, querying the server lazily."""
         try:
             where, problem = environment(conv.device), conv.to_problem()
         except InvalidInputError:
-            return  # PyTorch says what is wrong with it, in the words that its users know.
+            return  # Let PyTorch raise its own, familiar error for the invalid shape.
         if answer := self._look_up(where, problem):
             if not (runner := _applicable(answer.name, conv)):
                 return
@@ -79,14 +79,14 @@ class Advisor:
 
 
 class _GuessRunner(Runner):
-    """On a shape that may never come again, and on which it may raise. The default stands by."""
+    """Runs an algorithm on a shape that it was not tested on. If it raises, runs the default."""
 
     fallback: "_GuessRunner | None" = None
-    """For a shape's first call, if packing a weight for just one call would not pay."""
+    """Runs the shape's first call, if packing a weight for a single call would not pay off."""
     _is_new, _has_failed = True, False
 
     def learn_from(self, name: str, race: Answer | None) -> None:
-        """Only a race that it won can show that packing a weight for each call pays."""
+        """Sets `suits_training`. Packing for each call is trusted only if it won `race`."""
         if self.packs:
             self.suits_training = bool(race and race.name == name and suits_training(race))
 

@@ -67,7 +67,7 @@ def list_(
         "algorithm",
         *map(number_column, ("time", "workspace")),
     ]
-    # A table is laid out whole before it prints, so a long listing is several.
+    # rich lays out a whole table before printing it, so a long listing is printed as several.
     printed = False
     while page := [_entry_row(row) for row in itertools.islice(rows, limits.PAGE_ITEMS)]:
         output.print_table(headers, page)

@@ -1,4 +1,4 @@
-"""`convcache forget`, `prune` and `delete-namespace`. Each asks first."""
+"""`convcache forget`, `prune` and `delete-namespace`. Each asks for confirmation."""
 
 from datetime import timedelta
 
@@ -38,7 +38,7 @@ def forget(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Delete an entry, or all of an environment's, so that they are tuned afresh. Blocks stay."""
+    """Delete one entry, or all of an environment's, so that they are tuned again. Blocks stay."""
     cache = open_cache()
     # An unset shell variable must not turn one entry into all.
     if everything == (named is not None):
@@ -76,9 +76,9 @@ def prune(
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Delete the entries that nobody has looked up or changed of late. Pinned ones stay.
+    """Delete the entries that were not looked up or changed recently. Pinned ones stay.
 
-    It covers every environment that matches, in this namespace alone.
+    It covers every matching environment of this namespace.
     """
     cache = open_cache()
     environments = where.all(cache)

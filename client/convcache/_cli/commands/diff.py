@@ -90,7 +90,10 @@ def diff(
 def _second_side(
     cache: Client, before: Environment, changes: dict[str, Any], tags: dict[str, str]
 ) -> Environment:
-    """The one that differs in nothing else or, failing that, also in what may follow from it."""
+    """Returns `before` with the --to options applied, or else the one close match to that.
+
+    A close match may differ in its other tags and, on another device or library, in its version.
+    """
     exact = replace(before, **changes, tags={**before.tags, **tags})
     if exact in cache.environments():
         return exact

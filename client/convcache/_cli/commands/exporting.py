@@ -66,7 +66,8 @@ def export(
 ) -> None:
     """Export every environment that matches.
 
-    The native format keeps everything. The others keep what makes a job pick what we serve.
+    The native format keeps everything. The others keep what a job needs to pick the served
+    algorithm.
     """
     cache = open_cache()
     path = Path(given_path)
@@ -116,7 +117,8 @@ def export(
 def _export_native(
     cache: Client, environments: list[Environment], entries_of: EntriesOf, path: Path
 ) -> Counter[Path]:
-    # Blocks go first: then an import never serves what they withhold, and has no entries to redo.
+    # Blocks go first, so that an import never serves a blocked algorithm, even briefly, and does
+    # not have to rewrite the entries that it has just stored.
     def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:
         for environment in environments:
             yield from ((environment, block) for block in cache.blocks(environment))
@@ -129,7 +131,10 @@ def _export_native(
 def _export_miopen(
     environments: list[Environment], entries_of: EntriesOf, folder: Path, force: bool
 ) -> tuple[Counter[Path], int]:
-    """The entries in each file, and how many went into none. Writes all the files, or none."""
+    """Writes all the MIOpen files or none.
+
+    Returns the entries per file, and the number left out.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     written: Counter[Path] = Counter()
     skipped = 0

@@ -1,4 +1,4 @@
-"""`convcache export --format xla`: which of XLA's formats a path gets, and what that leaves out."""
+"""`convcache export --format xla`: chooses the format for a path, and reports what is left out."""
 
 from collections import Counter
 from pathlib import Path
@@ -13,7 +13,7 @@ XLA_FORMATS = ("legacy", "new", "directory")
 
 
 def export_xla(selection: Selection, path: Path, format_: str | None) -> tuple[Counter[Path], int]:
-    """How many entries were written, and how many left out."""
+    """Writes an XLA file or directory. Returns the entries written, and the number left out."""
     total = len(selection) + selection.left_out
     format_ = format_ or _default_format(selection, path)
     if selection.unconverted and format_ != "legacy":

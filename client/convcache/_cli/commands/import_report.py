@@ -1,4 +1,4 @@
-"""How the import of one file went."""
+"""The counts and errors from importing one file."""
 
 from dataclasses import dataclass, field
 from pathlib import Path

@@ -34,7 +34,7 @@ Lines = Iterable[tuple[int, str]]
 @click.command("import")
 @click.argument("paths", metavar="FILE...", nargs=-1, required=True, type=Path)
 @click.option("--device", help="For a MIOpen file whose name does not say it.")
-@click.option("--version", help="Likewise, MIOpen's version, such as 3_5_2_9d056e8e328.")
+@click.option("--version", help="MIOpen's version for such a file, as in 3_5_2_9d056e8e328.")
 @output.json_option
 def import_(
     paths: tuple[Path, ...],

@@ -32,7 +32,7 @@ def pin(
     workspace: int | None,
     as_json: bool,
 ) -> None:
-    """Serve one candidate first, wherever it fits and is not withheld."""
+    """Serve one candidate ahead of the others, wherever it fits and is not withheld."""
     cache = open_cache()
     selector = algorithm.selector()
     if workspace is not None:
@@ -90,7 +90,7 @@ def block(where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool)
 @environment_options
 @output.json_option
 def unblock(where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool) -> None:
-    """Remove a block, given as it was made. `environments` lists them."""
+    """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
     cache = open_cache()
     selector, environment = algorithm.selector(), where.one(cache)
     if not cache.unblock(environment, selector):

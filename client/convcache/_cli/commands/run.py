@@ -42,13 +42,13 @@ def run(
 ) -> None:
     """Run a JAX, TensorFlow or ROCm job on the cache's results, and record what it tunes.
 
-    It pulls every XLA and MIOpen user environment that matches. If the server is away, the job runs
+    It pulls every XLA and MIOpen user environment that matches. If the server is down, the job runs
     on the last pull. The exit status is the job's.
     """
     if sys.platform != "linux":
         _say("warning: the job runs without the cache, which needs Linux")
         os.execvp(command[0], command)
-    from convcache._run.wrapper import wrap  # No other command needs Linux.
+    from convcache._run.wrapper import wrap  # Imported late, since it needs Linux.
 
     wrap(command, partial(open_cache, timeout=_TIMEOUT_SECONDS), where, folder, shared_dump, _say)
 

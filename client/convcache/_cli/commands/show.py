@@ -30,7 +30,7 @@ from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20
 _OTHER_COLUMNS_WIDTH = 70
-# Past this many times the fastest, a bar is cut, so that one slow candidate flattens no others.
+# Bars are cut at this multiple of the fastest time, so that one outlier does not flatten the rest.
 _LONGEST_BAR = 5
 
 

@@ -37,8 +37,8 @@ class _Shapes:
 @click.command()
 @click.argument("path", metavar="[FILE]", type=Path, required=False)
 @click.option("--torch-device", metavar="cpu|cuda[:N]", help="The default is a GPU, if any.")
-@click.option("--batch", type=click.IntRange(1, 2**31), help="In place of each line's.")
-@click.option("--dtype", type=click.Choice(["f16", "bf16", "f32", "f64"]), help="Likewise.")
+@click.option("--batch", type=click.IntRange(1, 2**31), help="Replace each line's batch size.")
+@click.option("--dtype", type=click.Choice(["f16", "bf16", "f32", "f64"]), help="Replace its type.")
 @max_workspace_option
 @click.option("--retune", is_flag=True, help="Measure here, whatever the cache holds.")
 @output.json_option

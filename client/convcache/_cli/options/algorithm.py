@@ -14,7 +14,7 @@ from convcache.v1.dnn_pb2 import AlgorithmProto
 
 
 class AlgorithmArgument(NamedTuple):
-    """At least one of the two."""
+    """An algorithm from the command line. At least one of the two fields is set."""
 
     name: str
     numbered: AlgorithmProto | None
@@ -26,7 +26,7 @@ class AlgorithmArgument(NamedTuple):
 
 
 def algorithm_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command an `algorithm`."""
+    """Adds the algorithm options to a command, and passes them to it as `algorithm`."""
 
     @click.option("--name", default="", help="The algorithm's name.")
     @click.option("--algo-id", type=int, help="The algorithm's number.")

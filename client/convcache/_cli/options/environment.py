@@ -1,4 +1,4 @@
-"""The options that pick environments: whatever is left out matches anything."""
+"""The options that select environments. An option that is left out matches anything."""
 
 import functools
 import shlex
@@ -20,18 +20,24 @@ _MAX_LISTED = 20
 
 
 class NoEnvironmentError(InvalidInputError):
-    pass
+    """No environment matches the options."""
 
 
 @dataclass(frozen=True)
 class EnvironmentFilter:
+    """The values of --device, --library, --version and --tag.
+
+    `convcache run` names its folder after the `repr`, so renaming the class or a field would strand
+    the results queued there.
+    """
+
     device: str | None
     library: str | None
     version: str | None
     tags: dict[str, str]
 
     def all(self, cache: Client) -> list[Environment]:
-        """The environments that match: at least one."""
+        """Returns the matching environments. Raises if there is none."""
         known = cache.environments()
         if found := [environment for environment in known if self.matches(environment)]:
             return found
@@ -41,6 +47,7 @@ class EnvironmentFilter:
         raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
 
     def one(self, cache: Client) -> Environment:
+        """Returns the matching environment. Raises if there is none, or several."""
         found = self.all(cache)
         if self.version is not None and (exact := self._exact()) in found:
             return exact
@@ -49,6 +56,7 @@ class EnvironmentFilter:
         return found[0]
 
     def one_or_new(self, cache: Client) -> Environment:
+        """Like `one`, but returns a new environment if the options name one in full."""
         try:
             return self.one(cache)
         except NoEnvironmentError:
@@ -61,7 +69,7 @@ class EnvironmentFilter:
             return new
 
     def one_or_unknown(self, cache: Client) -> Environment:
-        """A version that holds nothing will do."""
+        """Like `one`, but accepts a --version that has no entries."""
         try:
             return self.one(cache)
         except NoEnvironmentError:
@@ -72,7 +80,7 @@ class EnvironmentFilter:
             return replace(sibling, version=self.version)
 
     def _one_of_versions(self, cache: Client) -> Environment:
-        """Any one, if those that match differ in version alone."""
+        """Like `one`, but picks any match if the matches differ only in version."""
         found = self.all(cache)
         is_one = len({replace(each, version="") for each in found}) == 1
         return found[0] if is_one else self.one(cache)
@@ -98,9 +106,9 @@ def count_entries(cache: Client, environments: Container[Environment]) -> int:
 
 
 def environment_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `where`."""
+    """Adds the environment options to a command, and passes them to it as `where`."""
 
-    @click.option("--device", help="May be left out, as may the next three, if one matches.")
+    @click.option("--device", help="This and the next three are optional if only one matches.")
     @click.option("--library")
     @click.option("--version", help="The library's version; '' for a MIOpen system database.")
     @click.option("--tag", "tags", metavar="KEY=VALUE", type=units.pair, multiple=True)

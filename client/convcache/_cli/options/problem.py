@@ -48,12 +48,13 @@ _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class ProblemArgument:
-    """Problems, or the start of a fingerprint that only the server can turn into one."""
+    """The problems named on the command line, or an id for the server to resolve."""
 
     problems: list[Problem]
     entry_id: str = ""
 
     def all(self, cache: Client, environment: Environment) -> list[Problem]:
+        """Returns the problems. A driver line can name one for each direction."""
         if self.problems and is_legacy(environment):
             return [_with_xla_key(cache, environment, p) for p in self.problems]
         if not self.entry_id:
@@ -73,11 +74,12 @@ class ProblemArgument:
 
 
 def find_entry(cache: Client, environment: Environment, problem: Problem) -> pb.Entry | None:
+    """Returns a problem's entry, or None. Unlike a look-up, it counts no hit or miss."""
     return next(cache.entries(environment, fingerprint_prefix=problem.fingerprint.hex()), None)
 
 
 def _with_xla_key(cache: Client, environment: Environment, given: Problem) -> Problem:
-    """XLA's problems hold the key's text, so shapes alone name one only by a search."""
+    """Returns the stored problem with these shapes. It needs a search, as XLA's key is in it."""
     if given.variant:
         return Problem(parse_key(given.variant))
     wanted, found = given.to_proto(), []
@@ -97,12 +99,12 @@ def _with_xla_key(cache: Client, environment: Environment, given: Problem) -> Pr
 
 
 def optional_problem_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a `named`, which is None if the user named no problem."""
+    """Like `problem_options`, but `named` is None if the user gave no problem."""
     return problem_options(command, required=False)
 
 
 def problem_options(command: Callable[..., None], required: bool = True) -> Callable[..., None]:
-    """Gives the command a `named`."""
+    """Adds PROBLEM and the shape options to a command, and passes them to it as `named`."""
 
     @functools.wraps(command)
     def wrapper(*args: Any, words: tuple[str, ...], **kwargs: Any) -> None:
@@ -125,7 +127,7 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Proble
     for word in words:
         if word.partition("=")[0] in ("--server", "--namespace"):
             raise click.UsageError("--server and --namespace go before the command")
-        # A mistyped option of ours must not pass for one of the driver's.
+        # A mistyped convcache option must not be taken for a flag of MIOpenDriver.
         is_the_drivers = is_driver_line(text) and word in SPELLINGS
         if re.match(r"--?[A-Za-z]", word) and not is_the_drivers:
             context = click.get_current_context()

@@ -1,4 +1,4 @@
-"""MIOpenDriver command lines, as MIOpen logs them and as lists of shapes hold them."""
+"""Parses MIOpenDriver command lines, from MIOpen's logs or from lists of shapes."""
 
 import re
 
@@ -42,7 +42,7 @@ _FLAGS = {
     )
     for axis, letter in zip("dhw", letters, strict=True)
 }
-# Those that only say how the driver runs.
+# The flags that only control how the driver runs.
 _OTHER_FLAGS = {
     "bias": "b",
     "dump_output": "o",
@@ -72,7 +72,7 @@ _ONLY_AT_DEFAULT = (
     "out_cast_type",
 )
 
-# By bit of --forw. A transposed convolution's forward pass is a data gradient, and the reverse.
+# The kind for each bit of --forw. A transposed convolution swaps forward and data gradient.
 _KINDS = {
     "conv": ("forward", "backward_data", "backward_filter"),
     "trans": ("backward_data", "forward", "backward_filter"),
@@ -111,7 +111,7 @@ class _Flags:
         return [self.number(f"{stem}_{axis}") for axis in axes]
 
     def layouts(self) -> list[str]:
-        """Of the input, the filter and the output, by their 2-D names."""
+        """Returns the layouts of the input, the filter and the output, by their 2-D names."""
         given = [
             self.choice(f"{tensor}_layout", "", "NCHW", "NHWC", "NCDHW", "NDHWC").replace("D", "")
             for tensor in ("in", "fil", "out")
@@ -123,12 +123,12 @@ class _Flags:
 
 
 def is_other_operation(line: str) -> bool:
-    """Lists of shapes mix in batch norms, pooling and the like."""
+    """Returns whether a driver line runs something else, such as a batch norm or pooling."""
     return bool(re.search(r"MIOpenDriver\s+(?!conv)[A-Za-z]", line))
 
 
 def parse_driver_line(line: str) -> list[Problem]:
-    """One problem for each direction that the line runs."""
+    """Returns one problem for each direction that a driver line runs."""
     match = _COMMAND.search(line.strip())
     if match is None or match["name"] not in _COMMANDS:
         raise InvalidInputError(f"a MIOpenDriver line must run one of {', '.join(_COMMANDS)}")
@@ -173,7 +173,7 @@ def _shapes(flags: _Flags, groups: int) -> tuple[list[int], list[int]]:
 
 
 def _transposed_shapes(flags: _Flags, groups: int, from_a_log: bool) -> tuple[list[int], list[int]]:
-    """The shapes of the convolution whose data gradient this is."""
+    """Returns the shapes of the convolution whose data gradient the transposed one computes."""
     per_group = flags.number("out_channels")
     if groups > 1 and per_group % groups == 0 and not from_a_log:
         raise InvalidInputError(

@@ -1,4 +1,4 @@
-"""Find-db keys to problems and back.
+"""Converts MIOpen's find-db keys to problems and back.
 
     C-H-W-FhxFw-K-Ho-Wo-N-PhxPw-ShxSw-DhxDw-BIAS-LAYOUT-TYPE-DIRECTION[suffixes]
 
@@ -53,7 +53,7 @@ _SUFFIX = re.compile(r"(?!_g\d)(_[\w.+-]*)?", re.ASCII)
 
 
 def parse_key(key: str) -> pb.Problem:
-    """A find-db key's problem, normalized. One that descriptors cannot express is opaque."""
+    """Returns a find-db key's normalized problem. It is opaque if descriptors cannot express it."""
     match = FIND_KEY.fullmatch(key)
     if match is None:
         raise InvalidInputError(f"{key[:100]!r} is not a MIOpen key")
@@ -62,12 +62,12 @@ def parse_key(key: str) -> pb.Problem:
         normalize_problem(problem)
     except (KeyError, ValueError, ZeroDivisionError):
         return pb.Problem(variant=key)
-    # What would not come back letter for letter, such as a key with a bias, stays as it is.
+    # A key that does not round-trip exactly, such as one with a bias, stays opaque.
     return problem if format_key(problem) == key else pb.Problem(variant=key)
 
 
 def format_key(problem: pb.Problem) -> str | None:
-    """A normalized problem's find-db key, if MIOpen has one for it."""
+    """Returns a normalized problem's find-db key, or None if MIOpen has no key for it."""
     if problem.kind == dnn.INVALID:
         return problem.variant if FIND_KEY.fullmatch(problem.variant) else None
     filter, conv = problem.filter, problem.conv
@@ -111,7 +111,7 @@ def format_key(problem: pb.Problem) -> str | None:
 
 
 def direction_of(key: str) -> str:
-    """F, B or W, from a key that `format_key` gave."""
+    """Returns F, B or W for a key that `format_key` returned."""
     match = FIND_KEY.fullmatch(key)
     assert match
     return match["direction"]
@@ -143,7 +143,7 @@ def _decode(key: re.Match[str]) -> pb.Problem:
 
 
 def _three(names: list[str]) -> list[str]:
-    """A key names a type or a layout once where all three tensors share it."""
+    """Returns one name per tensor. A key names a type or layout once if all three share it."""
     return names * 3 if len(names) == 1 else names
 
 

@@ -13,7 +13,7 @@ def is_driver_line(text: str) -> bool:
 
 
 def problems_in(text: str) -> list[Problem]:
-    """The problems of a driver line, or of the first key in a line of a log or a database."""
+    """Returns the problems of a driver line, or of the first key in a log or database line."""
     # A command that was wrapped with backslashes, or copied with its quotes, is the same command.
     text = " ".join(text.replace("\\\n", " ").split()).strip("'\"`")
     if is_driver_line(text):

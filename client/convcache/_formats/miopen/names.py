@@ -1,4 +1,4 @@
-"""MIOpen's file names, which are all that says where a database was measured."""
+"""MIOpen's file names, the only record of a database's device and version."""
 
 import re
 
@@ -18,7 +18,7 @@ _NAME = re.compile(rf"(?P<device>{_DEVICE})(?:{_KIND.pattern})\.txt", re.ASCII)
 
 
 def environment_of(name: str, device: str | None, version: str | None) -> Environment | None:
-    """Where the file of this name was measured, if known. A given device or version overrides."""
+    """Returns the environment that a file name implies, or None. The arguments override it."""
     if not device:
         intact = _NAME.fullmatch(name)
         if intact is None:
@@ -35,7 +35,7 @@ def environment_of(name: str, device: str | None, version: str | None) -> Enviro
 
 
 def file_names(environment: Environment) -> tuple[str, str]:
-    """The names under which MIOpen opens this environment's find-db and perf-db."""
+    """Returns the names under which MIOpen opens an environment's find-db and perf-db."""
     device, version = environment.device, environment.version
     backend = environment.tags.get("backend", _DEFAULT_BACKEND)
     if not all(re.fullmatch(_PART, part) for part in (device, backend, version) if part):

@@ -1,4 +1,4 @@
-"""Lines of a find-db or a perf-db, `KEY=ITEM;ITEM;...`, to record items, and entries to lines.
+"""Parses and formats the lines of a find-db or a perf-db: `KEY=ITEM;ITEM;...`.
 
     find-db item, since ROCm 5.6    solver:milliseconds,workspace,ALGORITHM
     find-db item, before            ALGORITHM:solver,milliseconds,workspace,cache_name,cache_config
@@ -37,7 +37,7 @@ _PERF_ITEM = re.compile(rf"(?P<solver>{_SOLVER}) : (?P<native>{_TEXT}+)", _FLAGS
 # Narrower than Python's float(), which also reads "nan" and "1_000".
 _TIME = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _WORKSPACE = re.compile(r"\d{1,30}", re.ASCII)
-# What an entry recorded elsewhere must look like to be written into a line.
+# Any client can record native bytes. Only those that match this are written into a line.
 _FIND_NATIVE = re.compile(rf"{_ALGORITHM}(,{_TEXT}*)?".encode())
 
 
@@ -71,14 +71,14 @@ def is_perf_problem(problem: pb.Problem) -> bool:
 
 
 def format_line(entry: pb.Entry, find_db: T, perf_db: T) -> tuple[T, str | None]:
-    """Which of the two an entry belongs in, and its line there, if it can have one."""
+    """Returns `find_db` or `perf_db`, whichever holds the entry, and the entry's line or None."""
     if is_perf_problem(entry.problem):
         return perf_db, format_perf_line(entry)
     return find_db, format_find_line(entry)
 
 
 def format_perf_line(entry: pb.Entry) -> str | None:
-    """None if the entry has nothing that MIOpen can read."""
+    """Returns an entry's perf-db line, or None if it has nothing that MIOpen can read."""
     usable = (c for c in entry.candidates if not c.withheld and _is_solver(c))
     items = (f"{c.name}:{c.native.decode('latin-1')}" for c in usable)
     line = ";".join(filter(_PERF_ITEM.fullmatch, items))
@@ -86,11 +86,11 @@ def format_perf_line(entry: pb.Entry) -> str | None:
 
 
 def format_find_line(entry: pb.Entry) -> str | None:
-    """A line from which MIOpen picks what we serve, or None if there can be none."""
+    """Returns a find-db line that makes MIOpen pick the served solver, or None if none can."""
     key, served = format_key(entry.problem), served_candidate(entry)
     if key is None or served is None or not _is_solver(served):
         return None
-    # MIOpen takes the lowest time, as written, and knows nothing of our order.
+    # MIOpen picks the lowest time in the line, so leave out candidates as fast as the served one.
     bar = float(_milliseconds(served))
     slower = (
         candidate

@@ -1,4 +1,4 @@
-"""One database laid over another, as text, so that lines we cannot parse pass through."""
+"""Merges MIOpen databases as text, so that lines that cannot be parsed pass through."""
 
 from collections.abc import Iterable, Iterator
 
@@ -6,13 +6,13 @@ from convcache._formats.miopen.keys import PERF_KEY
 
 
 class Seed:
-    """What is added first wins: a find-db's line as a whole, and a perf-db's solver by solver."""
+    """A merged database. The first added wins: per key in a find-db, per solver in a perf-db."""
 
     def __init__(self) -> None:
         self._items: dict[str, list[str]] = {}
 
     def add(self, lines: Iterable[tuple[int, str]]) -> list[tuple[int, str]]:
-        """Gives the part of each numbered line that was taken."""
+        """Merges numbered lines. Returns the part of each that was new."""
         taken = []
         for number, line in lines:
             key = line.partition("=")[0]
@@ -30,7 +30,7 @@ class Seed:
 
 
 def pairs(line: str) -> list[tuple[str, str]]:
-    """Each item, with the line's key."""
+    """Returns a (key, item) pair for each item of a line."""
     key, _, items = line.strip().partition("=")
     return [(key, item) for item in items.split(";") if item]
 

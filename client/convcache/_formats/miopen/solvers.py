@@ -121,6 +121,6 @@ _FAMILIES = (
 
 
 def algorithm_family(solver: str, direction: str) -> str:
-    """The last field of a find-db item, for a solver that was recorded without it."""
+    """Returns the last field of a find-db item, for a solver that was recorded without it."""
     family = next((family for mark, family in _FAMILIES if mark in solver.lower()), "Direct")
     return f"miopenConvolution{_DIRECTIONS[direction]}Algo{family}"

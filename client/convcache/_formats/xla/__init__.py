@@ -1,1 +1,1 @@
-"""XLA's autotuning files, legacy and new. docs/xla-files.md describes them."""
+"""XLA's autotuning files, legacy and new. docs/formats.md describes them."""

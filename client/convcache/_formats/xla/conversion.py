@@ -1,4 +1,4 @@
-"""A legacy convolution in the new format, so that an upgrade of JAX keeps the tuning."""
+"""Converts legacy convolution entries to the new format, so that upgrading JAX keeps them."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,14 +14,20 @@ _MARK = "converted-"
 
 
 def is_convertible(environment: Environment, entry: pb.Entry) -> bool:
-    """The new format matches on the DNN version, and prints only custom calls as before."""
+    """Returns whether an entry is a convolution with a known DNN version.
+
+    The new format matches on that version, and prints only custom calls as the legacy one did.
+    """
     return bool(environment.version) and keys.is_convolution(entry.problem.variant)
 
 
 def blocks_in_new_format(
     known: Iterable[Environment], blocks_of: Callable[[Environment], Iterable[pb.Selector]]
 ) -> defaultdict[Environment, list[pb.Selector]]:
-    """Conversion serves one engine under two environments, so a block on either holds for it."""
+    """Returns each new-format environment's blocks, with those of its legacy twins.
+
+    Conversion serves one engine under both environments, so a block on either must apply.
+    """
     blocks: defaultdict[Environment, list[pb.Selector]] = defaultdict(list)
     for environment in known:
         new = environments.successor(environment) or environment
@@ -39,7 +45,7 @@ def with_blocks(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> pb.Entry:
 
 
 def convert(environment: Environment, entry: pb.Entry) -> NewEntry | None:
-    """What a convertible entry serves."""
+    """Returns the new-format entry for what a convertible entry serves, if there is one."""
     legacy, successor = records.to_legacy(environment, entry), environments.successor(environment)
     if legacy is None or successor is None or (algorithm := records.algorithm_in(legacy)) is None:
         return None
@@ -47,8 +53,8 @@ def convert(environment: Environment, entry: pb.Entry) -> NewEntry | None:
     backend = xla.MIOPEN if environment.device.startswith("ROCM") else xla.CUDNN
     converted = records.new_entry(backend, algorithm)
     records.set_new_key(converted, successor, hashes.of_key(legacy.hlo))
-    # No build has this codegen version, so XLA goes by the backend's. And as it is a part of the
-    # key, each DNN version gets a slot of its own.
+    # No XLA build has this codegen version, so XLA falls back to matching the backend's version. It
+    # is part of the key, so each DNN version gets its own entry.
     converted.key.environment.codegen_version = _MARK + environment.version
     return converted
 

@@ -1,4 +1,4 @@
-"""Where an XLA entry was measured: its device and versions, as an environment."""
+"""Maps the device and versions of an XLA entry to an environment, and back."""
 
 import re
 
@@ -44,14 +44,14 @@ def explicit(new: Environment) -> str:
 
 
 def successor(environment: Environment) -> Environment | None:
-    """A legacy environment as the new format knows it. That needs a DNN version, and the hash."""
+    """Returns the new format's twin of a legacy environment. Needs a DNN version and pyfarmhash."""
     if is_legacy(environment) and environment.version and hashes.AVAILABLE:
         return new(hashes.of_device(environment.device), environment.version)
     return None
 
 
 def is_on(environment: Environment, device: str) -> bool:
-    """The new format knows a device by its hash alone, which nobody should have to look up."""
+    """Returns whether an environment is on `device`, which the new format stores as a hash."""
     if environment.device == device:
         return True
     return (

@@ -1,4 +1,4 @@
-"""The names that the new format gives to a legacy device and to a legacy convolution key."""
+"""The hashes by which the new format names a legacy device and a legacy convolution key."""
 
 from importlib.util import find_spec
 
@@ -8,11 +8,11 @@ if AVAILABLE:
 
 
 def of_device(device: str) -> str:
-    """`device` is without its DNN part."""
+    """Returns the hash of a legacy device string without its DNN version."""
     return format(farmhash.fingerprint64(device.encode(errors="replace")), "016x")
 
 
 def of_key(key: str) -> str:
-    """Only for a custom call: the two formats print a fusion differently."""
+    """Returns the hash of a custom call's key. The two formats print fusions differently."""
     low, high = farmhash.fingerprint128(key)
     return f"{high:016x}{low:016x}"

@@ -1,4 +1,4 @@
-"""Keys of the legacy format, which are HLO text, to problems.
+"""Parses the keys of XLA's legacy format, which are HLO text, into problems.
 
     (RESULT, SCRATCH) custom-call(OPERAND, ...), window={...}, dim_labels=b01f_o01i->b01f,
     custom_call_target="__cudnn$convForward", backend_config={...}
@@ -15,7 +15,8 @@ from convcache._core.spelling import DTYPES
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
-# A kind, and where its input, filter and output stand among the result and the operands.
+# For each target: its kind, and the positions of the input, filter and output in the list of the
+# result followed by the operands.
 _TARGETS = {
     "Forward": (dnn.FORWARD, (1, 2, 0)),
     "BiasActivationForward": (dnn.FORWARD_BIAS_ACTIVATION, (1, 2, 0)),
@@ -53,7 +54,7 @@ def is_convolution(key: str) -> bool:
 
 
 def parse_key(key: str) -> pb.Problem:
-    """A key's problem. It is opaque unless it is a convolution that descriptors can express."""
+    """Returns a key's problem. It is opaque unless descriptors can express it as a convolution."""
     if match := _CONVOLUTION.match(key):
         try:
             problem = _decode(key, target=match[1])
@@ -95,7 +96,7 @@ def _decode(key: str, target: str) -> pb.Problem:
 
 
 def _conv_config(text: str) -> Any:
-    """Over the years it was JSON in a string, then bare JSON, then nested."""
+    """Parses a backend config, which XLA has written as quoted, bare and nested JSON."""
     config = json.JSONDecoder().raw_decode(text or "{}")[0]
     if isinstance(config, str):
         config = json.loads(config)

@@ -1,4 +1,4 @@
-"""XLA's files and directories to its entries. Content tells the formats apart, never the name."""
+"""Reads XLA's files and directories. It detects the format from the content, not the name."""
 
 import hashlib
 import re
@@ -34,7 +34,7 @@ _OTHER_XLA_FILES = {
     **dict.fromkeys(("logs", "device"), f"is a log of XLA's autotuner, not its results. {_ADVICE}"),
 }
 _FIRST_FIELD = re.compile(rb"(?:\xef\xbb\xbf|\s|#[^\n]*\n)*([a-z_]+)\s*[:{<]")
-# The tag of one of the first four fields, and soon a byte that no text has.
+# The tag of one of the first four fields, followed soon by a byte that text never has.
 _BINARY = re.compile(rb"\x08|(?=[\x0a\x12\x1a\x22]).{0,255}?[\x00-\x08\x0e-\x1f]", re.DOTALL)
 _LEGACY_DIRECTORY_FILE = re.compile(r"[\w-]{43}\.textproto")
 
@@ -42,13 +42,13 @@ _LEGACY_DIRECTORY_FILE = re.compile(r"[\w-]{43}\.textproto")
 @dataclass
 class Contents:
     entries: list[tuple[int, XlaEntry]] = field(default_factory=list)
-    """Each with its line or, where there are no lines, its place from 1."""
+    """Each entry with its line number or, in a binary file, its position from 1."""
     skipped: list[BadLine] = field(default_factory=list)
     overwritten: int = 0
     """New-format entries that XLA would not use, since a later one has their key."""
 
     def digest(self) -> str:
-        """Of the entries alone, so it is the same for text and binary."""
+        """Returns a hash of the entries, which is the same for text and binary files."""
         return hashlib.sha256("".join(digest(e) for _, e in self.entries).encode()).hexdigest()
 
 
@@ -64,10 +64,10 @@ def is_xla(path: Path) -> bool:
 
 
 def read(path: Path) -> Contents:
-    """Raises if the file as a whole is foreign or damaged."""
+    """Returns the contents of a file or directory. Raises if it is not XLA's, or is damaged."""
     contents = _read_directory(path) if path.is_dir() else _read_file(path)
     if any(isinstance(entry, LegacyEntry) for _, entry in contents.entries):
-        # It is our own export, and they only repeat its legacy entries.
+        # Converted entries in a convcache export only repeat its legacy entries.
         contents.entries = [pair for pair in contents.entries if not is_converted(pair[1])]
     by_key = {
         entry.key.SerializeToString() if isinstance(entry, NewEntry) else index: (number, entry)
@@ -77,7 +77,7 @@ def read(path: Path) -> Contents:
 
 
 def read_dump(path: Path) -> list[XlaEntry]:
-    """Every entry as XLA would load it. XLA writes nothing at all for an empty cache."""
+    """Returns every entry of a file as XLA would load it. An empty file has none."""
     return [entry for _, entry in _read_file(path).entries]
 
 
@@ -112,7 +112,7 @@ def _parse_binary(data: bytes) -> list[XlaEntry]:
         ) from None
     if legacy.results or cache.entries:
         return [*legacy.results, *cache.entries]
-    # An empty file of XLA's is a version alone, or scopes alone.
+    # An XLA file with no entries holds only a version, or only scopes.
     legacy.DiscardUnknownFields()
     cache.DiscardUnknownFields()
     if len(data) not in (legacy.ByteSize(), cache.ByteSize()):
@@ -121,7 +121,7 @@ def _parse_binary(data: bytes) -> list[XlaEntry]:
 
 
 def _parse_single(data: bytes) -> NewEntry | None:
-    """One file of a new-format directory."""
+    """Parses one file of a new-format directory. Returns None if it is anything else."""
     try:
         entry = NewEntry.FromString(data)
     except DecodeError:

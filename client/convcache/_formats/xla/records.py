@@ -1,7 +1,7 @@
-"""XLA's entries to record items, and our entries back to XLA's.
+"""Converts XLA's entries to record items, and stored entries back to XLA's.
 
-A candidate's native bytes are XLA's entry without its key, its time and its failure. So fields
-that we do not know travel with it.
+A candidate's native bytes are XLA's entry without its key, time and failure, so fields that this
+release does not know are preserved.
 """
 
 from typing import TypeVar
@@ -27,6 +27,7 @@ _LONGEST_DURATION = 315_576_000_000
 
 
 def to_item(theirs: XlaEntry) -> tuple[Environment, RecordItem]:
+    """Returns the environment of one of XLA's entries, and the item to record there."""
     native = type(theirs).FromString(theirs.SerializeToString())
     if isinstance(native, LegacyEntry):
         environment, problem, measurement = _take_legacy_key(native)
@@ -47,7 +48,7 @@ def to_item(theirs: XlaEntry) -> tuple[Environment, RecordItem]:
 
 
 def to_legacy(environment: Environment, entry: pb.Entry) -> LegacyEntry | None:
-    """What the entry serves, if XLA can be told."""
+    """Returns the legacy entry for the served candidate, or None if XLA cannot express it."""
     served = served_candidate(entry)
     blank = LegacyEntry(result=xla.AutotuneResult(algorithm=dnn.AlgorithmProto()))
     theirs = _restore(entry, served, blank, keys.is_convolution(entry.problem.variant))
@@ -63,7 +64,7 @@ def to_legacy(environment: Environment, entry: pb.Entry) -> LegacyEntry | None:
 
 
 def to_new(environment: Environment, entry: pb.Entry) -> NewEntry | None:
-    """What the entry serves, if XLA can be told."""
+    """Returns the new-format entry for the served candidate, or None if XLA cannot express it."""
     blank = new_entry(xla.CUDNN, dnn.AlgorithmProto())
     may_be_convolution = not any(candidate.native for candidate in entry.candidates)
     theirs = _restore(entry, served_candidate(entry), blank, may_be_convolution)
@@ -90,7 +91,7 @@ def algorithm_in(theirs: XlaEntry) -> dnn.AlgorithmProto | None:
         return config.algorithm if config.HasField("algorithm") else None
     if theirs.result.HasField("algorithm"):
         return theirs.result.algorithm
-    # On ROCm it stands in an Any.
+    # On ROCm the algorithm is packed in an Any.
     packed = theirs.result.other.config
     if packed.type_url.endswith(".AlgorithmProto"):
         return _parse(dnn.AlgorithmProto, packed.value)
@@ -128,7 +129,7 @@ def _take_new_key(native: NewEntry) -> tuple[Environment, pb.Problem, pb.Measure
 def _restore(
     entry: pb.Entry, served: pb.Candidate | None, blank: E, may_be_blank: bool
 ) -> E | None:
-    """XLA's entry for the served candidate, without its key."""
+    """Returns XLA's entry for the served candidate, without its key."""
     if served is None or not entry.problem.variant:
         return None
     if served.native:
@@ -153,7 +154,7 @@ def _restore(
 def _set_algorithm(theirs: XlaEntry, algorithm: dnn.AlgorithmProto) -> None:
     if (slot := algorithm_in(theirs)) is None:
         return
-    # Until May 2025 this said that the number is an engine's. No command can set it.
+    # Until May 2025, XLA needed this flag to read the number as an engine. No command sets it.
     algorithm.is_cudnn_frontend |= slot.is_cudnn_frontend
     serialized = algorithm.SerializeToString(deterministic=True)
     if isinstance(theirs, LegacyEntry) and theirs.result.HasField("other"):
@@ -163,7 +164,7 @@ def _set_algorithm(theirs: XlaEntry, algorithm: dnn.AlgorithmProto) -> None:
 
 
 def _parse(kind: type[checks.M], serialized: bytes) -> checks.M | None:
-    """Any client can record native bytes, so they may be anything."""
+    """Returns the parsed message, or None: any client can record any native bytes."""
     try:
         return kind.FromString(serialized)
     except DecodeError:

@@ -1,4 +1,4 @@
-"""Which of our entries go into an XLA file, where each key may stand only once."""
+"""Selects the entries for an XLA file, which may hold each key only once."""
 
 import re
 from collections import defaultdict
@@ -17,11 +17,11 @@ from convcache.v1 import cache_pb2 as pb
 class Selection:
     legacy: list[LegacyEntry] = field(default_factory=list)
     new: list[NewEntry] = field(default_factory=list)
-    """Imported and converted ones, the strongest claim first: XLA takes the first that matches."""
+    """Imported and converted entries, highest priority first: XLA takes the first match."""
     left_out: int = 0
-    """Entries that serve nothing that XLA could be told, or that lost their key to another."""
+    """How many entries serve nothing that XLA can express, or lost their key to another."""
     unconverted: int = 0
-    """Convolutions that `new` lacks because pyfarmhash is missing."""
+    """How many convolutions `new` lacks because pyfarmhash is not installed."""
 
     def __len__(self) -> int:
         return len(self.legacy) + sum(not conversion.is_converted(entry) for entry in self.new)
@@ -44,7 +44,7 @@ def select(
     entries_of: Callable[[Environment], Iterable[pb.Entry]],
     new_blocks: Mapping[Environment, Sequence[pb.Selector]],
 ) -> Selection:
-    """`new_blocks` is from `conversion.blocks_in_new_format`."""
+    """Returns XLA's entries for `sources`. `new_blocks` comes from `blocks_in_new_format`."""
     selection = Selection()
     legacy: list[_Contender[LegacyEntry]] = []
     new: list[_Contender[NewEntry]] = []
@@ -72,7 +72,7 @@ def select(
 
 
 def _priority(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
-    """A pin beats all. Then an imported entry beats a converted one, and newer beats older."""
+    """Returns a sort key: pinned first, then imported before converted, then newer versions."""
     served, is_new = served_candidate(entry), environments.is_new(environment)
     version = [int(number) for number in re.findall("[0-9]+", environment.version)]
     entry_version = 0 if is_new else environments.entry_version(environment)
@@ -86,7 +86,10 @@ def _by_priority(contenders: list[_Contender[E]]) -> list[E]:
 
 
 def _legacy_winners(entries: list[LegacyEntry]) -> Iterator[LegacyEntry]:
-    """XLA reads version 0 as its own, whichever that is. So 0 clashes with every version."""
+    """Yields the first entry for each key and version.
+
+    XLA reads version 0 as its own version, whichever that is, so 0 clashes with every other.
+    """
     taken: defaultdict[tuple[str, str], set[int]] = defaultdict(set)
     for entry in entries:
         versions = taken[entry.device, entry.hlo]
@@ -96,7 +99,7 @@ def _legacy_winners(entries: list[LegacyEntry]) -> Iterator[LegacyEntry]:
 
 
 def _new_winners(entries: list[NewEntry]) -> Iterator[NewEntry]:
-    """One for each target and backend version, each under a key of its own."""
+    """Yields the first entry for each target and backend version, each under a distinct key."""
     matches, keys = set(), set()
     for entry in entries:
         version = entry.value.optimal_backend_version

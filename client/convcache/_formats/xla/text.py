@@ -1,4 +1,4 @@
-"""XLA's text files, a top-level field at a time, so that one strange entry spoils no other."""
+"""Parses XLA's text files one top-level field at a time, so that a bad entry affects no other."""
 
 import functools
 import re
@@ -38,7 +38,7 @@ class Field(NamedTuple):
 
 
 def split(text: str) -> Iterator[Field]:
-    """Raises if the brackets or quotes do not pair up."""
+    """Yields the top-level fields of a file. Raises if brackets or quotes do not pair up."""
     depth, line, start, name = 0, 1, 0, ""
     for token in _TOKEN.finditer(text):
         if token["unclosed"] or (token["close"] and not depth):
@@ -57,10 +57,11 @@ def split(text: str) -> Iterator[Field]:
 
 
 def parse(field: Field, into: Message) -> None:
+    """Parses one top-level field into a message. Raises ValueError with a short cause."""
     try:
         text_format.Parse(field.text, into, descriptor_pool=_pool_with_xla_names())
     except (text_format.ParseError, ValueError, RecursionError) as error:
-        # It starts with a place within the field, and may quote the whole line.
+        # Protobuf's message starts with a position in the field, and may quote the whole line.
         cause = re.sub(r"^\d+:\d+ : ('.*?': )?", "", str(error))
         cause = re.sub(r"convcache\.(xla|v1)\.", "", cause)[:200]
         if _UNKNOWN_NAME.search(cause):
@@ -69,7 +70,7 @@ def parse(field: Field, into: Message) -> None:
 
 
 def fits_text_format(message: Message) -> bool:
-    """Text has no way to give a field whose name we do not know."""
+    """Returns whether a message has no unknown fields, which text format cannot hold."""
     known = type(message).FromString(message.SerializeToString())
     known.DiscardUnknownFields()
     return known.ByteSize() == message.ByteSize()
@@ -77,7 +78,7 @@ def fits_text_format(message: Message) -> bool:
 
 @functools.cache
 def _pool_with_xla_names() -> DescriptorPool:
-    """A pool of its own, since TensorFlow may hold the same names in the default one."""
+    """Returns a private descriptor pool, since TensorFlow may own XLA's names in the default."""
     pool = DescriptorPool()
     for module in (any_pb2, duration_pb2, wrappers_pb2, dnn_pb2):
         pool.AddSerializedFile(module.DESCRIPTOR.serialized_pb)

@@ -1,4 +1,4 @@
-"""XLA's entries to files and directories that it loads."""
+"""Writes the files and directories that XLA loads."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from convcache._formats.xla.records import LegacyEntry, NewEntry
 from convcache._xla import autotuning_pb2 as xla
 
 _VERSION = 3
-# XLA goes by the name, so we must too.
+# XLA decides between text and binary by the file's suffix.
 _TEXT_SUFFIXES = (".txt", ".txtpb", ".textproto", ".prototxt", ".pbtxt")
 
 
@@ -23,7 +23,7 @@ def is_text_name(path: Path) -> bool:
 def write_file(
     path: Path, legacy: Sequence[LegacyEntry] | None, new: Sequence[NewEntry] | None
 ) -> None:
-    """Only a binary file can hold both formats. Each JAX then skips the fields of the other."""
+    """Writes one file. A binary one can hold both formats, as each JAX skips the other's fields."""
     messages = [
         xla.AutotuneResults(version=0 if legacy is None else _VERSION, results=legacy),
         xla.AutotuneCache(entries=new),
@@ -36,7 +36,7 @@ def write_file(
 
 
 def write_directory(folder: Path, entries: Iterable[NewEntry]) -> list[NewEntry]:
-    """It has one file for a key, whatever the version. Gives the entries that got one."""
+    """Writes one file per key, whatever the version. Returns the entries that were written."""
     owners: dict[Path, NewEntry] = {}
     for entry in entries:
         owners.setdefault(folder / _file_for(entry), entry)

@@ -1,4 +1,4 @@
-"""What an algorithm is, and how one is run in the place of PyTorch's own."""
+"""The base class of algorithms, and the adapter that runs one in place of PyTorch's own."""
 
 import ctypes
 from collections.abc import Callable
@@ -15,29 +15,32 @@ DEFAULT = "default"
 class Candidate:
     """One algorithm for one convolution, which has two or three spatial dimensions.
 
-    To add one, subclass this and list it in `_candidates.CANDIDATES`.
+    To add one, subclass this and list it in `candidates.CANDIDATES`.
     """
 
     conv: Conv
 
     allocates_through_torch = True
-    """If not, its workspace cannot be measured."""
+    """Whether torch's allocator sees its memory. If not, its workspace cannot be measured."""
 
     def applies(self) -> bool:
-        """Whether this build of torch can run it here, with any hope of winning."""
+        """Returns whether this build of torch can run the algorithm here, and it could win."""
         raise NotImplementedError
 
     def pack(self, weight: Tensor) -> Tensor:
-        """The weight as `run` wants it. The result is kept until the weight changes."""
+        """Returns the weight in the form that `run` takes.
+
+        It is cached until the weight changes.
+        """
         return weight
 
     def run(self, input: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-        """The output, in any layout."""
+        """Returns the convolution's output, in any layout."""
         raise NotImplementedError
 
 
 class Runner:
-    """Makes a candidate take and give what PyTorch's own convolution does, gradients aside."""
+    """Adapts a candidate to the inputs and outputs of PyTorch's convolution, without gradients."""
 
     def __init__(self, kind: type[Candidate], conv: Conv, *, suits_training: bool = True) -> None:
         self.conv = conv
@@ -64,11 +67,11 @@ class Runner:
         return self.conv.in_default_layout(output, input, weight).detach()
 
     def unpacked(self) -> "Runner":
-        """The same algorithm, with no weight yet."""
+        """Returns a new runner for the same algorithm, with no packed weight."""
         return type(self)(type(self.candidate), self.conv, suits_training=self.suits_training)
 
     def repack(self, weight: Tensor) -> None:
-        """What a new weight costs."""
+        """Packs `weight` again, so that the cost of a new weight can be timed."""
         self._packed = None
         self._pack(weight.unsqueeze(2) if self.conv.rank == 1 else weight)
 
@@ -77,7 +80,10 @@ class Runner:
         return type(self.candidate).pack is not Candidate.pack
 
     def _pack(self, weight: Tensor) -> Tensor:
-        """Compares bytes, because a write through `.data` or NumPy leaves no other trace."""
+        """Returns the packed weight, from the cache if the weight has not changed.
+
+        It compares bytes, because a write through `.data` or NumPy leaves no other trace.
+        """
         # On a GPU, comparing would wait for the device, and cost more than packing.
         if not (self.packs and weight.is_cpu):
             return self.candidate.pack(weight)
@@ -92,7 +98,7 @@ class Runner:
 
 
 def by_slices(conv: Conv, input: Tensor, images: int, run: Callable[[Tensor], Tensor]) -> Tensor:
-    """Runs a few images at a time, so that what lies between input and output stays in cache."""
+    """Runs `images` images at a time, so that intermediate tensors stay in the CPU cache."""
     if images >= len(input):
         return run(input)
     output = conv.new_output()

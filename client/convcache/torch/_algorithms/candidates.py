@@ -31,7 +31,7 @@ class ChannelsFirst(Candidate):
 
 
 class ByImage(Candidate):
-    """The default, on one image at a time. It then needs no large, freshly mapped buffers."""
+    """Runs the default on one image at a time, which avoids large, freshly mapped buffers."""
 
     def applies(self) -> bool:
         return self.conv.device.type == "cpu" and self.conv.input[0] > 1
@@ -42,7 +42,7 @@ class ByImage(Candidate):
 
 
 class OneDnn(Candidate):
-    """PyTorch passes oneDNN over for small inputs, and for 1x1 filters on one thread."""
+    """Calls oneDNN, which PyTorch skips for small inputs and for 1x1 filters on one thread."""
 
     def applies(self) -> bool:
         if self.conv.device.type != "cpu" or not torch.backends.mkldnn.is_available():
@@ -63,7 +63,7 @@ class OneDnn(Candidate):
 
 
 class OneDnnPacked(OneDnn):
-    """Channels last, with the weight already in the blocks that oneDNN's kernel reads."""
+    """Calls oneDNN in channels-last, with the weight already in its kernel's blocked layout."""
 
     def pack(self, weight: Tensor) -> Tensor:
         reorder = torch.ops.mkldnn._reorder_convolution_weight
@@ -108,7 +108,7 @@ class Nnpack(Candidate):
 
 
 class Matmul(Candidate):
-    """A 1x1 convolution is a matrix product."""
+    """Runs a 1x1 convolution as a matrix product."""
 
     def applies(self) -> bool:
         return self.conv.taps == 1 and self.conv.groups == 1

@@ -1,4 +1,4 @@
-"""Algorithms that multiply less, by moving input and filter into another basis."""
+"""FFT and Winograd convolution, which save multiplications by a change of basis."""
 
 import math
 from functools import cached_property
@@ -14,7 +14,10 @@ _MAX_PACKED_ELEMENTS = 1 << 25
 
 
 class Fft(Candidate):
-    """Its cost does not grow with the filter. One NaN in an image spoils that channel's output."""
+    """FFT convolution, whose cost does not grow with the filter.
+
+    One NaN in an image spreads over that channel's whole output.
+    """
 
     def applies(self) -> bool:
         conv = self.conv
@@ -59,7 +62,7 @@ class Fft(Candidate):
 
     @property
     def _firsts(self) -> list[int]:
-        """Where the wanted part of the full convolution starts."""
+        """The offsets of the wanted output within the full convolution."""
         return [
             taps - 1 - pad
             for taps, pad in zip(self.conv.filter[2:], self.conv.padding, strict=True)
@@ -67,13 +70,13 @@ class Fft(Candidate):
 
     @cached_property
     def _sizes(self) -> list[int]:
-        """The transform wraps around, so the padding on one side serves the other too."""
+        """The transform's sizes. It wraps around, so the padding of one side serves both."""
         sizes = zip(self.conv.input[2:], self.conv.padding, self.conv.filter[2:], strict=True)
         return [_next_smooth(max(size + padding, taps)) for size, padding, taps in sizes]
 
 
 class Winograd(Candidate):
-    """F(4x4, 3x3): 36 multiplications for a tile of output, where the direct way takes 144."""
+    """Winograd's F(4x4, 3x3): 36 multiplications per output tile instead of 144."""
 
     def applies(self) -> bool:
         conv = self.conv
@@ -104,14 +107,14 @@ class Winograd(Candidate):
             whole = tiles.permute(2, 3, 0, 4, 1, 5).reshape(len(images), 4 * rows, 4 * columns, -1)
             return add_bias(whole[:, :height, :width].movedim(-1, 1), bias)
 
-        # Each slice reads the whole packed weight, so it should not be much the smaller.
+        # Each slice reads the whole packed weight, so a slice should be at least about as large.
         elements = 36 * rows * columns * max(conv.filter[:2])
         images = max(_images_at_once(input, elements), packed.numel() // elements)
         return by_slices(conv, input, images, convolve)
 
     @cached_property
     def _matrices(self) -> list[Tensor]:
-        """For the input, the filter and the output, each over a whole tile at once."""
+        """The transforms of the input, the filter and the output, each for a flattened tile."""
         # Toom-Cook: evaluate at these points and at infinity, multiply, and interpolate.
         points = torch.tensor([0, 1, -1, 2, -0.5], dtype=torch.float64, device="cpu")
 
@@ -129,7 +132,7 @@ def _images_at_once(input: Tensor, elements_each: int) -> int:
 
 
 def _next_smooth(size: int) -> int:
-    """An even size with only small prime factors, at which a transform is fast."""
+    """Returns the next even size with no prime factor above 5, for which an FFT is fast."""
     while size > 1 and (size % 2 or 30 ** size.bit_length() % size):
         size += 1
     return size

@@ -1,4 +1,4 @@
-"""How much memory an algorithm needs beyond its output, as torch's allocator sees it."""
+"""Measures the memory that an algorithm allocates through torch, beyond its output."""
 
 import gc
 import itertools
@@ -12,7 +12,11 @@ from torch.autograd import profiler_legacy
 
 
 def measure_workspace(run: Callable[[], Tensor]) -> int | None:
-    """A thread can have one profiler. None if the user's own covers every thread."""
+    """Returns the workspace of `run` in bytes, or None if the user profiles every thread.
+
+    A thread can have only one profiler, so it measures on another thread if this one has the
+    user's.
+    """
     if not torch.autograd._profiler_enabled():
         return _profile(run)
     with ThreadPoolExecutor(1) as other_thread:

@@ -1,4 +1,4 @@
-"""A call of `nn.Conv1d`, `Conv2d` or `Conv3d`, as a `Conv` and its operands."""
+"""Converts a call of `nn.Conv1d`, `Conv2d` or `Conv3d` to a `Conv` and its operands."""
 
 from collections.abc import Sequence
 
@@ -10,8 +10,8 @@ from convcache.torch._environment import DEVICE_TYPES
 
 Layer = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
-# What `forward` calls, with the weight as it is after any parametrization. An instance's own
-# attribute of this name takes the place of the method, and changes nothing else.
+# The method that `forward` calls with the weight, after any parametrization. Setting an instance
+# attribute of this name overrides it, and changes nothing else.
 HOOK = "_conv_forward"
 
 _PLAIN = (Tensor, nn.Parameter)
@@ -23,7 +23,7 @@ def run_untuned(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def describe(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Conv | None:
-    """None for a call that only PyTorch itself should handle, or refuse."""
+    """Returns the `Conv` of a call, or None if only PyTorch should handle or reject the call."""
     tensors = [input, weight] if bias is None else [input, weight, bias]
     if not all(
         type(t) in _PLAIN and t.layout == torch.strided and not t.is_nested for t in tensors
@@ -60,7 +60,7 @@ def describe(layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -
 def operands(
     layer: Layer, conv: Conv, input: Tensor, weight: Tensor, bias: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Batched, padded and cast, to be what `conv` says. Gradients flow through."""
+    """Returns the tensors batched, padded and cast to match `conv`. Gradients flow through."""
     if input.dim() < weight.dim():
         input = input.unsqueeze(0)
     if input.shape != conv.input:
@@ -75,7 +75,7 @@ def operands(
 
 
 def _paddings(layer: Layer, weight: Tensor) -> tuple[list[tuple[int, int]], Sizes]:
-    """What must be added to the input beforehand, and the zeros that the convolution adds."""
+    """Returns the padding to apply to the input first, and the convolution's own padding."""
     rank = weight.dim() - 2
     if layer.padding_mode != "zeros":
         margins = layer._reversed_padding_repeated_twice

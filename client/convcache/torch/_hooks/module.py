@@ -1,4 +1,4 @@
-"""Makes a layer run its served algorithms, and otherwise stay an ordinary layer."""
+"""Makes a layer run the served algorithms, while it otherwise behaves as an ordinary layer."""
 
 import copy
 import functools
@@ -16,12 +16,13 @@ from convcache.torch._hooks.layer import HOOK, Layer, describe, operands, run_un
 
 Advise = Callable[[Conv], Runner | None]
 
-# Each may hold a packed copy of the weight, and shapes may never repeat.
+# The limit on a layer's suggested runners. Each may hold a packed weight, and shapes may never
+# repeat.
 _ADVISED_RUNNERS = 8
 
 
 class Dispatcher:
-    """Stands as a layer's `HOOK`."""
+    """Replaces a layer's `HOOK` method, and picks the runner for each call."""
 
     def __init__(self, layer: Layer) -> None:
         self.layer = layer
@@ -52,25 +53,25 @@ class Dispatcher:
         return twin
 
     def __reduce__(self) -> tuple[object, ...]:
-        """A saved model may be loaded on another machine, or without convcache: save it untuned."""
+        """Pickles as the stock method, since a model may be loaded without convcache."""
         return getattr, (self.layer, HOOK)
 
 
 def set_runner(layer: Layer, conv: Conv, runner: Runner | None) -> None:
-    """None means the default."""
+    """Sets the runner that a layer uses for `conv`. None means PyTorch's default."""
     with _dispatcher_of(layer) as dispatcher:
         dispatcher.runners[conv] = runner
 
 
 def set_advisor(layer: Layer, advisor: Advise | None) -> None:
-    """It chooses for each convolution that was not tuned."""
+    """Sets the function that picks a layer's runner for each shape that was not tuned."""
     with _dispatcher_of(layer) as dispatcher:
         dispatcher.advise_with(advisor)
 
 
 @contextmanager
 def _dispatcher_of(layer: Layer) -> Iterator[Dispatcher]:
-    """A layer that is left with only the default pays nothing for being tuned."""
+    """Yields a layer's dispatcher, and removes it afterwards if it would only run the default."""
     dispatcher = vars(layer).get(HOOK)
     if not isinstance(dispatcher, Dispatcher):
         dispatcher = Dispatcher(layer)
@@ -83,7 +84,7 @@ def _dispatcher_of(layer: Layer) -> Iterator[Dispatcher]:
 
 def clear_runners(layer: torch.nn.Module) -> None:
     hook = vars(layer).get(HOOK)
-    # The second is what `Dispatcher.__reduce__` leaves.
+    # Unpickling a `Dispatcher` leaves the stock method as an instance attribute.
     if isinstance(hook, Dispatcher) or (
         hook and hook == MethodType(getattr(type(layer), HOOK), layer)
     ):
@@ -101,7 +102,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, runner: Runner
 
 
 class _Convolve(torch.autograd.Function):
-    """Our forward pass, and PyTorch's own backward pass."""
+    """Runs the chosen algorithm forward, and PyTorch's own backward pass."""
 
     @staticmethod
     def forward(
@@ -124,7 +125,7 @@ class _Convolve(torch.autograd.Function):
 
 
 def _is_being_transformed() -> bool:
-    """Compilers, tracers, `vmap` and forward-mode gradients must see the real operator."""
+    """Returns whether a compiler, tracer, `vmap` or forward-mode AD needs the real operator."""
     return bool(
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()

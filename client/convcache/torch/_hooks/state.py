@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-# They hold nearly all of a model's bytes and never write to them, so those need no copy.
+# These hold most of a model's parameters and never change them, so theirs need no copy.
 _READ_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 @contextmanager
 def preserved_state(model: nn.Module) -> Iterator[None]:
+    """Restores the model's attributes and tensors, and the random generators, on exit."""
     with ExitStack() as undo:
         gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
         undo.enter_context(torch.random.fork_rng(gpus))
@@ -49,7 +50,7 @@ def _restore_container(container: Any, content: Any) -> None:
         for each in (container, content)
     )
     if len(now) == len(before) and all(map(operator.is_, now, before)):
-        return  # It may be a frozen one, such as a model's config.
+        return  # Unchanged. It may be read-only, such as a model's config.
     if isinstance(container, list):
         container[:] = content
     else:

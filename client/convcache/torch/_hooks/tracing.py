@@ -1,4 +1,4 @@
-"""Finds a model's convolutions by running it, and leaves no trace of that."""
+"""Finds a model's convolutions by running it once, with no lasting side effects."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -23,9 +23,9 @@ _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d\b|convolution\b")
 @dataclass
 class Trace:
     calls: dict[tuple[Layer, Conv | None], None] = field(default_factory=dict)
-    """In order. A call that cannot be tuned has no `Conv`."""
+    """The layers' calls, in order. The `Conv` is None for a call that cannot be tuned."""
     other_calls: int = 0
-    """Convolutions that ran outside those layers."""
+    """How many convolutions ran outside those layers."""
 
 
 def trace(
@@ -34,7 +34,11 @@ def trace(
     inputs: Sequence[Any],
     known_runner: Callable[[Conv], Runner | None],
 ) -> Trace:
-    """Runs what is already known to be best, so that a warm start never waits for the default."""
+    """Runs the model and returns its convolutions.
+
+    Where `known_runner` has an algorithm it runs that, so a warm start never waits for a slow
+    default.
+    """
     tracer = _Tracer(known_runner)
     inputs = tree_map_only(Tensor, Tensor.clone, inputs)  # A model may change them in place.
     with torch.no_grad(), preserved_state(model):
