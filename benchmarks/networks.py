@@ -66,7 +66,7 @@ def mobilenet_v2() -> nn.Module:
 
 
 def large_kernel() -> nn.Module:
-    """After RepLKNet: each block has a 31x31 depthwise convolution, then a pointwise network."""
+    """Builds a network like RepLKNet, whose blocks have 31x31 depthwise convolutions."""
     layers: list[nn.Module] = [conv(3, 32, 3, 2)]
     channels = 32
     for width in (64, 128, 256):

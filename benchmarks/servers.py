@@ -30,7 +30,7 @@ def convcache_server(database_url: str = "") -> Iterator[Running]:
 
 @contextmanager
 def redis_server() -> Iterator[Running]:
-    """As durable as convcache: a write is on disk before it is acknowledged."""
+    """Runs a Redis that, like convcache, syncs each write to disk before acknowledging it."""
     with socket.create_server(("127.0.0.1", 0)) as probe:  # To Redis, port 0 means no TCP.
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as folder:
@@ -58,14 +58,14 @@ def announcing(*command: str, ready: str = r"listening on (\S+)") -> Iterator[Ru
 
 
 def find_postgres() -> Path | None:
-    """The folder that holds initdb and pg_ctl. Debian keeps it off the PATH."""
+    """Returns the folder that holds initdb and pg_ctl. Debian keeps it off the PATH."""
     debian = max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
     initdb = shutil.which("initdb") or debian
     return Path(initdb).resolve().parent if initdb else None
 
 
 class Postgres:
-    """With its default settings, reached through a Unix socket."""
+    """A scratch PostgreSQL cluster with default settings, on a Unix socket."""
 
     def __init__(self, programs: Path) -> None:
         self._programs = programs

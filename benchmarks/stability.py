@@ -68,7 +68,7 @@ def true_times(path: Path) -> list[Times]:
 
 
 def noisy_reports(truth: Times, slow_hosts: bool, chance: random.Random) -> list[Times]:
-    """One host in ten is slow on every candidate or, if not `slow_hosts`, one timing in ten."""
+    """Simulates reports where one host in ten is slow or, if not `slow_hosts`, one timing."""
     slow = set(chance.sample(range(HOSTS), round(HOSTS * SLOW_SHARE)))
 
     def measured(seconds: float, host: int) -> float:

@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 
 def fold_of(problem: pb.Problem) -> int:
-    """A layer stays whole: all of its batch sizes, directions, types and layouts."""
+    """Returns a problem's fold. A layer's batch sizes, directions, types and layouts share one."""
     conv = problem.conv
     sizes = problem.input.dimensions[1:], problem.filter.dimensions, conv.strides, conv.paddings
     layer = (*map(tuple, (*sizes, conv.dilations)), conv.group_count)
@@ -49,7 +49,7 @@ def fold_of(problem: pb.Problem) -> int:
 
 
 def split(path: Path, fold: int) -> tuple[list[str], list[Case]]:
-    """The lines to store, and the cases to ask about."""
+    """Returns the lines to store, and the cases to ask about."""
     stored, held_out = [], []
     for number, line in files.read_lines(path):
         place = fold_of(parse_key(line.partition("=")[0]))
@@ -61,7 +61,7 @@ def split(path: Path, fold: int) -> tuple[list[str], list[Case]]:
 
 
 def shape_blind_guesses(stored: Iterable[str]) -> dict[tuple[str, int, int], list[str]]:
-    """The yardstick: the solvers that win most often for a direction, type and layout."""
+    """Returns the baseline: the solvers that win most for a direction, type and layout."""
     wins: defaultdict[tuple[str, int, int], Counter[str]] = defaultdict(Counter)
     for case in (_case(0, line) for line in stored):
         wins[_blind_key(case.problem)].update({n: case.slowdown(n) == 1 for n in case.runs})

@@ -58,7 +58,7 @@ def first_process(case: Case) -> Start:
 
 
 def second_process(case: Case) -> tuple[Start, dict[str, list[float]], float]:
-    """Its start, each way's times, and the largest error as a share of the largest output."""
+    """Returns the warm start's figures, each way's times, and the largest relative error."""
     stock, images = build(case)
     ways = {
         "stock": (stock, images),

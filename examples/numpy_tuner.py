@@ -60,7 +60,7 @@ def tune(problem: Problem) -> list[Measurement]:
         workspaces[name] = peak_memory(algorithm, x, w, y)
         wrong[name] = not np.allclose(y, expected, atol=1e-4 * np.abs(expected).max())
 
-    # Taking turns spreads any burst of noise over all the candidates.
+    # Interleaving spreads any burst of noise over all the candidates.
     times: dict[str, list[float]] = {name: [] for name in ALGORITHMS}
     for _ in range(5):
         for name, algorithm in ALGORITHMS.items():

@@ -1,1 +1,1 @@
-"""Times convcache against Redis and other yardsticks. `make bench` runs it."""
+"""Times convcache against Redis and other baselines. `make bench` runs it."""

@@ -1,4 +1,4 @@
-"""Starts Redis, PostgreSQL and two convcache servers, loads a find-db, and times them in turns."""
+"""Starts Redis, PostgreSQL and two convcache servers, loads a find-db, and times each."""
 
 import argparse
 import gc
@@ -60,7 +60,8 @@ def run(options: argparse.Namespace, folder: Path, stack: ExitStack) -> None:
     redis_address = stack.enter_context(redis_server()).address
     redis = Redis(redis_address)
     redis.fill(ours["SQLite"], problems)
-    gc.freeze()  # Or whichever side sets off a collection would pay to walk all the problems.
+    # Otherwise whichever side triggers a collection would pay to walk all the problems.
+    gc.freeze()
 
     if "module" in options.only:
         imports.load_module(options.rounds // 3 + 1)

@@ -38,7 +38,7 @@ class Crowd:
         self._pool, self._barrier, self.size = pool, barrier, size
 
     def run(self, tasks: Sequence[Callable[[], T]]) -> list[T]:
-        """One task each, all let go at the same moment."""
+        """Runs one task in each process, and starts them all at the same moment."""
         return list(self._pool.map(partial(_after, self._barrier), tasks))
 
 
@@ -72,7 +72,7 @@ def mixed_load(
 
 @contextmanager
 def importing(address: str, path: Path) -> Iterator[None]:
-    """Into another namespace. It is under way when the block begins."""
+    """Runs an import into another namespace. It is already running when the block begins."""
     namespace = uuid.uuid4().hex
     command = import_command(address, path, namespace)
     with (
@@ -113,13 +113,13 @@ def _after(barrier: Callable[[], object], task: Callable[[], T]) -> T:
 
 
 def _load_grpc() -> None:
-    convcache.connect()  # It calls nobody.
+    convcache.connect()  # This opens no connection.
 
 
 def _read_and_write(
     connect: Callable[[], Ours | Redis], problems: Sequence[Problem], seconds: float
 ) -> Traffic:
-    """Never rests. One call in ten is a write, and no read comes from the client's memory."""
+    """Calls without pause. One call in ten is a write, and no read is answered from memory."""
     side, reads, writes, errors = connect(), list[float](), list[float](), 0
     end = time.perf_counter() + seconds
     while (began := time.perf_counter()) < end:

@@ -14,7 +14,7 @@ _SOLVERS = ("ConvBinWinogradRxSf3x2", "GemmFwdRest", "ConvOclDirectFwd", "ConvDi
 
 
 def parse_plainly(path: Path) -> dict[str, list[tuple[str, float, int, str]]]:
-    """The yardstick of an import: it checks nothing, and stores nothing."""
+    """Parses the file without checking or storing anything, as the baseline of an import."""
     found: dict[str, list[tuple[str, float, int, str]]] = {}
     with bz2.open(path, "rt") as file:
         for line in file:
@@ -32,7 +32,7 @@ def problems_in(path: Path) -> list[Problem]:
 
 
 def generate(folder: Path, keys: int) -> Path:
-    """Made-up keys and times, in lines about as long as AMD's."""
+    """Writes made-up keys and times, in lines about as long as AMD's."""
     draw = random.Random(0)
     with bz2.open(folder / NAME, "wt") as file:
         for number in range(keys):

@@ -1,4 +1,4 @@
-"""Whether look-ups slow down, or the server swells, as an environment grows tenfold."""
+"""Measures look-up time and server memory as an environment grows tenfold."""
 
 import os
 import random
@@ -40,7 +40,7 @@ def run(name: str, url: str, empty_url: str, problems: Sequence[Problem], rounds
 
 
 def _reading_any(address: str, keys: Sequence[bytes], written: Problem) -> Way:
-    """By fingerprint, since the copies have no problems of their own, and after a write."""
+    """Looks up by fingerprint, since the copies have no problems, after a write."""
     writer, reader = Ours(address), RpcClient(address, "default", timeout=60)
 
     def prepare() -> Work:
@@ -57,7 +57,7 @@ def _fingerprints(url: str) -> Sequence[bytes]:
 
 
 def _read_everything(url: str, keys: Sequence[bytes]) -> tuple[int, int]:
-    """A new server's peak memory, before and after."""
+    """Returns a new server's peak memory before and after it serves every entry."""
     with (
         convcache_server(url) as server,
         closing(RpcClient(server.address, "default", timeout=60)) as client,
@@ -69,7 +69,7 @@ def _read_everything(url: str, keys: Sequence[bytes]) -> tuple[int, int]:
 
 
 def _fill(url: str, empty_url: str) -> None:
-    """Copies of the real rows, under random fingerprints that scatter them among the real ones."""
+    """Adds copies of the real rows, under random fingerprints that scatter them in the index."""
     with closing(open_database(url)) as source, closing(open_database(empty_url)) as target:
         copy(source, target)
         with target.write() as connection:

@@ -20,7 +20,7 @@ def import_command(address: str, path: Path, namespace: str = "default") -> list
 
 
 def load_file(servers: Mapping[str, Running], path: Path) -> None:
-    """Once into each empty server, between two plain parses, of which the faster counts."""
+    """Imports the file into each empty server. The faster of two plain parses is the baseline."""
     for name, server in servers.items():
         before = seconds(partial(parse_plainly, path))
         began, peak = time.perf_counter(), 0
@@ -38,7 +38,7 @@ def load_file(servers: Mapping[str, Running], path: Path) -> None:
 
 
 def load_module(rounds: int) -> None:
-    """Each in a new interpreter, by its own clock, which leaves the interpreter's start out."""
+    """Times imports in new interpreters, without the interpreter's own start-up."""
     compileall.compile_dir(Path(convcache.__file__).parent, quiet=1)  # As pip has done for grpc.
     statements = {
         "convcache": "import convcache",

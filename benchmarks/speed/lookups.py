@@ -24,7 +24,7 @@ Read = Callable[[Sequence[Problem]], object]
 def reading(
     side: Ours | Redis, read: Read, problems: Sequence[Problem], count: int, calls: int = 1
 ) -> Way:
-    """`calls` back to back, of `count` problems each, that the client does not remember."""
+    """Makes `calls` look-ups in a row, each of `count` problems that the client has not seen."""
 
     def prepare() -> Work:
         side.forget()
@@ -38,11 +38,11 @@ def reading(
 def first_reading(
     side: Ours, read: Read, problems: Sequence[Problem], count: int, calls: int = 1
 ) -> Way:
-    """After a write, which empties the server's own memory too. So this times the database."""
+    """Looks up after a write, which empties the server's cache, so that the database is timed."""
 
     def prepare() -> Work:
         side.write(problems[0], random.uniform(1, 2))
-        time.sleep(0.01)  # Or this side alone would find its server awake.
+        time.sleep(0.01)  # Otherwise only this side would find its server awake.
         return reading(side, read, problems, count, calls)()
 
     return prepare
@@ -60,7 +60,7 @@ def remembered(ours: Ours, redis: Redis, problems: Sequence[Problem], rounds: in
 def remote(
     ours: Mapping[str, Ours], redis: Redis, problems: Sequence[Problem], rounds: int, *, first: bool
 ) -> None:
-    """`first` says whether the client is the first to ask, or another has asked before."""
+    """Times remote look-ups. `first` means that no other client has asked for the problems."""
     our_way, whose = (first_reading, "the first client") if first else (reading, "a later client")
 
     def batches(count: int, calls: int) -> dict[str, Way]:

@@ -15,7 +15,7 @@ _parse = AlgorithmConfigProto.FromString
 
 
 class Ours:
-    """A miss raises, as it does on the other side."""
+    """The convcache client. A miss raises, as it does for Redis."""
 
     def __init__(self, address: str) -> None:
         self.cache: Any = convcache.connect(address, strict=True)
@@ -37,18 +37,18 @@ class Ours:
         self.wait_for_statistics()
 
     def wait_for_statistics(self) -> None:
-        """Until the server has noted that so many entries were used, which it does soon after."""
+        """Waits until the server has marked that many entries as used."""
         self.cache._server.send_long(GetStatsRequest())
 
 
 class Redis:
-    """Its key is the bare fingerprint, and its value the config that convcache serves."""
+    """The Redis client. A key is a fingerprint, and a value the config that convcache serves."""
 
     def __init__(self, address: str) -> None:
         self.redis: Any = redis.Redis.from_url(f"redis://{address}")
 
     def forget(self) -> None:
-        """It remembers nothing."""
+        """Does nothing, since this client has no memory."""
 
     def each(self, problems: Sequence[Problem]) -> list[AlgorithmConfigProto]:
         return [_parse(self.redis.get(problem.fingerprint)) for problem in problems]

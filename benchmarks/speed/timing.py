@@ -1,4 +1,4 @@
-"""Times several ways to do one job, in turns, so that a busy moment hurts them all alike."""
+"""Times several ways to do one job in alternating rounds, so that noise affects them equally."""
 
 import re
 import statistics
@@ -14,7 +14,7 @@ Laps = dict[str, list[float]]
 
 
 def interleave(ways: Mapping[str, Way], rounds: int) -> Laps:
-    """The seconds of each way in each round. A first round warms them up, and does not count."""
+    """Returns each way's seconds in each round, after one round of warm-up."""
     names = list(ways)
     laps: Laps = {name: [] for name in names}
     for number in range(rounds + 1):
@@ -28,15 +28,15 @@ def seconds(work: Work) -> float:
     began = time.perf_counter()
     result = work()
     ended = time.perf_counter()
-    del result  # Freed off the clock.
+    del result  # Freed outside the timed section.
     return ended - began
 
 
-def report(title: str, laps: Laps, *yardsticks: str, calls: int = 1) -> None:
-    """Prints each way's median time, and how it compares with the yardsticks in the same round."""
+def report(title: str, laps: Laps, *baselines: str, calls: int = 1) -> None:
+    """Prints each way's median time, and how it compares with the baselines in the same round."""
     print(f"\n{title}")
     for name, times in laps.items():
-        ratios = [_ratio(times, laps[y], y) for y in yardsticks if name not in yardsticks]
+        ratios = [_ratio(times, laps[y], y) for y in baselines if name not in baselines]
         median = format_seconds(statistics.median(times) / calls)
         print(f"  {name:24} {median:>9}   {'; '.join(ratios)}".rstrip(), flush=True)
 
@@ -47,16 +47,16 @@ def format_seconds(time: float) -> str:
 
 
 def megabytes(pid: int) -> int:
-    """The peak of its resident memory, or 0 once it has exited."""
+    """Returns a process's peak resident memory, or 0 once it has exited."""
     status = Path(f"/proc/{pid}/status").read_text()
     found = re.search(r"VmHWM:\s*(\d+)", status)
     return round(int(found[1]) * 1024 / 1e6) if found else 0
 
 
-def _ratio(ours: list[float], theirs: list[float], yardstick: str) -> str:
+def _ratio(ours: list[float], theirs: list[float], baseline: str) -> str:
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
     faster = statistics.median(ratios) < 1
     ratios = sorted(1 / ratio if faster else ratio for ratio in ratios)
     low, high = ratios[len(ratios) // 4], ratios[len(ratios) * 3 // 4]
     relation = "as fast as" if faster else "as long as"
-    return f"{statistics.median(ratios):.2f}x {relation} {yardstick} ({low:.2f}-{high:.2f})"
+    return f"{statistics.median(ratios):.2f}x {relation} {baseline} ({low:.2f}-{high:.2f})"

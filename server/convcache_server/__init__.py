@@ -1,1 +1,4 @@
-"""The convcache server: gRPC edge -> service -> store. Its public surface is its command."""
+"""The convcache server. Calls go from `rpc` to `service` to `store`.
+
+Its only public interface is the `convcache-server` command.
+"""

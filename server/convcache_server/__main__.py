@@ -1,4 +1,4 @@
-"""Starts `convcache-server`, which the base install has too, but without its dependencies."""
+"""Starts `convcache-server`, or names the extra to install if a dependency is missing."""
 
 import sys
 

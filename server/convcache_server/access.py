@@ -1,4 +1,4 @@
-"""Who may call what."""
+"""Authentication and authorization: who is calling, and what their token allows."""
 
 import hashlib
 import re
@@ -15,7 +15,7 @@ from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import ForbiddenError, UnauthenticatedError
 from convcache_server.store import Grant, Role, Tokens
 
-# How long a token is trusted without asking the database, and so outlives its revocation.
+# How long a valid token is cached, and so how long it still works after it is revoked.
 RECHECK_SECONDS = 2
 
 ANYONE = Grant("anyone", Role.ADMIN, ())
@@ -23,24 +23,9 @@ ANYONE = Grant("anyone", Role.ADMIN, ())
 _PREFIX = "cct_"
 _BEARER = re.compile(rf"(?i:bearer) +({_PREFIX}[\w-]{{43}})", re.ASCII)
 
-# Whatever is not listed needs an admin. That includes MergeEntries, since an entry can hold a pin.
-_REQUIRED_ROLE = {
-    **dict.fromkeys(
-        ("ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks", "GetStats"), Role.READ
-    ),
-    **dict.fromkeys(("Lookup", "Suggest", "Diff"), Role.READ),
-    **dict.fromkeys(
-        ("Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"), Role.WRITE
-    ),
-}
-
-
-def required_role(method: str) -> Role:
-    return _REQUIRED_ROLE.get(method, Role.ADMIN)
-
 
 def issue(tokens: Tokens, grant: Grant) -> str:
-    """Makes a token. Only its hash is kept."""
+    """Creates a token and returns it. The database stores only its hash."""
     checks.required_text("name", grant.name)
     for pattern in grant.namespaces:
         if "*" in checks.required_text("namespace", pattern)[:-1]:
@@ -53,13 +38,14 @@ def issue(tokens: Tokens, grant: Grant) -> str:
 
 
 class Authenticator:
-    """Tells who is calling. With no `tokens`, it is anyone. Thread-safe."""
+    """Checks bearer tokens. With `tokens=None`, every caller is an admin. Thread-safe."""
 
     def __init__(self, tokens: Tokens | None) -> None:
         self._tokens = tokens
         self._checked: dict[bytes, tuple[float, Grant]] = {}
 
     def identify(self, authorization: str) -> Grant:
+        """Returns what an `authorization` header allows, or raises UnauthenticatedError."""
         if self._tokens is None:
             return ANYONE
         if not authorization:
@@ -75,16 +61,18 @@ class Authenticator:
         raise UnauthenticatedError("the token is unknown, or was revoked")
 
 
-def check_role(grant: Grant, method: str) -> None:
-    if grant.role < (needed := required_role(method)):
+def check_role(grant: Grant, method: str, needed: Role) -> None:
+    """Raises ForbiddenError unless the grant has the role that the RPC needs."""
+    if grant.role < needed:
         raise ForbiddenError(
             f"{method} needs the role {needed}, and the token {grant.name!r} has {grant.role}"
         )
 
 
 def check_namespaces(grant: Grant, request: Message) -> None:
+    """Raises ForbiddenError unless the grant covers every namespace in the request."""
     if not grant.namespaces or isinstance(request, rpc.ListNamespacesRequest):
-        return  # That one's reply is filtered instead.
+        return  # The reply to ListNamespaces is filtered instead.
     touched = list(namespaces_in(request))
     if not touched:
         raise ForbiddenError("this call needs a token that is not limited to namespaces")
@@ -96,6 +84,7 @@ def check_namespaces(grant: Grant, request: Message) -> None:
 
 
 def namespaces_in(request: Message) -> Iterator[str]:
+    """Yields the namespaces that a request reads or writes."""
     if isinstance(request, rpc.AcquireLeasesRequest):
         request = request.lookup
     if isinstance(request, rpc.DiffRequest):

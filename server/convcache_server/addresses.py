@@ -1,4 +1,4 @@
-"""Where a server listens."""
+"""The HOST:PORT address that a server listens on."""
 
 import errno
 import socket
@@ -24,11 +24,15 @@ class Address(NamedTuple):
         return is_loopback(self.host)
 
     def check_free(self) -> None:
-        """gRPC is content with any one of a name's addresses: ::1, say, beside a rival."""
+        """Raises StartupError if any address of the host name has the port in use.
+
+        gRPC only needs one of them: it would listen on ::1 while another server has 127.0.0.1.
+        """
         try:
             found = socket.getaddrinfo(self.host.strip("[]"), self.port, type=socket.SOCK_STREAM)
         except (OSError, UnicodeError):
-            return  # gRPC will say so, or knows the name.
+            # gRPC has its own resolver, and will report a name that it cannot resolve either.
+            return
         for family, *_, address in found:
             try:
                 socket.create_server(address, family=family).close()

@@ -1,12 +1,12 @@
-"""What can go wrong in a server, apart from bad input. Each message is safe to show."""
+"""The server's errors, apart from invalid input. Their messages are safe to show to clients."""
 
 
 class StartupError(Exception):
-    """The server or a command cannot start, for a reason that its operator can mend."""
+    """The server or a command cannot start, for a reason that the operator can fix."""
 
 
 class DatabaseUnavailableError(Exception):
-    """The database failed in a way that may pass. The driver's error is the `__cause__`."""
+    """The database failed, perhaps temporarily. The driver's error is the `__cause__`."""
 
     def __init__(self, why: str = "") -> None:
         super().__init__("the server cannot use its database" + (why and f": {why}"))
@@ -21,7 +21,7 @@ class ForbiddenError(Exception):
 
 
 class PreconditionError(Exception):
-    """The request is well formed, but this server cannot grant it."""
+    """The request is well formed, but the server's state does not allow it."""
 
 
 class FrozenError(PreconditionError):

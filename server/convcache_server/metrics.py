@@ -1,4 +1,7 @@
-"""What Prometheus is told. No label holds anything that a client chose, or that needs a token."""
+"""Prometheus metrics.
+
+`/metrics` needs no token, so no label holds a namespace or any other text from a client.
+"""
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 

@@ -1,4 +1,4 @@
-"""Whether this server should get calls, as gRPC's health service and HTTP both tell it."""
+"""Tracks whether the server should receive calls, for gRPC's health service and `/readyz`."""
 
 import logging
 import threading
@@ -15,12 +15,12 @@ from convcache_server.store import Store
 log = logging.getLogger(__name__)
 
 _PROBE_EVERY_SECONDS = 1
-# A database that has gone silent fails no probe: it only leaves the last one to grow old.
+# A probe of an unresponsive database hangs and never fails, so the last success must expire.
 _FRESH_SECONDS = 10
 
 
 class Readiness:
-    """One thread asks the database, so that no health check waits for it, or adds to its load."""
+    """Probes the database on a thread, so that health checks never wait for it or load it."""
 
     def __init__(self, store: Store) -> None:
         self.health = health.HealthServicer()
@@ -33,7 +33,7 @@ class Readiness:
 
     @property
     def why_not_ready(self) -> str:
-        """Empty if it is ready."""
+        """The reason that the server is not ready, or an empty string if it is."""
         if self._stopping.is_set():
             return "the server is stopping"
         answered_at = self._answered_at
@@ -46,9 +46,11 @@ class Readiness:
             threading.Thread(target=self._repeat, args=[step], daemon=True).start()
 
     def stop(self) -> None:
+        """Reports NOT_SERVING from now on, and ends the health watchers' streams."""
         self._stopping.set()
         self.health.enter_graceful_shutdown()
-        # The server would wait its whole grace for a watcher, and the library cannot end one.
+        # An open Watch stream would make the server wait out its whole grace period, and the
+        # library has no public way to end one.
         for watchers in list(self.health._send_response_callbacks.values()):  # type: ignore[attr-defined]
             for send in list(watchers):
                 send(None)

@@ -15,23 +15,23 @@ from convcache_server.access import Authenticator
 from convcache_server.addresses import Address
 from convcache_server.readiness import Readiness
 from convcache_server.rpc.handler import SERVICE_NAME, Reflection, RpcHandler
-from convcache_server.rpc.routes import routes
+from convcache_server.rpc.routes import POOL_THREADS, routes
 from convcache_server.service import Services
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Database, LeaseTerms, Store, Tokens
 
-_THREADS = 16  # For health and refusals. Each lane has its own.
+_THREADS = 16  # For health checks and refusals. Each CallPool has its own threads.
 _GRACE_SECONDS = 10
 _OPTIONS = [
     ("grpc.max_receive_message_length", limits.REQUEST_BYTES),
-    # By default a second server would share the port in silence, and take half of the calls.
+    # By default a second server would silently share the port, and take half of the calls.
     ("grpc.so_reuseport", 0),
-    # Clients look their address up again as they reconnect, and so find new replicas.
+    # Clients resolve the host name again when they reconnect, which is how they find new replicas.
     ("grpc.max_connection_age_ms", 300_000),
-    # Clients ping during a call, to notice a server that has gone silent.
+    # Clients ping during a call, to detect a server that has stopped responding.
     ("grpc.http2.min_ping_interval_without_data_ms", 2000),
 ]
-# Beyond the lanes: refusals on their way out, and watchers of health.
+# Room for calls outside the pools: refusals in progress, and health watchers.
 _OTHER_CALLS = 1000
 
 
@@ -52,18 +52,18 @@ class Running(NamedTuple):
 
 @contextmanager
 def serving(database: Database, settings: Settings) -> Iterator[Running]:
-    """Serves a migrated database. Calls under way may finish at the end."""
+    """Serves a migrated database until the block ends, then lets calls in progress finish."""
     store = Store(database)
     usage, readiness = UsageCounter(store), Readiness(store)
     authenticator = Authenticator(Tokens(database) if settings.needs_tokens else None)
     services = Services(store, usage, settings.terms)
-    pools = routes(services)
+    handler = RpcHandler(routes(services), authenticator, settings.max_calls)
 
     server = grpc.server(
         ThreadPoolExecutor(_THREADS),
-        handlers=[RpcHandler(pools, authenticator, settings.max_calls)],
+        handlers=[handler],
         options=_OPTIONS,
-        maximum_concurrent_rpcs=len(pools) * settings.max_calls + _OTHER_CALLS,
+        maximum_concurrent_rpcs=len(POOL_THREADS) * settings.max_calls + _OTHER_CALLS,
     )
     health_pb2_grpc.add_HealthServicer_to_server(readiness.health, server)
     reflector = Reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME])

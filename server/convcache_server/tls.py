@@ -1,4 +1,4 @@
-"""The server's certificate, and the authority that its clients' must come from."""
+"""Loads the server's TLS certificate, and the authority that signs client certificates."""
 
 import ssl
 from pathlib import Path
@@ -9,7 +9,7 @@ from convcache_server.errors import StartupError
 
 
 def server_credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCredentials:
-    # gRPC reports a bad file as a port that it cannot listen on, so let `ssl` say what is wrong.
+    # gRPC reports a bad file only as a failure to bind the port, so let `ssl` name the cause.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(cert, key, password=b"")

@@ -13,6 +13,7 @@ from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from convcache_server import access
 from convcache_server.errors import ForbiddenError
+from convcache_server.rpc.routes import Route
 from convcache_server.store import Grant, Role
 from support.processes import Server, administer, new_token, plain_channel, status_of
 from support.samples import ENV, Tuner, conv, eventually, timed
@@ -92,7 +93,7 @@ def test_reflection_needs_a_token(channel, url):
 
 def test_a_new_rpc_starts_out_protected():
     with pytest.raises(ForbiddenError, match="needs the role admin"):
-        access.check_role(Grant("job", Role.WRITE, ()), "BrandNew")
+        access.check_role(Grant("job", Role.WRITE, ()), "BrandNew", Route(str, "write").role)
     with pytest.raises(ForbiddenError, match="not limited"):
         access.check_namespaces(Grant("job", Role.ADMIN, ("a",)), HealthCheckRequest())
 

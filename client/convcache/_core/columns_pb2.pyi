@@ -3,9 +3,9 @@
 isort:skip_file
 Other ways to parse the bytes of a LookupResponse. Private: nobody ever sends these.
 
-Python pays far more to visit a message than protobuf pays to parse it. Where a field that is
-not repeated occurs many times, protobuf merges the occurrences. So these read all the results
-as one, whose repeated fields are then columns.
+Visiting a message in Python costs far more than parsing it. When a singular field occurs many
+times, protobuf merges the occurrences. So these messages read all the results as a single one,
+whose repeated fields are then columns.
 """
 
 import builtins

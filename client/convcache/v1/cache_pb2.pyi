@@ -184,9 +184,9 @@ global___Problem = Problem
 class Measurement(google.protobuf.message.Message):
     """One run of one candidate.
 
-    It needs at least one of `name`, `algorithm` and `native`. The first of these that it has
-    identifies the candidate; an algorithm does so without its `workspace_size`. A failure with no
-    name also finds the one named candidate that has its algorithm.
+    It needs at least one of `name`, `algorithm` and `native`. The first of these that is set
+    identifies the candidate; `workspace_size` is not part of the identity. A failure with no name
+    also applies to a named candidate, if exactly one has its algorithm.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -336,7 +336,7 @@ global___TuningLimits = TuningLimits
 
 @typing.final
 class Entry(google.protobuf.message.Message):
-    """All that is known of one problem in one environment. At most 3 MiB."""
+    """Everything known about one problem in one environment. At most 3 MiB."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -474,11 +474,11 @@ class Suggestion(google.protobuf.message.Message):
 
     @property
     def environment(self) -> global___Environment:
-        """The neighbours': that of the request, or one that differs from it in `version` alone."""
+        """The neighbours' environment: the request's, or one that differs from it in `version` alone."""
 
     @property
     def neighbours(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Neighbour]:
-        """Those that have this candidate, nearest first. At most 16."""
+        """The neighbours that have this candidate, nearest first. At most 16."""
 
     def __init__(
         self,
@@ -514,7 +514,7 @@ class Neighbour(google.protobuf.message.Message):
     """Its time over that of the fastest candidate there that is not withheld. 0 means untimed."""
     @property
     def problem(self) -> global___Problem:
-        """Without its `variant`, which is that of the other."""
+        """Without its `variant`, which equals that of the requested problem."""
 
     def __init__(
         self,

@@ -85,7 +85,7 @@ class _DataLayoutEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     kBatchDepthYX4: _DataLayout.ValueType  # 4
     """NCHW with channels packed in fours. The dimensions still give the full channel count."""
     kBatchDepthYX32: _DataLayout.ValueType  # 5
-    """Likewise, in packs of 32."""
+    """NCHW with channels packed in groups of 32."""
 
 class DataLayout(_DataLayout, metaclass=_DataLayoutEnumTypeWrapper):
     """The order of an input or an output in memory, slowest dimension first."""
@@ -99,7 +99,7 @@ kBatchDepthYX: DataLayout.ValueType  # 3
 kBatchDepthYX4: DataLayout.ValueType  # 4
 """NCHW with channels packed in fours. The dimensions still give the full channel count."""
 kBatchDepthYX32: DataLayout.ValueType  # 5
-"""Likewise, in packs of 32."""
+"""NCHW with channels packed in groups of 32."""
 global___DataLayout = DataLayout
 
 class _FilterLayout:

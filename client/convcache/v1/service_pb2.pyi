@@ -32,7 +32,7 @@ class _MissEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeW
     """Nothing was ever recorded for this environment in this namespace."""
     MISS_NOT_TUNED: _Miss.ValueType  # 2
     MISS_NOTHING_FITS: _Miss.ValueType  # 3
-    """It was tuned, but gave no candidate within the limit."""
+    """It was tuned, but has no candidate within the limit."""
     MISS_ALL_WITHHELD: _Miss.ValueType  # 4
 
 class Miss(_Miss, metaclass=_MissEnumTypeWrapper):
@@ -43,7 +43,7 @@ MISS_UNKNOWN_ENVIRONMENT: Miss.ValueType  # 1
 """Nothing was ever recorded for this environment in this namespace."""
 MISS_NOT_TUNED: Miss.ValueType  # 2
 MISS_NOTHING_FITS: Miss.ValueType  # 3
-"""It was tuned, but gave no candidate within the limit."""
+"""It was tuned, but has no candidate within the limit."""
 MISS_ALL_WITHHELD: Miss.ValueType  # 4
 global___Miss = Miss
 
@@ -113,16 +113,16 @@ class LookupRequest(google.protobuf.message.Message):
     max_workspace: builtins.int
     """Serve only a candidate whose workspace is known and at most this. Unset means no limit."""
     will_tune: builtins.bool
-    """The caller will take what wants tuning to AcquireLeases, so the statistics count it there."""
+    """The caller will pass problems that want tuning to AcquireLeases, so they are counted there."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Problem]:
-        """Give either `problems` or `fingerprints`."""
+        """Set either `problems` or `fingerprints`."""
 
     @property
     def fingerprints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """16 bytes each, computed as docs/fingerprint.md says. Faster, and never required."""
+        """16 bytes each, computed as docs/api.md says. Faster, and never required."""
 
     def __init__(
         self,
@@ -148,8 +148,8 @@ class LookupResponse(google.protobuf.message.Message):
     RESULTS_FIELD_NUMBER: builtins.int
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LookupResult]:
-        """In the order of the request. Where all results would pass 3 MiB, only the first ones are
-        given, and at least one: ask again for the rest.
+        """In the order of the request. If all results would exceed 3 MiB, only the first ones are
+        returned, and always at least one. Ask again for the rest.
         """
 
     def __init__(
@@ -172,8 +172,8 @@ class LookupResult(google.protobuf.message.Message):
     TUNING_SECONDS_FIELD_NUMBER: builtins.int
     miss: global___Miss.ValueType
     wants_tuning: builtins.bool
-    """Whether tuning under this limit is worth it. It can be true beside an answer that was found
-    under a much narrower limit, and false beside a miss that tuning has failed to mend.
+    """Whether tuning under this limit is worthwhile. It can be true with an answer that was tuned
+    under a much smaller limit, and false with a miss if tuning has already found nothing.
     """
     tuning_seconds: builtins.float
     """How long the entry's latest tuning took, which is what a hit saves. 0 means unknown."""
@@ -255,8 +255,8 @@ class SuggestResult(google.protobuf.message.Message):
     ERROR_FIELD_NUMBER: builtins.int
     @property
     def suggestions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Suggestion]:
-        """Take the first that applies. Those of the request's environment come first, best first, and
-        then those of one other version. At most 32, and none if nothing is near.
+        """Use the first that applies. Suggestions from the request's environment come first, best first,
+        then those from one other version. At most 32, and none if no similar problem was tuned.
         """
 
     @property
@@ -283,9 +283,9 @@ class RecordRequest(google.protobuf.message.Message):
     ITEMS_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     source: builtins.str
-    """Who measured: a host name, say. Each source has one vote on a candidate's time. Empty means
-    the caller's IP address. Sources that start with "sha256:" are files, and those that give the
-    very same measurement count as one.
+    """Who measured, such as a host name. Each source has one vote on a candidate's time. Empty means
+    the caller's IP address. Sources that start with "sha256:" are files. Files that hold exactly
+    the same measurement count as one source.
     """
     max_workspace: builtins.int
     """The limit that the problems were tuned under. Unset means no limit."""
@@ -310,8 +310,9 @@ global___RecordRequest = RecordRequest
 
 @typing.final
 class RecordItem(google.protobuf.message.Message):
-    """Give `measurements` or `config`. With neither, it says that tuning found nothing. In a Record
-    with no limit, an item that holds only failures is a report, and does not count as a tuning.
+    """Set `measurements` or `config`. An item with neither records that tuning found nothing. In a
+    Record with no limit, an item with only failures is a failure report, and does not count as a
+    tuning.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -390,9 +391,9 @@ class AcquireLeasesRequest(google.protobuf.message.Message):
     HOLDER_FIELD_NUMBER: builtins.int
     MAX_LEASES_FIELD_NUMBER: builtins.int
     holder: builtins.str
-    """Required. Made up by the caller, unique to it, and the same in all its calls."""
+    """Required. A unique id that the caller chooses, and uses in all its calls."""
     max_leases: builtins.int
-    """The most to grant, counting those that the holder has on these problems already."""
+    """The maximum number of leases, including those that the holder already has on these problems."""
     @property
     def lookup(self) -> global___LookupRequest: ...
     def __init__(
@@ -533,8 +534,8 @@ class RecordTuningRequest(google.protobuf.message.Message):
     tuning_seconds: builtins.float
     """How long the tuning took. At most 10^9."""
     holder: builtins.str
-    """Empty if it was done with no lease. If this holder has lost its lease and the entry no longer
-    wants tuning, the item is dropped: other workers already run what is served.
+    """Empty if the tuning had no lease. If this holder has lost its lease and the entry no longer
+    wants tuning, the item is dropped, because other workers already use the stored answer.
     """
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
@@ -798,7 +799,7 @@ class ForgetRequest(google.protobuf.message.Message):
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Problem]:
-        """Give one of these two."""
+        """Set one of these two."""
 
     def __init__(
         self,
@@ -882,7 +883,7 @@ class FreezeRequest(google.protobuf.message.Message):
     name: builtins.str
     """Required. The new namespace."""
     request_id: builtins.str
-    """Made up by the caller. With it, a retry succeeds though the new namespace then exists."""
+    """A unique id that the caller chooses. It lets a retry succeed although the namespace now exists."""
     def __init__(
         self,
         *,
@@ -1157,7 +1158,7 @@ class DiffRequest(google.protobuf.message.Message):
         namespace: builtins.str
         @property
         def environment(self) -> convcache.v1.cache_pb2.Environment:
-            """Give it on both sides, or on neither."""
+            """Set it on both sides, or on neither."""
 
         def __init__(
             self,
@@ -1214,7 +1215,7 @@ class DiffResponse(google.protobuf.message.Message):
     total: builtins.int
     """How many differences there are on all pages."""
     in_both: builtins.int
-    """Problems that have an entry on both sides, and the next three are among them."""
+    """Problems that have an entry on both sides. The next three counts are subsets of these."""
     changed_winners: builtins.int
     slower: builtins.int
     """By more than 3%."""
@@ -1223,8 +1224,8 @@ class DiffResponse(google.protobuf.message.Message):
     only_after: builtins.int
     @property
     def differences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Difference]:
-        """Of problems that both sides have: those that serve nothing after, then by falling `slowdown`.
-        An unknown one counts as 1.
+        """Problems that both sides have. Those that lost their answer come first, then the rest by
+        descending `slowdown`. An unknown slowdown counts as 1.
         """
 
     def __init__(
@@ -1255,14 +1256,14 @@ class Difference(google.protobuf.message.Message):
     CHANGED_WINNER_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
     changed_winner: builtins.bool
-    """They differ in name or, if they have none, in number, math type and knobs, or else in native
-    bytes.
+    """Whether the served candidates differ. They are compared by name, or else by number, math type
+    and knobs, or else by native bytes.
     """
     slowdown: builtins.float
     """The time after over the time before. 0 unless both are known."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment:
-        """That of the `after` side."""
+        """The environment of the `after` side."""
 
     @property
     def problem(self) -> convcache.v1.cache_pb2.Problem: ...

@@ -8,14 +8,14 @@ from convcache.v1 import service_pb2 as convcache_dot_v1_dot_service__pb2
 class ConvCacheServiceStub(object):
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -150,14 +150,14 @@ class ConvCacheServiceStub(object):
 class ConvCacheServiceServicer(object):
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -183,7 +183,7 @@ class ConvCacheServiceServicer(object):
 
     def Suggest(self, request, context):
         """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
-        Lookup never gives a guess.
+        Lookup never returns a guess.
 
         Item status: INVALID_ARGUMENT.
         """
@@ -201,10 +201,9 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def AcquireLeases(self, request, context):
-        """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
-        need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
-        again for the rest. It writes, and so is refused in a frozen namespace, only if something
-        wants tuning.
+        """Looks problems up, and grants leases on some that want tuning, so that only one worker tunes
+        each. Tune what is granted, report each with RecordTuning, and call again for the rest. The
+        call writes only if something wants tuning, and only then is it refused in a frozen namespace.
 
         Item status and errors: as for Lookup.
         """
@@ -213,21 +212,21 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RenewLeases(self, request, context):
-        """Extends a holder's leases, but none beyond the server's limit from its grant.
+        """Extends a holder's leases, up to the server's limit on a lease's total duration.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ReleaseLeases(self, request, context):
-        """Gives up all of a holder's leases, so that others need not wait for them to run out.
+        """Releases all of a holder's leases, so that others need not wait for them to expire.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RecordTuning(self, request, context):
-        """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+        """Records one whole tuning, releases its lease, and returns the answer, in one transaction.
 
         The call fails with what would be the item's status in Record.
         """
@@ -236,44 +235,46 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Pin(self, request, context):
-        """Puts a candidate first in its entry, in place of any earlier pin.
+        """Makes an entry serve a candidate whatever its time. It replaces any earlier pin.
 
-        The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
-        selector is not an algorithm with its `workspace_size`, which is then added.
+        If no candidate matches, a selector that is an algorithm with its `workspace_size` is added as
+        a new one. Otherwise the call fails with INVALID_ARGUMENT unless exactly one candidate matches.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Unpin(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Removes an entry's pin, if it has one.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Block(self, request, context):
-        """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
-        next read every entry of the environment, and other writers wait meanwhile.
+        """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
+        read every entry of the environment, and other writers wait meanwhile.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Unblock(self, request, context):
-        """Removes a block, which must be given as it was made.
+        """Removes a block. The selector must equal the one that created it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListBlocks(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns an environment's blocks.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Forget(self, request, context):
-        """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+        """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
         An invalid problem fails the call, and nothing is deleted.
         """
@@ -282,7 +283,7 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prune(self, request, context):
-        """As Forget, for the entries that have no pin and were neither looked up nor changed of late.
+        """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -305,15 +306,15 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListNamespaces(self, request, context):
-        """Gives the namespaces that hold an environment, sorted.
+        """Returns the namespaces that hold an environment, sorted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def MergeEntries(self, request, context):
-        """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-        exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
+        """Adds whole entries, as ListEntries returns them. A new entry is stored as it is. An existing
+        entry keeps the newer sample from each source, and its own pin if it has one.
 
         Item status: as for Record.
         """
@@ -322,7 +323,7 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListEntries(self, request, context):
-        """Gives an environment's entries, a page at a time, in order of fingerprint. An entry that
+        """Returns an environment's entries, a page at a time, in order of fingerprint. An entry that
         exists throughout the listing appears exactly once. An unknown environment has none.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -330,16 +331,16 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListEnvironments(self, request, context):
-        """Gives a namespace's environments, sorted.
+        """Returns a namespace's environments, sorted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Diff(self, request, context):
-        """Compares what two environments serve under no limit, or two namespaces, each environment with
-        its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
-        come between two pages can move a difference from one to the other.
+        """Compares what two environments serve under no workspace limit. Given two namespaces, compares
+        their equal environments. An unknown one counts as empty. Each call reads both sides in full,
+        so a write between two pages can move a difference from one page to the other.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -475,14 +476,14 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
 class ConvCacheService(object):
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:

@@ -20,14 +20,14 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class ConvCacheServiceStub:
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -57,7 +57,7 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.SuggestResponse,
     ]
     """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
-    Lookup never gives a guess.
+    Lookup never returns a guess.
 
     Item status: INVALID_ARGUMENT.
     """
@@ -75,10 +75,9 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.AcquireLeasesRequest,
         convcache.v1.service_pb2.AcquireLeasesResponse,
     ]
-    """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
-    need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
-    again for the rest. It writes, and so is refused in a frozen namespace, only if something
-    wants tuning.
+    """Looks problems up, and grants leases on some that want tuning, so that only one worker tunes
+    each. Tune what is granted, report each with RecordTuning, and call again for the rest. The
+    call writes only if something wants tuning, and only then is it refused in a frozen namespace.
 
     Item status and errors: as for Lookup.
     """
@@ -87,19 +86,19 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.RenewLeasesRequest,
         convcache.v1.service_pb2.RenewLeasesResponse,
     ]
-    """Extends a holder's leases, but none beyond the server's limit from its grant."""
+    """Extends a holder's leases, up to the server's limit on a lease's total duration."""
 
     ReleaseLeases: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ReleaseLeasesRequest,
         convcache.v1.service_pb2.ReleaseLeasesResponse,
     ]
-    """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+    """Releases all of a holder's leases, so that others need not wait for them to expire."""
 
     RecordTuning: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.RecordTuningRequest,
         convcache.v1.service_pb2.RecordTuningResponse,
     ]
-    """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+    """Records one whole tuning, releases its lease, and returns the answer, in one transaction.
 
     The call fails with what would be the item's status in Record.
     """
@@ -108,41 +107,43 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.PinRequest,
         convcache.v1.service_pb2.PinResponse,
     ]
-    """Puts a candidate first in its entry, in place of any earlier pin.
+    """Makes an entry serve a candidate whatever its time. It replaces any earlier pin.
 
-    The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
-    selector is not an algorithm with its `workspace_size`, which is then added.
+    If no candidate matches, a selector that is an algorithm with its `workspace_size` is added as
+    a new one. Otherwise the call fails with INVALID_ARGUMENT unless exactly one candidate matches.
     """
 
     Unpin: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.UnpinRequest,
         convcache.v1.service_pb2.UnpinResponse,
     ]
+    """Removes an entry's pin, if it has one."""
 
     Block: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
-    """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
-    next read every entry of the environment, and other writers wait meanwhile.
+    """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
+    read every entry of the environment, and other writers wait meanwhile.
     """
 
     Unblock: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.UnblockRequest,
         convcache.v1.service_pb2.UnblockResponse,
     ]
-    """Removes a block, which must be given as it was made."""
+    """Removes a block. The selector must equal the one that created it."""
 
     ListBlocks: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
+    """Returns an environment's blocks."""
 
     Forget: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
         convcache.v1.service_pb2.ForgetResponse,
     ]
-    """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+    """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
     An invalid problem fails the call, and nothing is deleted.
     """
@@ -151,7 +152,7 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.PruneRequest,
         convcache.v1.service_pb2.PruneResponse,
     ]
-    """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+    """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
 
     Freeze: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.FreezeRequest,
@@ -172,14 +173,14 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ListNamespacesRequest,
         convcache.v1.service_pb2.ListNamespacesResponse,
     ]
-    """Gives the namespaces that hold an environment, sorted."""
+    """Returns the namespaces that hold an environment, sorted."""
 
     MergeEntries: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.MergeEntriesRequest,
         convcache.v1.service_pb2.MergeEntriesResponse,
     ]
-    """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-    exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
+    """Adds whole entries, as ListEntries returns them. A new entry is stored as it is. An existing
+    entry keeps the newer sample from each source, and its own pin if it has one.
 
     Item status: as for Record.
     """
@@ -188,7 +189,7 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ListEntriesRequest,
         convcache.v1.service_pb2.ListEntriesResponse,
     ]
-    """Gives an environment's entries, a page at a time, in order of fingerprint. An entry that
+    """Returns an environment's entries, a page at a time, in order of fingerprint. An entry that
     exists throughout the listing appears exactly once. An unknown environment has none.
     """
 
@@ -196,15 +197,15 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ListEnvironmentsRequest,
         convcache.v1.service_pb2.ListEnvironmentsResponse,
     ]
-    """Gives a namespace's environments, sorted."""
+    """Returns a namespace's environments, sorted."""
 
     Diff: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.DiffRequest,
         convcache.v1.service_pb2.DiffResponse,
     ]
-    """Compares what two environments serve under no limit, or two namespaces, each environment with
-    its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
-    come between two pages can move a difference from one to the other.
+    """Compares what two environments serve under no workspace limit. Given two namespaces, compares
+    their equal environments. An unknown one counts as empty. Each call reads both sides in full,
+    so a write between two pages can move a difference from one page to the other.
     """
 
     GetStats: grpc.UnaryUnaryMultiCallable[
@@ -216,14 +217,14 @@ class ConvCacheServiceStub:
 class ConvCacheServiceAsyncStub:
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -252,7 +253,7 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.SuggestResponse,
     ]
     """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
-    Lookup never gives a guess.
+    Lookup never returns a guess.
 
     Item status: INVALID_ARGUMENT.
     """
@@ -270,10 +271,9 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.AcquireLeasesRequest,
         convcache.v1.service_pb2.AcquireLeasesResponse,
     ]
-    """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
-    need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
-    again for the rest. It writes, and so is refused in a frozen namespace, only if something
-    wants tuning.
+    """Looks problems up, and grants leases on some that want tuning, so that only one worker tunes
+    each. Tune what is granted, report each with RecordTuning, and call again for the rest. The
+    call writes only if something wants tuning, and only then is it refused in a frozen namespace.
 
     Item status and errors: as for Lookup.
     """
@@ -282,19 +282,19 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.RenewLeasesRequest,
         convcache.v1.service_pb2.RenewLeasesResponse,
     ]
-    """Extends a holder's leases, but none beyond the server's limit from its grant."""
+    """Extends a holder's leases, up to the server's limit on a lease's total duration."""
 
     ReleaseLeases: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ReleaseLeasesRequest,
         convcache.v1.service_pb2.ReleaseLeasesResponse,
     ]
-    """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+    """Releases all of a holder's leases, so that others need not wait for them to expire."""
 
     RecordTuning: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.RecordTuningRequest,
         convcache.v1.service_pb2.RecordTuningResponse,
     ]
-    """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+    """Records one whole tuning, releases its lease, and returns the answer, in one transaction.
 
     The call fails with what would be the item's status in Record.
     """
@@ -303,41 +303,43 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.PinRequest,
         convcache.v1.service_pb2.PinResponse,
     ]
-    """Puts a candidate first in its entry, in place of any earlier pin.
+    """Makes an entry serve a candidate whatever its time. It replaces any earlier pin.
 
-    The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
-    selector is not an algorithm with its `workspace_size`, which is then added.
+    If no candidate matches, a selector that is an algorithm with its `workspace_size` is added as
+    a new one. Otherwise the call fails with INVALID_ARGUMENT unless exactly one candidate matches.
     """
 
     Unpin: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.UnpinRequest,
         convcache.v1.service_pb2.UnpinResponse,
     ]
+    """Removes an entry's pin, if it has one."""
 
     Block: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
-    """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
-    next read every entry of the environment, and other writers wait meanwhile.
+    """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
+    read every entry of the environment, and other writers wait meanwhile.
     """
 
     Unblock: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.UnblockRequest,
         convcache.v1.service_pb2.UnblockResponse,
     ]
-    """Removes a block, which must be given as it was made."""
+    """Removes a block. The selector must equal the one that created it."""
 
     ListBlocks: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
+    """Returns an environment's blocks."""
 
     Forget: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
         convcache.v1.service_pb2.ForgetResponse,
     ]
-    """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+    """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
     An invalid problem fails the call, and nothing is deleted.
     """
@@ -346,7 +348,7 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.PruneRequest,
         convcache.v1.service_pb2.PruneResponse,
     ]
-    """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+    """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
 
     Freeze: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.FreezeRequest,
@@ -367,14 +369,14 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ListNamespacesRequest,
         convcache.v1.service_pb2.ListNamespacesResponse,
     ]
-    """Gives the namespaces that hold an environment, sorted."""
+    """Returns the namespaces that hold an environment, sorted."""
 
     MergeEntries: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.MergeEntriesRequest,
         convcache.v1.service_pb2.MergeEntriesResponse,
     ]
-    """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-    exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
+    """Adds whole entries, as ListEntries returns them. A new entry is stored as it is. An existing
+    entry keeps the newer sample from each source, and its own pin if it has one.
 
     Item status: as for Record.
     """
@@ -383,7 +385,7 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ListEntriesRequest,
         convcache.v1.service_pb2.ListEntriesResponse,
     ]
-    """Gives an environment's entries, a page at a time, in order of fingerprint. An entry that
+    """Returns an environment's entries, a page at a time, in order of fingerprint. An entry that
     exists throughout the listing appears exactly once. An unknown environment has none.
     """
 
@@ -391,15 +393,15 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ListEnvironmentsRequest,
         convcache.v1.service_pb2.ListEnvironmentsResponse,
     ]
-    """Gives a namespace's environments, sorted."""
+    """Returns a namespace's environments, sorted."""
 
     Diff: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.DiffRequest,
         convcache.v1.service_pb2.DiffResponse,
     ]
-    """Compares what two environments serve under no limit, or two namespaces, each environment with
-    its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
-    come between two pages can move a difference from one to the other.
+    """Compares what two environments serve under no workspace limit. Given two namespaces, compares
+    their equal environments. An unknown one counts as empty. Each call reads both sides in full,
+    so a write between two pages can move a difference from one page to the other.
     """
 
     GetStats: grpc.aio.UnaryUnaryMultiCallable[
@@ -411,14 +413,14 @@ class ConvCacheServiceAsyncStub:
 class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     """Keeps convolution autotuning results, and serves the best algorithm for each problem.
 
-    An empty `namespace` means "default". A namespace and an environment come to exist with their
+    An empty `namespace` means "default". A namespace and an environment are created by their
     first write. Writes are safe to retry, and are acknowledged only after a durable commit.
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
-    The role "read" may call Lookup, Suggest, Diff, GetStats and those that list. The role "write"
-    may also call Record, RecordTuning and those for leases. Every other call needs "admin".
+    The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
+    may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -451,7 +453,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.SuggestResponse, collections.abc.Awaitable[convcache.v1.service_pb2.SuggestResponse]]:
         """Guesses algorithms for each problem from similar ones that were tuned. It stores nothing, and
-        Lookup never gives a guess.
+        Lookup never returns a guess.
 
         Item status: INVALID_ARGUMENT.
         """
@@ -473,10 +475,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.AcquireLeasesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.AcquireLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.AcquireLeasesResponse]]:
-        """Looks problems up, and grants leases on some that want tuning, so that of all the workers who
-        need a problem only one tunes it. Tune what is granted, report each with RecordTuning, and call
-        again for the rest. It writes, and so is refused in a frozen namespace, only if something
-        wants tuning.
+        """Looks problems up, and grants leases on some that want tuning, so that only one worker tunes
+        each. Tune what is granted, report each with RecordTuning, and call again for the rest. The
+        call writes only if something wants tuning, and only then is it refused in a frozen namespace.
 
         Item status and errors: as for Lookup.
         """
@@ -487,7 +488,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.RenewLeasesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.RenewLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.RenewLeasesResponse]]:
-        """Extends a holder's leases, but none beyond the server's limit from its grant."""
+        """Extends a holder's leases, up to the server's limit on a lease's total duration."""
 
     @abc.abstractmethod
     def ReleaseLeases(
@@ -495,7 +496,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ReleaseLeasesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ReleaseLeasesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ReleaseLeasesResponse]]:
-        """Gives up all of a holder's leases, so that others need not wait for them to run out."""
+        """Releases all of a holder's leases, so that others need not wait for them to expire."""
 
     @abc.abstractmethod
     def RecordTuning(
@@ -503,7 +504,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.RecordTuningRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.RecordTuningResponse, collections.abc.Awaitable[convcache.v1.service_pb2.RecordTuningResponse]]:
-        """Records one whole tuning, frees its lease, and gives what is then served, in one transaction.
+        """Records one whole tuning, releases its lease, and returns the answer, in one transaction.
 
         The call fails with what would be the item's status in Record.
         """
@@ -514,10 +515,10 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.PinRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.PinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PinResponse]]:
-        """Puts a candidate first in its entry, in place of any earlier pin.
+        """Makes an entry serve a candidate whatever its time. It replaces any earlier pin.
 
-        The call fails with INVALID_ARGUMENT if several candidates match, or if none does and the
-        selector is not an algorithm with its `workspace_size`, which is then added.
+        If no candidate matches, a selector that is an algorithm with its `workspace_size` is added as
+        a new one. Otherwise the call fails with INVALID_ARGUMENT unless exactly one candidate matches.
         """
 
     @abc.abstractmethod
@@ -525,7 +526,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         self,
         request: convcache.v1.service_pb2.UnpinRequest,
         context: _ServicerContext,
-    ) -> typing.Union[convcache.v1.service_pb2.UnpinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnpinResponse]]: ...
+    ) -> typing.Union[convcache.v1.service_pb2.UnpinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnpinResponse]]:
+        """Removes an entry's pin, if it has one."""
 
     @abc.abstractmethod
     def Block(
@@ -533,8 +535,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.BlockRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.BlockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.BlockResponse]]:
-        """Withholds an algorithm in a whole environment, also in entries yet to come. This call and the
-        next read every entry of the environment, and other writers wait meanwhile.
+        """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
+        read every entry of the environment, and other writers wait meanwhile.
         """
 
     @abc.abstractmethod
@@ -543,14 +545,15 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.UnblockRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.UnblockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnblockResponse]]:
-        """Removes a block, which must be given as it was made."""
+        """Removes a block. The selector must equal the one that created it."""
 
     @abc.abstractmethod
     def ListBlocks(
         self,
         request: convcache.v1.service_pb2.ListBlocksRequest,
         context: _ServicerContext,
-    ) -> typing.Union[convcache.v1.service_pb2.ListBlocksResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListBlocksResponse]]: ...
+    ) -> typing.Union[convcache.v1.service_pb2.ListBlocksResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListBlocksResponse]]:
+        """Returns an environment's blocks."""
 
     @abc.abstractmethod
     def Forget(
@@ -558,7 +561,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ForgetRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ForgetResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ForgetResponse]]:
-        """Deletes entries, pinned ones too. Blocks stay. An environment that is left with neither goes.
+        """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
         An invalid problem fails the call, and nothing is deleted.
         """
@@ -569,7 +572,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.PruneRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.PruneResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PruneResponse]]:
-        """As Forget, for the entries that have no pin and were neither looked up nor changed of late."""
+        """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
 
     @abc.abstractmethod
     def Freeze(
@@ -596,7 +599,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListNamespacesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListNamespacesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListNamespacesResponse]]:
-        """Gives the namespaces that hold an environment, sorted."""
+        """Returns the namespaces that hold an environment, sorted."""
 
     @abc.abstractmethod
     def MergeEntries(
@@ -604,8 +607,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.MergeEntriesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.MergeEntriesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.MergeEntriesResponse]]:
-        """Adds whole entries, as ListEntries gives them. A new entry is stored as it is. In one that
-        exists, the more recent sample of each source is kept, and so is its own pin, if it has one.
+        """Adds whole entries, as ListEntries returns them. A new entry is stored as it is. An existing
+        entry keeps the newer sample from each source, and its own pin if it has one.
 
         Item status: as for Record.
         """
@@ -616,7 +619,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListEntriesRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListEntriesResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListEntriesResponse]]:
-        """Gives an environment's entries, a page at a time, in order of fingerprint. An entry that
+        """Returns an environment's entries, a page at a time, in order of fingerprint. An entry that
         exists throughout the listing appears exactly once. An unknown environment has none.
         """
 
@@ -626,7 +629,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListEnvironmentsRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListEnvironmentsResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListEnvironmentsResponse]]:
-        """Gives a namespace's environments, sorted."""
+        """Returns a namespace's environments, sorted."""
 
     @abc.abstractmethod
     def Diff(
@@ -634,9 +637,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.DiffRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.DiffResponse, collections.abc.Awaitable[convcache.v1.service_pb2.DiffResponse]]:
-        """Compares what two environments serve under no limit, or two namespaces, each environment with
-        its twin. One that is unknown counts as empty. Each call reads all of both, and writes that
-        come between two pages can move a difference from one to the other.
+        """Compares what two environments serve under no workspace limit. Given two namespaces, compares
+        their equal environments. An unknown one counts as empty. Each call reads both sides in full,
+        so a write between two pages can move a difference from one page to the other.
         """
 
     @abc.abstractmethod

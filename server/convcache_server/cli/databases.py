@@ -21,7 +21,7 @@ def migrate_command(url: str) -> None:
 @database_option
 def backup(url: str, path: Path) -> None:
     """Copy a SQLite database, which may be in use, into the new FILE."""
-    # It might be a database in use, this one even.
+    # The file might be a live database, perhaps the one being backed up.
     if path.exists():
         raise click.ClickException(f"{path} exists; give a new name")
     with opened(url) as database:

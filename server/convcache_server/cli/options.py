@@ -1,4 +1,4 @@
-"""What the server's commands share."""
+"""Options and helpers that the server's commands share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def setting(flag: str, *names: str, **attributes: Any) -> Callable[[F], F]:
-    """An option that a variable can give too: --max-calls is CONVCACHE_MAX_CALLS."""
+    """Returns an option that a variable can also set, as CONVCACHE_MAX_CALLS does --max-calls."""
     variable = "CONVCACHE" + flag[1:].upper().replace("-", "_")
     attributes.setdefault("envvar", variable)
     return click.option(flag, *names, show_default=True, show_envvar=True, **attributes)
@@ -31,7 +31,7 @@ database_option: Callable[[Any], Any] = setting(
 
 @contextmanager
 def opened(url: str) -> Iterator[Database]:
-    """Also turns what an operator can mend into a message."""
+    """Opens the database, and turns errors that the operator can fix into messages."""
     try:
         with closing(open_database(url)) as database:
             yield database

@@ -57,7 +57,7 @@ _SECONDS = click.FloatRange(0.1, 86400)
     "--max-calls",
     type=click.IntRange(1, 1_000_000),
     default=1000,
-    help="How many reads may be in flight before more are refused. Likewise each other lane.",
+    help="How many calls of one kind, such as reads, may be in flight before more are refused.",
 )
 @setting(
     "--lease-seconds",
@@ -69,7 +69,7 @@ _SECONDS = click.FloatRange(0.1, 86400)
     "--max-lease-seconds",
     type=_SECONDS,
     default=LeaseTerms().max_seconds,
-    help="How long they wait for one that hangs. Set it above your slowest tuning.",
+    help="How long others wait for a worker that hangs. Set it above your slowest tuning.",
 )
 @setting("--log-format", type=click.Choice(list(logs.FORMATS)), default="text")
 def serve(
@@ -132,6 +132,7 @@ def _address(option: str, text: str, auth: str | None) -> Address:
 
 
 def _pages(choice: str | None, auth: str | None, bypasses_grpc: bool) -> Pages:
+    """Decides who may see the pages. By default they are no easier to reach than gRPC."""
     if choice:
         return Pages[choice.upper()]
     if bypasses_grpc:
@@ -145,15 +146,15 @@ def _serve_http(address: Address | None, running: Running, pages: Pages) -> None
     except StartupError as error:
         if address:
             raise
-        # Whoever runs two servers on a host and never asked for HTTP should still get both.
+        # A second server on this host should still start, since nobody asked for HTTP.
         log.warning("serving no HTTP; --http chooses another port: %s", error)
 
 
 def _tune_python() -> None:
-    # A batch makes thousands of objects and no cycles, and would set the collector off often.
+    # A batch allocates thousands of objects and no cycles, so most collections would be wasted.
     gc.freeze()
     gc.set_threshold(50_000)
-    # A look-up needs the interpreter several times, and during an import waits this long for each.
+    # A look-up takes the GIL several times. During a bulk import it waits this long each time.
     sys.setswitchinterval(0.001)
 
 

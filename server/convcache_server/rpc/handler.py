@@ -1,4 +1,4 @@
-"""The gRPC edge: admits each call, passes it to the service, and turns errors into status codes."""
+"""Admits each gRPC call, passes it to the service, and turns errors into status codes."""
 
 import logging
 import time
@@ -17,7 +17,7 @@ from convcache._core.summary import describe_selector
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import access, errors, metrics
 from convcache_server.rpc.pools import CallPool
-from convcache_server.rpc.routes import Method, Routes
+from convcache_server.rpc.routes import POOL_THREADS, Route
 from convcache_server.rpc.uploads import Uploads
 from convcache_server.store import Grant, Role
 
@@ -36,23 +36,28 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 
 
 class RpcHandler(grpc.GenericRpcHandler):
-    def __init__(self, routes: Routes, authenticator: access.Authenticator, max_calls: int) -> None:
-        self._endpoints: dict[str, _Endpoint] = {}
+    """Dispatches the RPCs of ConvCacheService to their endpoints."""
+
+    def __init__(
+        self, routes: dict[str, Route], authenticator: access.Authenticator, max_calls: int
+    ) -> None:
         uploads = Uploads()
-        for pool_name, methods in routes.items():
-            pool = CallPool(pool_name, max_calls)
-            for name, method in methods.items():
-                endpoint = _Endpoint(name, method, pool, authenticator, uploads)
-                self._endpoints[f"/{SERVICE_NAME}/{name}"] = endpoint
+        pools = {name: CallPool(name, n, max_calls) for name, n in POOL_THREADS.items()}
+        self._endpoints = {
+            f"/{SERVICE_NAME}/{name}": _Endpoint(
+                name, route, pools[route.pool], authenticator, uploads
+            )
+            for name, route in routes.items()
+        }
 
     def service(self, details: grpc.HandlerCallDetails) -> Any:
-        """Runs on gRPC's one dispatching thread, before the call is queued. It must never wait."""
+        """Returns the handler for a call. Runs on gRPC's only dispatch thread, so never blocks."""
         endpoint = self._endpoints.get(details.method)
         return endpoint and endpoint.handler()
 
 
 class Reflection(ReflectionServicer):
-    """For holders of any token."""
+    """Serves gRPC reflection to any caller with a valid token."""
 
     authenticator: access.Authenticator
 
@@ -63,25 +68,25 @@ class Reflection(ReflectionServicer):
             context.abort(*_status("reflection", error))
         yield from super().ServerReflectionInfo(requests, context)
 
-    # Its streams last as long as their clients like, and must not starve health checks.
+    # Clients can keep these streams open for ever, which must not starve health checks.
     ServerReflectionInfo.experimental_thread_pool = ThreadPoolExecutor(16)  # type: ignore[attr-defined]
 
 
 class _Endpoint:
+    """Handles one RPC method: overload, authorization, metrics and the audit log."""
+
     def __init__(
         self,
         name: str,
-        method: Method,
+        route: Route,
         pool: CallPool,
         authenticator: access.Authenticator,
         uploads: Uploads,
     ) -> None:
-        self._name, self._method, self._pool, self._authenticator = (
-            name,
-            method,
-            pool,
-            authenticator,
-        )
+        self._name = name
+        self._route = route
+        self._pool = pool
+        self._authenticator = authenticator
         self._uploads = uploads
         self._request_type: type[Message] = getattr(rpc, f"{name}Request")
         self._seconds = metrics.call_seconds.labels(name)
@@ -91,7 +96,8 @@ class _Endpoint:
             return self._answer(requests, context)
 
         admit.experimental_thread_pool = pool  # type: ignore[attr-defined]
-        # As streams, which are the same on the wire, so that a refusal waits for no request.
+        # Registered as request streams, which look the same on the wire as unary calls. That way a
+        # call can be refused before its request has arrived.
         self._handler: object = grpc.stream_unary_rpc_method_handler(admit)
         self._overloaded_handler: object = grpc.stream_unary_rpc_method_handler(
             self._refuse_overload
@@ -118,7 +124,7 @@ class _Endpoint:
 
     def _call(self, requests: Iterator[bytes], context: grpc.ServicerContext) -> Message | bytes:
         grant = self._authenticator.identify(_authorization(context))
-        access.check_role(grant, self._name)
+        access.check_role(grant, self._name, self._route.role)
         try:
             request = self._request_type.FromString(self._uploads.receive(requests, context))
         except DecodeError:
@@ -127,11 +133,11 @@ class _Endpoint:
         if isinstance(request, rpc.RecordRequest | rpc.RecordTuningRequest) and not request.source:
             request.source = _peer_host(context)
 
-        response = self._method(request)
+        response = self._route.method(request)
         if isinstance(response, rpc.ListNamespacesResponse):
             covered = (each for each in response.namespaces if grant.covers(each.name))
             return rpc.ListNamespacesResponse(namespaces=covered)
-        if access.required_role(self._name) == Role.ADMIN:
+        if self._route.role == Role.ADMIN:
             self._audit(request, grant, context)
         return response
 
@@ -150,14 +156,15 @@ class _Endpoint:
 
 
 def _status(method: str, error: Exception) -> tuple[grpc.StatusCode, str]:
+    """Returns the status code and message for an error, and logs the server's own faults."""
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
     if code is None:
-        # Left to itself, gRPC would send the exception's text, and with it SQL or paths.
+        # By default gRPC would send the exception's text, which may hold SQL or paths.
         log.error("%s failed", method, exc_info=error)
         return grpc.StatusCode.INTERNAL, "internal error; the server's log has the details"
     if code == grpc.StatusCode.UNAVAILABLE:
         log.error("%s failed: %s", method, error.__cause__)
-    # A status of more than 8 kB is lost on the way, and a character can take 12 bytes there.
+    # gRPC drops a status of more than 8 kB, and one character can take 12 bytes in it.
     return code, str(error)[:500]
 
 
@@ -166,6 +173,6 @@ def _authorization(context: grpc.ServicerContext) -> str:
 
 
 def _peer_host(context: grpc.ServicerContext) -> str:
-    """From `ipv4:10.0.0.7:53012`, `10.0.0.7`."""
+    """Returns the caller's IP address: `10.0.0.7` for `ipv4:10.0.0.7:53012`."""
     address = unquote(context.peer()).partition(":")[2]
     return address.rpartition(":")[0] or address or "unknown"

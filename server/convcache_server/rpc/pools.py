@@ -1,4 +1,4 @@
-"""Threads for one kind of call, with a bound on how many may wait for them."""
+"""Thread pools for gRPC calls, each with a limit on the calls in flight."""
 
 import threading
 from collections.abc import Callable
@@ -9,16 +9,15 @@ from convcache_server import metrics
 
 T = TypeVar("T")
 
-_THREADS = 16
-# Each of these keeps a connection and a core busy, and must leave look-ups their share of both.
-_FEWER_THREADS = {"search": 2, "survey": 1}
-
 
 class CallPool(ThreadPoolExecutor):
-    """Counts its tasks, and not handlers, since gRPC calls none for a call that was cancelled."""
+    """Runs one kind of call, and counts those that are running or queued.
 
-    def __init__(self, name: str, max_calls: int) -> None:
-        super().__init__(_FEWER_THREADS.get(name, _THREADS), name)
+    The count is kept here, because gRPC never runs the handler of a call that was cancelled.
+    """
+
+    def __init__(self, name: str, threads: int, max_calls: int) -> None:
+        super().__init__(threads, name)
         self.name, self.max_calls = name, max_calls
         self._calls = 0
         self._counting = threading.Lock()

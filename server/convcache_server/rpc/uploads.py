@@ -1,4 +1,4 @@
-"""Bounds how long a call may hold a thread while its request is still on the way."""
+"""Limits how long a call may hold a thread while its request is still arriving."""
 
 import threading
 import time
@@ -12,7 +12,10 @@ UPLOAD_SECONDS = 10
 
 
 class Uploads:
-    """gRPC's own wait has no limit, so a few hosts that froze mid-call would take every thread."""
+    """Receives requests, and cancels calls that take more than `UPLOAD_SECONDS` to send one.
+
+    gRPC itself waits for ever, so a few hosts that froze in mid-call would take every thread.
+    """
 
     def __init__(self) -> None:
         self._started: dict[grpc.ServicerContext, float] = {}

@@ -1,4 +1,4 @@
-"""What each call means. Messages go in and out; there is no gRPC, HTTP or SQL here."""
+"""The logic of each RPC. It takes and returns messages, and knows no gRPC, HTTP or SQL."""
 
 from convcache_server.service.browsing import Browsing
 from convcache_server.service.catalog import Catalog

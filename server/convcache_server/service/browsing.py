@@ -1,4 +1,4 @@
-"""What the web pages ask that no RPC does."""
+"""Queries that only the web pages need."""
 
 from collections import Counter
 from typing import NamedTuple
@@ -11,12 +11,12 @@ from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Stor
 
 class Listing(NamedTuple):
     entries: dict[bytes, pb.Entry]
-    """One page of those that match."""
+    """One page of the matching entries."""
     total: int
     wins: Counter[str]
-    """Of all that match, how many each algorithm serves."""
+    """How many of the matching entries each algorithm serves."""
     choices: dict[str, list[str]]
-    """The kinds, types and algorithms that there are to search for."""
+    """The kinds, types and algorithms to offer in the search form."""
 
 
 class Browsing:
@@ -27,7 +27,7 @@ class Browsing:
         return self._store.environment_infos()
 
     def namespaces(self) -> list[str]:
-        """Also those that hold nothing, but were looked in."""
+        """Returns all namespace names, including empty ones that have had look-ups."""
         return self._store.namespace_names()
 
     def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:

@@ -1,4 +1,4 @@
-"""Listings and statistics."""
+"""The RPCs that list and count."""
 
 import re
 
@@ -42,7 +42,7 @@ class Catalog:
         return self.saved_stats(namespace_of(request))
 
     def saved_stats(self, namespace: str) -> rpc.GetStatsResponse:
-        """Without the last few seconds' look-ups, and so without a wait for any writer."""
+        """Returns statistics without the latest unsaved counts, and so never waits for a writer."""
         return self._store.stats(namespace)
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:

@@ -1,4 +1,4 @@
-"""What differs between two environments, or two namespaces."""
+"""The Diff RPC, which compares two environments or two namespaces."""
 
 import heapq
 import re
@@ -43,7 +43,7 @@ class Comparisons:
     def compare(
         self, request: rpc.DiffRequest, start: int, stop: int
     ) -> tuple[rpc.DiffResponse, Iterator[rpc.Difference]]:
-        """The counts, and a slice of the differences, which are read as they are needed."""
+        """Returns the counts, and a lazy iterator over the differences from `start` to `stop`."""
         counts = rpc.DiffResponse()
         worst: list[tuple[Change, _Pair]] = []
         for pair in self._pairs(request):
@@ -71,7 +71,7 @@ class Comparisons:
     def _compare(
         self, pair: _Pair, only_winners: bool, limit: int, counts: rpc.DiffResponse
     ) -> list[Change]:
-        """Adds to the counts, and gives the worst changes."""
+        """Adds one pair of environments to `counts`, and returns its worst changes."""
         with self._store.reading(pair.after) as after:
             after_count = after.aggregates.count() if after else 0
         with self._store.reading(pair.before) as before:
@@ -89,13 +89,13 @@ class Comparisons:
         counts.slower += diff_counts.slower
         counts.faster += diff_counts.faster
         counts.total += listed
-        # Writers go on meanwhile, so a count may be older than the tally.
+        # These are separate queries, so a concurrent write could make a difference negative.
         counts.only_before += max(before_count - diff_counts.in_both, 0)
         counts.only_after += max(after_count - diff_counts.in_both, 0)
         return changes
 
     def _describe(self, changes: Sequence[tuple[Change, _Pair]]) -> Iterator[rpc.Difference]:
-        """Leaves out those that were deleted meanwhile."""
+        """Yields a Difference for each change, skipping entries that have since been deleted."""
         keys: defaultdict[EnvironmentKey, list[bytes]] = defaultdict(list)
         for change, pair in changes:
             for env_key in pair:

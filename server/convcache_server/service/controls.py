@@ -1,4 +1,4 @@
-"""An operator's overrides: pins, blocks and frozen copies."""
+"""The RPCs for an operator's overrides: pins, blocks and frozen namespaces."""
 
 from functools import partial
 
@@ -64,9 +64,10 @@ class Controls:
 
 
 def _apply_blocks(contents: Contents, changed: pb.Selector) -> rpc.BlockResponse:
-    """Brings the entries that a block matches up to date, and counts them.
+    """Updates the entries that a new or removed block matches, and counts them.
 
-    Blocks are rare and look-ups are not, so it is the block that pays. Plain SQL stays right too.
+    Blocks are rare, so the work is done here and not on each look-up. This also keeps the derived
+    columns correct for people who query them in SQL.
     """
     counts = rpc.BlockResponse()
     for page in contents.entries.scan():

@@ -1,4 +1,4 @@
-"""Calls that delete."""
+"""The RPCs that delete: Forget, Prune and DeleteNamespace."""
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -42,5 +42,5 @@ class Deletions:
 
     def delete_namespace(self, request: rpc.DeleteNamespaceRequest) -> rpc.DeleteNamespaceResponse:
         name = checks.required_text("namespace", request.namespace)
-        self._usage.save()  # Or its counts would pass to a later namespace of that name.
+        self._usage.save()  # Otherwise a later namespace of that name would get its counts.
         return rpc.DeleteNamespaceResponse(entries=self._store.delete_namespace(name))

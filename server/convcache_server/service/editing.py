@@ -1,4 +1,4 @@
-"""Changes to entries that a request names."""
+"""The read-modify-write step that every change to an entry goes through."""
 
 from collections.abc import Callable, Iterable
 
@@ -19,7 +19,10 @@ class Editor:
         self.entries = contents.entries.load(fingerprints)
 
     def edit(self, key: bytes, problem: pb.Problem, change: Callable[[pb.Entry], None]) -> bool:
-        """Returns whether the entry is new or changed. If this raises, it is as it was."""
+        """Applies `change` to an entry, and returns whether the entry is new or different.
+
+        If this raises, the entry is unchanged.
+        """
         before = self.entries.get(key)
         entry = pb.Entry()
         if before is None:

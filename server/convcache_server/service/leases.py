@@ -1,4 +1,4 @@
-"""Leases, by which workers who need the same problems tune each of them once."""
+"""The lease RPCs, which let workers that need the same problem tune it only once."""
 
 from functools import partial
 from itertools import islice
@@ -19,11 +19,13 @@ from convcache_server.store import Contents, LeaseTerms, Store
 
 
 class _Plan(NamedTuple):
+    """What AcquireLeases will answer, and the leases that it must grant first."""
+
     results: list[rpc.LookupResult]
     leases: dict[bytes, rpc.Lease.ValueType]
-    """Of the fingerprints that want tuning."""
+    """The lease status of each fingerprint that wants tuning."""
     free: list[bytes]
-    """Those that must be granted to make that true."""
+    """The fingerprints reported as granted whose leases are not in the database yet."""
 
 
 class LeaseService:
@@ -95,7 +97,8 @@ class LeaseService:
                     return rpc.RecordTuningResponse(result=result)
             editor.edit(key, item.problem, change)
             editor.save()
-            # Whoever holds it: one who took over must not overturn what others now get.
+            # End the lease even if another worker has taken it over. That worker's result is then
+            # dropped, and cannot replace the answer that others already use.
             contents.leases.end(key)
         return rpc.RecordTuningResponse(result=look_up(editor.entries[key], limit))
 

@@ -1,4 +1,4 @@
-"""Look-ups."""
+"""The Lookup RPC."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Contents, EnvironmentKey, EnvironmentRow, Store, Usage
 
 INVALID = b""
-"""Stands for the fingerprint of an item that has none."""
+"""The placeholder fingerprint of an invalid item."""
 
 _NOT_TUNED = as_reply(look_up(pb.Entry()))
 _UNKNOWN_ENVIRONMENT = as_reply(
@@ -28,13 +28,13 @@ _UNKNOWN_ENVIRONMENT = as_reply(
 
 
 class Query(NamedTuple):
-    """A LookupRequest, checked."""
+    """A validated LookupRequest."""
 
     env_key: EnvironmentKey
     limit: int | None
     keys: list[bytes]
     refusals: dict[int, bytes]
-    """The replies to the items that are `INVALID`, by position."""
+    """The error reply for each invalid item, by its position in the request."""
 
     @classmethod
     def of(cls, request: rpc.LookupRequest) -> "Query":
@@ -42,7 +42,11 @@ class Query(NamedTuple):
 
 
 class Lookups:
-    """Results stay serialized from the database to the wire, each as a reply of its own."""
+    """Answers look-ups without parsing the results.
+
+    Each result is stored as a serialized LookupResponse with one item. Joining such replies gives
+    the serialized response to the whole request.
+    """
 
     def __init__(self, store: Store, usage: UsageCounter) -> None:
         self._store = store
@@ -50,7 +54,7 @@ class Lookups:
         self._cache = ResultCache()
 
     def lookup(self, request: rpc.LookupRequest) -> bytes:
-        """Gives a serialized LookupResponse."""
+        """Returns a serialized LookupResponse."""
         query = Query.of(request)
         found = self._store.find(query.env_key)
         replies = self._replies(query, found)
@@ -70,7 +74,7 @@ class Lookups:
         return serialized
 
     def run(self, query: Query, contents: Contents | None) -> list[bytes]:
-        """A reply for each of as many keys as fit one message."""
+        """Returns a serialized reply for each key, up to the size limit of one message."""
         if contents is None:
             replies = [_UNKNOWN_ENVIRONMENT] * len(query.keys)
         else:
@@ -86,7 +90,7 @@ class Lookups:
             return self.run(query, contents)
 
     def _recall(self, query: Query, where: EnvironmentRow | Contents) -> list[Any]:
-        """None for each that must be read."""
+        """Returns the cached reply for each key, or None where there is none."""
         return list(map(self._cache.get((where.id, query.limit), where.revision).get, query.keys))
 
     def _find(self, query: Query, contents: Contents) -> list[bytes]:
@@ -98,7 +102,7 @@ class Lookups:
 
 
 def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> tuple[Usage, list[bytes]]:
-    """The counts, and the fingerprints of the entries that were read."""
+    """Returns the hit and miss counts, and the fingerprints of the entries that were read."""
     usage, used = Usage(), []
     for key, result in results:
         if key == INVALID:
@@ -118,7 +122,7 @@ def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> tuple[Usage, 
 
 
 def _fitting(replies: list[bytes]) -> list[bytes]:
-    """As many as fit one message, and at least one."""
+    """Returns the first replies that fit in one message, and always at least one."""
     if sum(map(len, replies)) <= limits.BATCH_BYTES:
         return replies
     return replies[: bisect_right(list(accumulate(map(len, replies))), limits.BATCH_BYTES) or 1]

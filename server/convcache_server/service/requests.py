@@ -34,7 +34,7 @@ def namespace_of(request: _InNamespace) -> str:
 
 
 def env_key_of(request: _InEnvironment) -> EnvironmentKey:
-    request.environment.DiscardUnknownFields()  # Or the cache would keep them.
+    request.environment.DiscardUnknownFields()  # Otherwise they would fill the lru_cache below.
     return EnvironmentKey(
         namespace_of(request), _environment(request.environment.SerializeToString())
     )
@@ -48,6 +48,7 @@ def _environment(serialized: bytes) -> Environment:
 def limit_of(
     request: rpc.LookupRequest | rpc.SuggestRequest | rpc.RecordRequest | rpc.RecordTuningRequest,
 ) -> int | None:
+    """Returns the request's workspace limit, or None if it has none."""
     if not request.HasField("max_workspace"):
         return None
     return checks.integer("max_workspace", request.max_workspace)
@@ -58,7 +59,7 @@ def page_size_of(request: rpc.ListEntriesRequest | rpc.DiffRequest) -> int:
 
 
 def key_of(problem: pb.Problem) -> bytes:
-    """Normalizes the problem, and gives its fingerprint."""
+    """Normalizes the problem in place, and returns its fingerprint."""
     with checks.within("problem"):
         normalize_problem(problem)
     return fingerprint(problem)

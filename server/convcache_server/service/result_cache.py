@@ -1,4 +1,4 @@
-"""Results that this server has lately given, since all of a job's workers ask the same."""
+"""An in-memory cache of look-up results, since all of a job's workers ask the same questions."""
 
 import threading
 from collections import OrderedDict
@@ -21,10 +21,10 @@ class _Table:
 
 
 class ResultCache:
-    """Bounded and thread-safe.
+    """A thread-safe LRU cache of serialized results, with one table for each key.
 
-    It is never stale: a caller first reads the environment's revision from the database, and gets
-    only what was read under that same revision.
+    It is never stale. The caller first reads the environment's revision from the database, and gets
+    only results that were read under that same revision.
     """
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
@@ -33,29 +33,29 @@ class ResultCache:
         self._size = 0
         self._lock = threading.Lock()
 
-    def get(self, env_key: Hashable, revision: int) -> Mapping[bytes, bytes]:
-        """By fingerprint. Other threads may add to it, but none takes from it."""
+    def get(self, key: Hashable, revision: int) -> Mapping[bytes, bytes]:
+        """Returns results by fingerprint. Other threads may add to them, but never remove any."""
         with self._lock:
-            table = self._tables.get(env_key)
+            table = self._tables.get(key)
             if table is None or table.revision != revision:
                 return {}
-            self._tables.move_to_end(env_key)
+            self._tables.move_to_end(key)
             return table.results
 
-    def add(self, env_key: Hashable, revision: int, results: Mapping[bytes, bytes]) -> None:
+    def add(self, key: Hashable, revision: int, results: Mapping[bytes, bytes]) -> None:
         if not results:
             return
         size = sum(map(len, results.values())) + _RESULT_OVERHEAD * len(results)
         with self._lock:
-            table = self._tables.pop(env_key, None)
+            table = self._tables.pop(key, None)
             self._size -= table.size if table else 0
             if table is None or table.revision != revision:
                 table = _Table(revision)
             table.results.update(results)
             table.size += size
             if table.size > self._max_bytes:
-                return  # It starts again, rather than push all the others out first.
-            self._tables[env_key] = table
+                return  # Drop this table alone, instead of evicting all the others first.
+            self._tables[key] = table
             self._size += table.size
             while self._size > self._max_bytes:
                 self._size -= self._tables.popitem(last=False)[1].size

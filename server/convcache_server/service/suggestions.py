@@ -1,4 +1,4 @@
-"""Guesses for problems that nobody has tuned. They are neither stored nor counted as look-ups."""
+"""The Suggest RPC. Suggestions are neither stored nor counted as look-ups."""
 
 import operator
 from collections.abc import Iterable
@@ -63,20 +63,20 @@ class Suggestions:
         *,
         same_version: bool,
     ) -> list[NearbyEntry]:
-        """Tells the guesser what is withheld in one environment, and gives the neighbours there."""
+        """Tells the guesser what one environment withholds, and returns the neighbours there."""
         with self._store.reading(env_key) as contents:
             if contents is None:
                 return []
             guesser.add_blocks(block for block in contents.blocks if same_version or block.name)
-            # Others of the same shapes could crowd its own entry out.
+            # Load the problem's own entry too: many with equal shapes could push it off the list.
             guesser.rule_out(contents.entries.load([key]).values())
             return contents.entries.nearest(where)
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
-    """Those that differ from it in version alone, closest first.
+    """Returns the environments that differ from this one only in version, closest first.
 
-    Close is by how much of the version's start they share, and then by how few lie between.
+    A longer common version prefix is closer. After that, fewer versions in between is closer.
     """
     siblings = {other for other in known if other.tags == environment.tags} | {environment}
     in_order = sorted(siblings, key=lambda each: (version_order(each.version), each.version))

@@ -1,4 +1,4 @@
-"""Counts look-ups in memory and saves them now and then, so that no look-up pays for a write."""
+"""Counts look-ups in memory and saves the counts periodically, so look-ups never write."""
 
 import logging
 import math
@@ -20,8 +20,8 @@ SAVE_EVERY_SECONDS = 5
 _LAST_SAVE_SECONDS = 10
 _MAX_WAITING_BYTES, _PACK_OVERHEAD = 48 * limits.MiB, 100
 _MERGED_AT_ONCE = 100_000
-# Other writers wait for each transaction. SQLite's one writing connection goes to whoever asks
-# first once it is free, so without a pause they would wait for them all.
+# Marking is split into short transactions, since other writers wait for each. SQLite's pool is not
+# fair, so without the pause this thread would take the connection straight back.
 _MARKED_AT_ONCE, _PAUSE_SECONDS = 1000, 0.01
 
 
@@ -29,10 +29,12 @@ _MARKED_AT_ONCE, _PAUSE_SECONDS = 1000, 0.01
 class _Unsaved:
     usage: Usage = field(default_factory=Usage)
     packs: set[bytes] = field(default_factory=set)
-    """The fingerprints that each call read, joined. All of a job's workers make the same pack."""
+    """For each call, the fingerprints that it read, joined. A job's workers send equal packs."""
 
 
 class UsageCounter:
+    """Buffers hit and miss counts, and which entries were used. Thread-safe."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._unsaved: defaultdict[EnvironmentKey, _Unsaved] = defaultdict(_Unsaved)
@@ -43,7 +45,7 @@ class UsageCounter:
         self._saving = threading.Lock()
 
     def add(self, env_key: EnvironmentKey, usage: Usage, used: Iterable[bytes]) -> None:
-        """`used` are the fingerprints of the entries that were read."""
+        """Counts one call's look-ups. `used` has the fingerprints of the entries that it read."""
         misses = usage.misses + usage.unknown_environment_misses
         if not (usage.hits or misses):
             return
@@ -57,7 +59,7 @@ class UsageCounter:
         self._keep(env_key, usage, [b"".join(used)])
 
     def save(self) -> None:
-        """On return, all that was counted before the call is saved, unless the database is down."""
+        """Saves everything counted so far. If the database is down, keeps it for next time."""
         with self._saving:
             with self._counting:
                 batch, self._unsaved, self._waiting_bytes = self._unsaved, defaultdict(_Unsaved), 0
@@ -82,7 +84,7 @@ class UsageCounter:
                 log.exception("could not save statistics")
 
     def limit_final_save(self) -> None:
-        """The server is stopping, and marking a long sweep's entries as used can take minutes."""
+        """Sets a deadline for saving at shutdown, since marking many entries can take minutes."""
         self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
 
     def _keep(self, env_key: EnvironmentKey, usage: Usage, packs: Iterable[bytes]) -> None:
@@ -107,7 +109,7 @@ class UsageCounter:
 
 
 def _merged(packs: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """Their fingerprints, in runs that each have no repeats."""
+    """Yields the packs' fingerprints in lists of limited size, each without duplicates."""
     keys, size = set[bytes](), FINGERPRINT_BYTES
     for pack in packs:
         keys.update(pack[start : start + size] for start in range(0, len(pack), size))

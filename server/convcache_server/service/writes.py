@@ -1,4 +1,4 @@
-"""Writes: each batch is checked item by item, then applied in one transaction."""
+"""Record and MergeEntries. Items are validated one by one, then committed together."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

@@ -1,4 +1,4 @@
-"""From the entries near a problem to ranked guesses. docs/suggest.md gives the reasons."""
+"""Ranks suggestions for a problem from its nearest entries. docs/suggest.md has the method."""
 
 import math
 import re
@@ -17,12 +17,12 @@ from convcache.v1 import cache_pb2 as pb
 NEIGHBOURS = 16
 
 _GOOD_SLOWDOWN = 1.05
-# A loss is the logarithm of a slowdown against what is served, so that pins count too.
+# A loss is the logarithm of the slowdown against the served candidate, so pins count too.
 _WORST_LOSS = 2.0
-# Each candidate starts with this much of a vote for this loss, so that one far neighbour cannot
-# put it ahead of a candidate that many near ones know well.
+# Every candidate starts with a small vote for a moderate loss, so that one distant neighbour cannot
+# put it ahead of a candidate that many near ones have measured.
 _PRIOR_VOTE, _PRIOR_LOSS = 0.02, 0.3
-# For confidence, as if there were also a neighbour this far away on which it did badly.
+# Confidence assumes one more neighbour, this far away, on which the candidate did badly.
 _DOUBT_DISTANCE = 3.0
 _WORKSPACE_NEIGHBOURS = 3
 # A bare number, or an engine's as cuDNN and XLA write it: ConvFwd_eng28_k2=4, eng28{k2=4}.
@@ -35,17 +35,19 @@ class NearbyEntry(NamedTuple):
 
 
 class _Vote(NamedTuple):
+    """How one candidate did on one neighbour."""
+
     near: NearbyEntry
     candidate: pb.Candidate
     weight: float
     slowdown: float
-    """Against the fastest. 0 if it is unknown."""
+    """The time relative to the fastest candidate's, or 0 if it is unknown."""
     loss: float
     rank: int
 
 
 class Guesser:
-    """Gathers guesses for one problem, from one environment after another."""
+    """Collects suggestions for one problem from one or more environments."""
 
     def __init__(self, problem: pb.Problem, max_workspace: int | None) -> None:
         self._problem = problem
@@ -58,11 +60,14 @@ class Guesser:
         self._blocks += blocks
 
     def rule_out(self, entries: Iterable[pb.Entry]) -> None:
-        """What went wrong on a similar shape is no safe guess, however well it did on others."""
+        """Excludes every candidate that is withheld in any of these entries.
+
+        An algorithm that failed on a similar shape is unsafe, however well it did on others.
+        """
         self._withheld.update(identity(c) for e in entries for c in e.candidates[:] if c.withheld)
 
     def guess(self, nearest: Sequence[NearbyEntry], *, same_version: bool) -> list[pb.Suggestion]:
-        """Best first. Leaves out what an earlier call gave, or refused."""
+        """Returns suggestions, best first, without candidates that earlier calls considered."""
         self.rule_out(near.entry for near in nearest)
         total = sum(_weight(near.distance) for near in nearest)
         settled = self._withheld | self._weighed
@@ -113,7 +118,7 @@ class Guesser:
         return max(map(self._scaled_workspace, known[:_WORKSPACE_NEIGHBOURS]), default=None)
 
     def _scaled_workspace(self, vote: _Vote) -> int:
-        """Errs on the large side: it grows as whichever tensor grows the most."""
+        """Scales a neighbour's workspace by the tensor that grows most, to err on the high side."""
         if not (workspace := vote.candidate.workspace):
             return 0
         sizes = zip(_elements(self._problem), _elements(vote.near.entry.problem), strict=True)
@@ -121,13 +126,19 @@ class Guesser:
 
 
 def _crosses_versions(candidate: pb.Candidate) -> bool:
-    """A number means nothing in another version, even where a name spells it out, as in cuDNN."""
+    """Returns whether a candidate means the same in another version of its library.
+
+    Names do. Numbers do not, even when a name contains them, as cuDNN's engine names do.
+    """
     is_engine = candidate.algorithm.tuning_knobs or candidate.algorithm.is_cudnn_frontend
     return bool(candidate.name) and not (is_engine or _NUMBER_AS_NAME.search(candidate.name))
 
 
 def _votes(nearest: Sequence[NearbyEntry]) -> dict[Identity, list[_Vote]]:
-    """A neighbour that lacks a candidate says nothing of it: most likely it did not apply there."""
+    """Groups the neighbours' votes by candidate.
+
+    A neighbour that lacks a candidate casts no vote on it: most likely it did not apply there.
+    """
     votes = defaultdict(list)
     for near in nearest:
         if (served := served_candidate(near.entry)) is None:
@@ -147,7 +158,7 @@ def _votes(nearest: Sequence[NearbyEntry]) -> dict[Identity, list[_Vote]]:
 
 
 def _expectation(votes: list[_Vote], total: float) -> tuple[float, float]:
-    """Its likely loss and, to break a tie as the neighbours did, its rank."""
+    """Returns a candidate's expected loss and, to break ties, its mean rank."""
     prior = _PRIOR_VOTE * total
     weight = prior + sum(vote.weight for vote in votes)
     loss = prior * _PRIOR_LOSS + sum(vote.weight * vote.loss for vote in votes)

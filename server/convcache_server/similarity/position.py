@@ -1,4 +1,4 @@
-"""Where a convolution lies among others. docs/suggest.md gives the reasons."""
+"""Maps a convolution to coordinates, for nearest-neighbour search. See docs/suggest.md."""
 
 import functools
 from math import log2, prod
@@ -9,7 +9,7 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
 STEPS = 16
-"""Of a coordinate, in one doubling."""
+"""How much a coordinate grows when its size doubles."""
 
 # What a doubling adds to a distance. These were chosen on the validation split of
 # benchmarks/suggestions.py.
@@ -27,12 +27,12 @@ FARTHEST = 8.0
 
 
 class Position(NamedTuple):
-    """Stored beside each entry, so a change to how one is found needs a migration."""
+    """A convolution's coordinates. They are stored, so changing them needs a migration."""
 
     family: int
-    """A hash of all that a neighbour must share."""
+    """A hash of the properties that a neighbour must share exactly."""
     taps: int
-    """This and all after `window` are base-2 logarithms, in `STEPS`."""
+    """The filter's area. All fields but the two hashes are base-2 logarithms times `STEPS`."""
     window: int
     """A hash of the filter's extent, the stride, the dilation, and whether there is padding."""
     work: int
@@ -41,11 +41,11 @@ class Position(NamedTuple):
     out_channels: int
     area: int
     alignment: int
-    """Of the largest power of two, up to 8, that divides the area. Vectorised kernels care."""
+    """The largest power of two, up to 8, that divides the area. Vectorized kernels depend on it."""
 
 
 def position(problem: pb.Problem) -> Position | None:
-    """Of a normalized problem. An opaque one has none."""
+    """Returns the position of a normalized problem, or None if the problem is opaque."""
     if problem.kind == dnn.INVALID:
         return None
     input, filter, output, conv = problem.input, problem.filter, problem.output, problem.conv

@@ -1,4 +1,4 @@
-"""All the SQL, and so all the state: any number of servers can share one database."""
+"""All the SQL. The database holds all state, so any number of servers can share one."""
 
 from convcache_server.store.aggregates import Change, DiffCounts, Search
 from convcache_server.store.contents import Contents

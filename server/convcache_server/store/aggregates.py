@@ -1,4 +1,4 @@
-"""Questions that read a whole environment: what wins there, and how it differs from another."""
+"""Queries over a whole environment: which algorithms win, and how it differs from another."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ class Search(NamedTuple):
     dtype: str = ""
     algorithm: str = ""
     input: tuple[int, ...] = ()
-    """Sizes that stand together anywhere in its shape. Likewise the next."""
+    """Consecutive sizes to find anywhere in the input's shape. `filter` works the same way."""
     filter: tuple[int, ...] = ()
 
 
@@ -37,7 +37,7 @@ class Group(NamedTuple):
 
 
 class DiffCounts(NamedTuple):
-    """Of the problems that two environments share."""
+    """Counts of the problems that two environments share."""
 
     in_both: int = 0
     changed_winners: int = 0
@@ -47,7 +47,7 @@ class DiffCounts(NamedTuple):
 
 
 class Change(NamedTuple):
-    """In the order of a listing."""
+    """A problem that differs between two environments. Changes sort worst first."""
 
     order: float
     fingerprint: bytes
@@ -56,10 +56,10 @@ class Change(NamedTuple):
 
 class Aggregates(EnvironmentRows):
     def groups(self, search: Search) -> list[Group]:
-        """Counts the entries that have the search's shapes, whatever else it asks for."""
+        """Counts entries by kind, type and winner. Only the search's shapes filter them."""
         by = entries.c["kind", "dtype", "winner"]
         shapes = Search(input=search.input, filter=search.filter)
-        # The index has no names, so one entry of each group gives it its own.
+        # The index holds only a hash of the algorithm, so read the name from one row of each group.
         example = self.database.any_value(entries.c.fingerprint).label("example")
         timed = sa.func.count(entries.c.seconds).label("timed")
         counted = sa.select(*by, example, sa.func.count().label("entries"), timed)
@@ -72,12 +72,12 @@ class Aggregates(EnvironmentRows):
         return [Group(*row) for row in self.execute(query)]
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
-        """The fingerprints of a slice of the `total` that match, by the time of what they serve."""
+        """Returns the fingerprints of a slice of the `total` matching entries, slowest first."""
         query = _by_index(sa.select(entries.c.fingerprint).where(*_matching(search)), entries)
         order = -sa.func.coalesce(entries.c.seconds, 0), entries.c.fingerprint
         if start <= total // 2:
             return list(self.execute(query.order_by(*order).slice(start, stop)).scalars())
-        # A database sorts all that it skips, so come from the nearer end.
+        # The database sorts all the rows that it skips, so start from the nearer end.
         query = query.order_by(*map(sa.desc, order)).slice(max(total - stop, 0), total - start)
         return list(self.execute(query).scalars())[::-1]
 
@@ -110,7 +110,7 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
 
 
 def _by_index(query: Any, *tables: sa.FromClause) -> Any:
-    """Left to itself, SQLite takes the primary key, and reads each row at a random place."""
+    """Forces the covering index. SQLite would use the primary key, and read rows at random."""
     for table in tables:
         query = query.with_hint(table, f"INDEXED BY {AGGREGATES_INDEX.name}", "sqlite")
     return query
@@ -118,7 +118,7 @@ def _by_index(query: Any, *tables: sa.FromClause) -> Any:
 
 def _pairs() -> Any:
     before, after = entries.alias("before"), entries.alias("after")
-    # Past these bounds, PostgreSQL would raise rather than give infinity or zero.
+    # Clamp the times, since PostgreSQL raises an error if a division overflows or underflows.
     earlier, later = (
         sa.case((time < 1e-100, 1e-100), (time > 1e100, 1e100), else_=time)
         for time in (before.c.seconds, after.c.seconds)

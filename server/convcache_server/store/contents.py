@@ -1,4 +1,4 @@
-"""All that one environment holds."""
+"""One environment's entries, leases and blocks, on one connection."""
 
 import sqlalchemy as sa
 
@@ -18,7 +18,7 @@ class Contents:
         self._connection = connection
         self.id = found.id
         self.revision = found.revision
-        """As it was found. While it stays the same, so do the entries."""
+        """The revision when the environment was opened. It changes whenever an entry does."""
         self.frozen = found.frozen
         self.entries = Entries(database, connection, found.id)
         self.aggregates = Aggregates(database, connection, found.id)
@@ -32,7 +32,7 @@ class Contents:
         self._connection.execute(row.values(blocks=serialized))
 
     def drop_if_empty(self) -> None:
-        """An environment with no entry, block or lease would only clutter listings."""
+        """Deletes the environment if it has no entry, block or lease left."""
         if self.blocks or self.leases.holders():
             return
         has_entries = sa.exists().where(entries.c.environment_id == self.id)

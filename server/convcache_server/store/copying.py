@@ -1,4 +1,4 @@
-"""Copies of a whole database, each as it was at one instant, while servers go on using it."""
+"""Consistent copies of a whole database, made while servers keep using it."""
 
 import os
 import sqlite3
@@ -18,7 +18,7 @@ _ROWS_AT_ONCE = 100
 
 
 def back_up(database: Database, path: Path) -> None:
-    """Page by page, so it works on the schema of any release. The result is one file."""
+    """Copies a SQLite database into one file, page by page, so any schema version works."""
     if not isinstance(database, SQLite):
         raise StartupError("backup is for SQLite. For PostgreSQL, use pg_dump")
     database.require_existing()
@@ -43,7 +43,7 @@ def back_up(database: Database, path: Path) -> None:
 
 
 def copy(source: Database, target: Database) -> int:
-    """Into an empty database of either kind, all or nothing. Returns how many entries."""
+    """Copies everything into an empty database in one transaction. Returns the entry count."""
     require_current(source)
     migrate(target)
     with source.snapshot() as reader, target.write() as writer:

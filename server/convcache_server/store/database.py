@@ -1,4 +1,4 @@
-"""Connections and transactions, and all that differs between SQLite and PostgreSQL."""
+"""Connections and transactions, and everything that differs between SQLite and PostgreSQL."""
 
 import functools
 import sqlite3
@@ -24,13 +24,13 @@ _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
 
 class _Unconverted(sa.types.UserDefinedType[Any]):
-    """For values that the driver takes with no conversion."""
+    """A column type whose values go to the driver without conversion."""
 
     cache_ok = True
 
 
 class _CompilerWithHints(SQLiteCompiler):
-    """SQLAlchemy leaves out SQLite's, which is INDEXED BY."""
+    """Emits table hints, which SQLAlchemy drops for SQLite. INDEXED BY needs them."""
 
     def get_from_hint_text(self, table: Any, text: str | None) -> str | None:
         return text
@@ -47,22 +47,22 @@ class Database(ABC):
 
     @contextmanager
     def read(self) -> Iterator[sa.Connection]:
-        """A connection with no transaction: each statement sees the latest commit."""
+        """Opens a connection with no transaction, so each statement sees the latest commit."""
         with _outages(), self._reader.connect() as connection:
             yield connection
 
     def read_row(self, query: Any, parameters: Mapping[str, object]) -> Any:
-        """The first row, or None, straight from the driver.
+        """Runs a query directly on the driver, and returns the first row or None.
 
-        For the one query that every look-up makes, where SQLAlchemy's own steps would cost several
-        times what the database does.
+        This is for the one query that every look-up makes. SQLAlchemy's overhead would be several
+        times the cost of the query.
         """
         pooled, dialect = self._spare_reader(), self._reader.dialect
         try:
             row = pooled.driver_connection.execute(_compiled(query, dialect), parameters).fetchone()
         except dialect.loaded_dbapi.Error:
             pooled.invalidate()
-            # SQLAlchemy knows which failures pass, and when to drop the pool's other connections.
+            # Retry through SQLAlchemy, which classifies the error and resets the pool if needed.
             with self.read() as connection:
                 return connection.execute(query, parameters).first()
         if self._spare:
@@ -73,13 +73,13 @@ class Database(ABC):
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
-        """A transaction, which is on disk when the block ends."""
+        """Opens a transaction, which is durable when the block ends."""
         with _outages(), self._writer.begin() as connection:
             yield connection
 
     @contextmanager
     def snapshot(self) -> Iterator[sa.Connection]:
-        """A connection on which every statement sees the same commit. It holds no writer up."""
+        """Opens a connection on which every statement sees the same commit. Writers go on."""
         with self.read() as connection:
             self._begin_snapshot(connection)
             try:
@@ -88,7 +88,7 @@ class Database(ABC):
                 connection.rollback()
 
     def now(self, connection: sa.Connection) -> float:
-        """Seconds since 1970, by the database's clock."""
+        """Returns the database's clock, in seconds since 1970."""
         return float(connection.exec_driver_sql(self._CLOCK).scalar_one())
 
     def close(self) -> None:
@@ -116,13 +116,13 @@ class Database(ABC):
     def execute_many(
         self, connection: sa.Connection, statement: sa.Insert, rows: list[dict[str, object]]
     ) -> None:
-        """Past SQLAlchemy's conversions of each value, which plain values do not need."""
+        """Inserts rows of plain values, skipping SQLAlchemy's conversion of each value."""
         connection.exec_driver_sql(_compiled(statement, connection.dialect), rows)
 
     @staticmethod
     @abstractmethod
     def insert(table: sa.Table) -> sqlite.Insert | postgresql.Insert:
-        """An INSERT that can take ON CONFLICT."""
+        """Returns an INSERT that supports ON CONFLICT."""
 
     @staticmethod
     @abstractmethod
@@ -132,7 +132,7 @@ class Database(ABC):
     @staticmethod
     @abstractmethod
     def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
-        """An aggregate: one of a group's values."""
+        """Returns an aggregate that picks one of a group's values."""
 
     @abstractmethod
     def lock_schema(self, connection: sa.Connection) -> None:
@@ -140,11 +140,11 @@ class Database(ABC):
 
     @abstractmethod
     def require_existing(self) -> None:
-        """Raises where connecting would make a new database."""
+        """Raises StartupError if connecting would create a new database."""
 
     @abstractmethod
     def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
-        """Call after inserting rows that bring their own ids."""
+        """Advances the table's id sequence, after rows were inserted with their own ids."""
 
     @abstractmethod
     def _begin_snapshot(self, connection: sa.Connection) -> None: ...
@@ -181,14 +181,14 @@ class SQLite(Database):
         return sa.func.min(column)
 
     def lock_schema(self, connection: sa.Connection) -> None:
-        """BEGIN IMMEDIATE has locked the whole file."""
+        """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
 
     def require_existing(self) -> None:
         if not self.path.is_file():
             raise StartupError(f"{self} does not exist; give --database")
 
     def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
-        """SQLite does."""
+        """Does nothing: SQLite skips used ids by itself."""
 
     def _begin_snapshot(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("BEGIN")
@@ -262,7 +262,7 @@ class PostgreSQL(Database):
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
 
     def require_existing(self) -> None:
-        """Connecting makes none."""
+        """Does nothing: connecting to PostgreSQL never creates a database."""
 
     def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
         sequence = sa.func.pg_get_serial_sequence(table.name, "id")
@@ -273,13 +273,13 @@ class PostgreSQL(Database):
 
     @staticmethod
     def _disconnect_from_standby(context: sa.engine.ExceptionContext) -> None:
-        """After a failover the old primary is read-only. A new connection may find the new one."""
+        """Drops connections to a read-only server, to find the new primary after a failover."""
         if getattr(context.original_exception, "sqlstate", None) == _READ_ONLY:
             context.is_disconnect = True
 
     @staticmethod
     def _limit_waits(connection: sa.Connection) -> None:
-        """A server that stalls in a write must not hold the other servers' writers for ever."""
+        """Sets timeouts, so that a server that stalls in a write cannot block others for ever."""
         # For this transaction alone, which also works behind PgBouncer.
         connection.exec_driver_sql(
             f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true),"
@@ -288,7 +288,7 @@ class PostgreSQL(Database):
 
 
 def open_database(url: str) -> Database:
-    """Connects lazily."""
+    """Returns the database for a URL, without connecting yet."""
     try:
         parsed = sa.make_url(url)
         if "@" in (parsed.host or ""):  # Then the "host" holds some of the password.
@@ -324,6 +324,7 @@ def _pooled_engine(url: sa.URL, connections: int, **options: Any) -> sa.Engine:
 
 @contextmanager
 def _outages() -> Iterator[None]:
+    """Turns temporary database errors into DatabaseUnavailableError."""
     try:
         yield
     except sa.exc.TimeoutError as error:
@@ -336,7 +337,7 @@ def _outages() -> Iterator[None]:
 
 
 def _safe_cause(error: BaseException | None) -> str:
-    """A driver's own words may name hosts, users or SQL."""
+    """Returns a cause that clients may see. The driver's message may name hosts, users or SQL."""
     return {
         _DISK_FULL: "its disk is full",
         _READ_ONLY: "it is read-only",

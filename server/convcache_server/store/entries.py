@@ -1,4 +1,4 @@
-"""Rows of entries."""
+"""The `entries` table."""
 
 import functools
 import secrets
@@ -34,19 +34,19 @@ class Page(NamedTuple):
 
 class Entries(EnvironmentRows):
     def load(self, fingerprints: Iterable[bytes]) -> dict[bytes, pb.Entry]:
-        """The entry of each fingerprint that has one."""
+        """Returns the entries that exist, by fingerprint."""
         stored = self._fetch("entry", fingerprints)
         return {key: pb.Entry.FromString(entry) for key, entry in stored.items()}
 
     def unlimited_replies(self, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        """The serialized LookupResponse, under no limit, of each fingerprint that has an entry."""
+        """Returns each existing entry's serialized LookupResponse for no workspace limit."""
         return self._fetch("lookup_reply", fingerprints)
 
     def nearest(self, where: Position) -> list[NearbyEntry]:
         return nearby.nearest(self, where)
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
-        """The next entries in order of fingerprint: at most `size`, and what fits one reply."""
+        """Returns the next entries by fingerprint: at most `size`, and no more than fit a reply."""
         lowest, highest = (
             bytes.fromhex(where.fingerprint_prefix.ljust(2 * FINGERPRINT_BYTES, digit))
             for digit in "0f"
@@ -60,8 +60,8 @@ class Entries(EnvironmentRows):
         for column in ("kind", "dtype", "algorithm"):
             if wanted := getattr(where, column):
                 query = query.where(entries.c[column] == wanted)
-        # Sizes first, so that large entries are not read only to be left for the next page. One
-        # more than fits tells whether there is such a page.
+        # Read the sizes first, to avoid loading large entries that will not fit. The extra row
+        # tells whether there is a next page.
         sizes = self.execute(query.order_by(entries.c.fingerprint).limit(size + 1)).all()
         keys = [key for key, _ in next(limits.batches(sizes, lambda row: row[1], size), [])]
         found = self.load(keys)
@@ -71,14 +71,14 @@ class Entries(EnvironmentRows):
         )
 
     def scan(self) -> Iterator[dict[bytes, pb.Entry]]:
-        """Every entry, a page at a time."""
+        """Yields every entry, a page at a time."""
         after: bytes | None = b""
         while after is not None:
             page, after = self.page(EntryFilter(), after, limits.PAGE_ITEMS)
             yield page
 
     def save(self, changed: Mapping[bytes, pb.Entry], *, as_use: bool = True) -> None:
-        """`as_use` says whether the write shows that someone still needs these entries."""
+        """Inserts or replaces entries. With `as_use`, also marks them as used, for `prune`."""
         if not changed:
             return
         rows = [self._row(fingerprint, entry) for fingerprint, entry in changed.items()]
@@ -107,7 +107,7 @@ class Entries(EnvironmentRows):
         return int(self.execute(query).scalar_one())
 
     def _chunks(self, fingerprints: Iterable[bytes]) -> list[list[bytes]]:
-        # In order, each statement reads a part of the index of its own.
+        # Sorted, so that each statement reads a different part of the index.
         keys, size = sorted(set(fingerprints)), self.database.MAX_IN_LIST
         return [keys[start : start + size] for start in range(0, len(keys), size)]
 
@@ -121,7 +121,7 @@ class Entries(EnvironmentRows):
         )
 
     def _new_revision(self) -> None:
-        """Has every server drop what it remembers of these entries, once this write commits."""
+        """Invalidates every server's cached results for this environment, on commit."""
         self.execute(_SET_REVISION, revision=secrets.randbits(63))
 
     def _fetch(self, column: str, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
@@ -153,7 +153,7 @@ class Entries(EnvironmentRows):
 
 
 def _winner(answer: pb.Answer) -> int:
-    """Of one that has neither name nor algorithm, only the native bytes say which it is."""
+    """Returns a hash of the served candidate's name or algorithm, or else of its native bytes."""
     if answer.name or answer.config.algorithm.algo_id != NO_ALGO_ID:
         return short_hash(describe_answer(answer).encode())
     return short_hash(b"\0" + answer.native)  # No name holds a NUL.

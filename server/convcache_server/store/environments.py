@@ -1,4 +1,4 @@
-"""Rows of environments."""
+"""The `environments` table."""
 
 import functools
 import hashlib
@@ -16,18 +16,24 @@ from convcache_server.store.schema import entries, environments, namespaces
 
 
 class EnvironmentKey(NamedTuple):
+    """Identifies an environment within a namespace."""
+
     namespace: str
     environment: Environment
 
 
 class EnvironmentInfo(NamedTuple):
+    """An environment as the web pages list it."""
+
     id: int
-    """Never used again, even once the environment is gone."""
+    """Ids are never reused, even after the environment is deleted."""
     key: EnvironmentKey
     frozen: bool
 
 
 class EnvironmentRow(NamedTuple):
+    """The columns of an environment that reads and writes need."""
+
     id: int
     revision: int
     blocks: bytes
@@ -57,16 +63,16 @@ def find(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow |
 
 
 def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    """Does the same as `find`, on the fast path of `Database.read_row`."""
     row = database.read_row(_FIND, _key(env_key))
     return EnvironmentRow(*row) if row else None
 
 
 def lock(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow | None:
-    """Holds the environment's row until the transaction ends.
+    """Returns the environment's row, locked until the transaction ends.
 
-    Writers to one environment take turns. That one rule keeps them from losing each other's
-    samples, from granting a lease twice and from deadlocking. It costs little, since a fleet tunes
-    each problem once.
+    This serializes the writers of one environment, so they cannot lose each other's samples, grant
+    a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
     """
     row = connection.execute(_LOCK, _key(env_key)).first()
     return EnvironmentRow(*row) if row else None
@@ -99,7 +105,7 @@ def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
 
 
 def infos(connection: sa.Connection) -> list[EnvironmentInfo]:
-    """Those of every namespace."""
+    """Returns the environments of all namespaces."""
     columns = environments.c["id", "device", "library", "version", "tags"]
     rows = connection.execute(sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces))
     found = (
@@ -110,7 +116,7 @@ def infos(connection: sa.Connection) -> list[EnvironmentInfo]:
 
 
 def versions(connection: sa.Connection, env_key: EnvironmentKey) -> list[Environment]:
-    """Those of its namespace, device and library."""
+    """Returns the environments with the same namespace, device and library."""
     device, library = env_key.environment.device, env_key.environment.library
     wanted = {"namespace": env_key.namespace, "device": device, "library": library}
     return list(map(_environment, connection.execute(_VERSIONS, wanted)))

@@ -1,4 +1,4 @@
-"""Rows of leases. A lease that has run out counts as none."""
+"""The `leases` table. An expired lease is treated as absent."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,18 +18,18 @@ _END = leases.delete().where(_IN_ENVIRONMENT, leases.c.fingerprint == sa.bindpar
 
 class LeaseTerms(NamedTuple):
     seconds: float = 30
-    """From a grant or a renewal: what a holder that dies costs the others."""
+    """How long a grant or a renewal lasts, and so how long others wait if the holder dies."""
     max_seconds: float = 600
-    """From the grant, however often it is renewed: what a holder that hangs costs them."""
+    """The limit on a lease with all its renewals: how long others wait if the holder hangs."""
 
 
 class Leases(EnvironmentRows):
     def holders(self) -> dict[bytes, str]:
-        """By fingerprint. A worker holds only a few, so this reads them all."""
+        """Returns the holder of every live lease, by fingerprint. There are only ever a few."""
         return dict(self.execute(_HOLDERS, now=self.now).all())
 
     def grant(self, fingerprints: Sequence[bytes], holder: str, terms: LeaseTerms) -> None:
-        """None of the fingerprints may have a holder."""
+        """Grants leases on fingerprints that have no live lease."""
         if not fingerprints:
             return
         self.execute(_SWEEP, now=self.now)
@@ -53,5 +53,5 @@ class Leases(EnvironmentRows):
         self.execute(leases.delete().where(_IN_ENVIRONMENT, leases.c.holder == holder))
 
     def end(self, fingerprint: bytes) -> None:
-        """Whoever holds it."""
+        """Deletes the lease on a fingerprint, whoever holds it."""
         self.execute(_END, key=fingerprint)

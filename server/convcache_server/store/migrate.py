@@ -24,7 +24,7 @@ _alembic_lock = threading.Lock()
 def migrate(database: Database) -> str:
     """Migrates in one transaction, under a lock, and returns the revision reached."""
     with _explained(database):
-        # A writer changes a SQLite file as it connects, so a reader must be the one to refuse it.
+        # Check the version on a reader first: a writer changes a SQLite file just by connecting.
         with database.read() as connection:
             _revision(connection)
         with _alembic_lock, database.write() as connection:
@@ -35,7 +35,7 @@ def migrate(database: Database) -> str:
 
 
 def require_current(database: Database) -> None:
-    """For commands that should neither make a database nor change its schema."""
+    """Raises StartupError unless the database exists and has the current schema."""
     database.require_existing()
     with _explained(database), database.read() as connection:
         if _revision(connection) != _revisions()[0]:
@@ -45,7 +45,7 @@ def require_current(database: Database) -> None:
 
 
 def _revision(connection: sa.Connection) -> str | None:
-    """Raises if it is one that this release does not know."""
+    """Returns the database's schema revision. Raises if it is from a newer release."""
     context = MigrationContext.configure(connection, opts={"version_table": VERSION_TABLE})
     current, known = context.get_current_revision(), _revisions()
     if current is not None and current not in known:
@@ -58,7 +58,7 @@ def _revision(connection: sa.Connection) -> str | None:
 
 @functools.cache
 def _revisions() -> list[str]:
-    """Newest first."""
+    """Returns the revisions that this release knows, newest first."""
     return [script.revision for script in ScriptDirectory.from_config(_config()).walk_revisions()]
 
 

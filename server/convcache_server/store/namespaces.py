@@ -1,4 +1,4 @@
-"""Rows of namespaces, and work on a namespace as a whole."""
+"""The `namespaces` table, and operations on a whole namespace."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _COPIED = ("digest", "device", "library", "version", "tags", "blocks", "revision
 
 
 def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:
-    """Until the transaction ends, the namespace can be neither frozen nor deleted."""
+    """Returns a namespace's id, and locks it against freezing and deletion until commit."""
     query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
     query = query.with_for_update(read=True, key_share=True)
     while (namespace_id := connection.scalar(query)) is None:
@@ -46,7 +46,7 @@ def names(connection: sa.Connection) -> list[str]:
 def freeze(
     database: Database, connection: sa.Connection, source: str, name: str, request_id: str
 ) -> int:
-    """Returns how many entries the copy has."""
+    """Copies `source` into the new frozen namespace `name`, and returns the entry count."""
     target_id = find_or_create(database, connection, name)
     target = namespaces.c.id == target_id
     frozen_by = connection.scalar(sa.select(namespaces.c.frozen_by).where(target).with_for_update())
@@ -74,7 +74,7 @@ def freeze(
 
 
 def delete(connection: sa.Connection, name: str) -> int:
-    """Returns how many entries went with it."""
+    """Deletes a namespace, and returns how many entries it had."""
     count = _count_entries(connection, name)
     connection.execute(namespaces.delete().where(namespaces.c.name == name))
     return count

@@ -1,4 +1,4 @@
-"""The search for the entries nearest to a position."""
+"""The nearest-neighbour query behind suggestions."""
 
 from typing import Any
 
@@ -10,14 +10,14 @@ from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, 
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
 from convcache_server.store.schema import POSITION_COLUMNS, entries
 
-# How many rows of the index it weighs on each side, which bounds the cost however much is stored.
-# The index puts like windows together, in order of work, so these are the likely ones.
+# How many index rows to consider on each side of the position, which bounds the cost at any size.
+# The index groups equal windows and orders them by work, so these are the likeliest neighbours.
 _REACH = 1000
 
 _COLUMNS = {field: entries.c[name] for field, name in POSITION_COLUMNS.items()}
 _WANTED = {field: sa.bindparam(field, type_=column.type) for field, column in _COLUMNS.items()}
 _ORDER = ("taps", "window", "work")
-# In hundredths, since whole numbers are quicker to add, and tie alike on every database.
+# Distances are integers, which are faster to add and tie the same way on every database.
 _UNIT = 100 * STEPS
 
 
@@ -60,6 +60,6 @@ _NEAREST = _nearest()
 
 
 def nearest(rows: EnvironmentRows, position: Position) -> list[NearbyEntry]:
-    """Nearest first."""
+    """Returns the entries closest to a position, nearest first."""
     found = rows.execute(_NEAREST, **position._asdict()).all()
     return [NearbyEntry(pb.Entry.FromString(entry), distance / _UNIT) for entry, distance in found]

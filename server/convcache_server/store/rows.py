@@ -1,4 +1,4 @@
-"""What the tables that belong to an environment have in common."""
+"""The base class for tables whose rows belong to an environment."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import sqlalchemy as sa
 
 from convcache_server.store.database import Database
 
-# Building a statement costs several times what running it does, so those of frequent calls are
-# built once, around parameters.
+# Building a statement costs several times more than running it, so frequent ones are built once,
+# with parameters such as this one.
 ENVIRONMENT_ID = sa.bindparam("here", type_=sa.Integer)
 """The environment's id."""
 

@@ -1,6 +1,6 @@
-"""The tables as they are today. A test checks that the migrations build exactly these.
+"""The current tables. A test checks that the migrations build exactly these.
 
-Instants are seconds since 1970, by the database's clock, which all servers share.
+Times are seconds since 1970 on the database's clock, which all servers share.
 """
 
 import sqlalchemy as sa
@@ -32,7 +32,8 @@ environments = sa.Table(
     sa.Column("version", sa.Text, nullable=False),
     sa.Column("tags", sa.Text, nullable=False),  # A JSON object.
     sa.Column("blocks", sa.LargeBinary, nullable=False),  # A Blocks message.
-    # Drawn anew whenever its entries change. A count could repeat after a restore or a failover.
+    # A new random number whenever an entry changes. A counter could repeat after a restore or a
+    # failover.
     sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
@@ -40,8 +41,8 @@ environments = sa.Table(
     sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
 )
 
-# An entry is one row, so no reader or crash can find it half written. The `entry` column, an
-# Entry message, is the truth. The others, but for `used_at`, are derived from it at each write.
+# An entry is one row, so it is never half written. The `entry` column holds the Entry message. All
+# other columns except `used_at` are derived from it on each write.
 entries = sa.Table(
     "entries",
     metadata,
@@ -87,12 +88,12 @@ entries = sa.Table(
 
 POSITION_COLUMNS = {field: f"at_{field}" for field in Position._fields}
 
-# It has all that the search for neighbours reads, so that only those that are chosen cost a row.
+# A covering index for the neighbour search, which then reads only the rows that it returns.
 sa.Index(
     "entries_nearby",
     *(entries.c[name] for name in ("environment_id", *POSITION_COLUMNS.values(), "fingerprint")),
 )
-# Likewise for the pages and for comparisons, which read a whole environment.
+# A covering index for the pages and for Diff, which read a whole environment.
 AGGREGATES_INDEX = sa.Index(
     "entries_survey",
     *entries.c["environment_id", "fingerprint", "winner", "seconds"],

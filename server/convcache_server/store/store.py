@@ -1,4 +1,4 @@
-"""The store's front door: each method is one transaction, or one read."""
+"""The service's interface to the database. Each method is one transaction, or one read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,16 +21,16 @@ class Store:
 
     @contextmanager
     def reading(self, env_key: EnvironmentKey) -> Iterator[Contents | None]:
-        """The environment, or None if it is unknown. Never waits for a writer."""
+        """Opens an environment for reading, or yields None. Never waits for a writer."""
         with self._database.read() as connection:
-            # On this connection, so that its entries are no older than its revision. Another may
-            # lead to a standby that lags.
+            # Use one connection, so that the entries are no older than the revision. A second
+            # connection might reach a standby that lags.
             found = environments.find(connection, env_key)
             yield Contents(self._database, connection, found) if found else None
 
     @contextmanager
     def writing(self, env_key: EnvironmentKey) -> Iterator[Contents]:
-        """The environment, made if need be, with no other writer, in a transaction."""
+        """Opens an environment in a transaction, creating it if needed, and locks it."""
         with self._database.write() as connection:
             found = environments.lock_or_create(self._database, connection, env_key)
             if found.frozen:
@@ -39,7 +39,7 @@ class Store:
 
     @contextmanager
     def writing_if_known(self, env_key: EnvironmentKey) -> Iterator[Contents | None]:
-        """As `writing`, but gives None for an unknown environment."""
+        """Does the same as `writing`, but yields None for an unknown environment."""
         with self._database.write() as connection:
             found = environments.lock(connection, env_key)
             if found.frozen if found else namespaces.is_frozen(connection, env_key.namespace):
@@ -75,7 +75,7 @@ class Store:
             usage.add(self._database, connection, env_key, counted)
 
     def mark_used(self, env_key: EnvironmentKey, fingerprints: list[bytes]) -> None:
-        """In a frozen namespace too."""
+        """Sets the entries' `used_at` to now, even in a frozen namespace."""
         with self._database.write() as connection:
             if found := environments.lock(connection, env_key):
                 Contents(self._database, connection, found).entries.mark_used(fingerprints)

@@ -1,4 +1,4 @@
-"""Rows of tokens."""
+"""The `tokens` table."""
 
 import enum
 import json
@@ -12,7 +12,7 @@ from convcache_server.store.schema import tokens
 
 
 class Role(enum.IntEnum):
-    """Each may do all that those before it may. The database holds their names."""
+    """A token's role. Each includes the ones before it. The database stores the name."""
 
     READ = enum.auto()
     WRITE = enum.auto()
@@ -61,7 +61,7 @@ class Tokens:
         return _grant(row) if row else None
 
     def list_all(self) -> list[tuple[Grant, float]]:
-        """Each with when it was made, oldest first."""
+        """Returns each grant with its creation time, oldest first."""
         with self._database.read() as connection:
             rows = connection.execute(tokens.select().order_by(tokens.c.created_at))
             return [(_grant(row), row.created_at) for row in rows]

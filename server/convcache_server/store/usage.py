@@ -1,4 +1,4 @@
-"""Counts of look-ups."""
+"""The stored counts of hits and misses."""
 
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ from convcache_server.store.schema import environments, namespaces
 
 @dataclass
 class Usage:
-    """Look-ups in one scope."""
+    """Counts of look-ups in one environment."""
 
     hits: int = 0
     misses: int = 0

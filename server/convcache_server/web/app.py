@@ -11,12 +11,15 @@ from convcache_server.addresses import Address
 from convcache_server.server import Running
 from convcache_server.web import filters, guard, views
 
-# More than the pages may take, so that a health check never waits for one.
+# More threads than the pages may use, so that a health check never waits behind them.
 _THREADS = guard.MAX_ADMITTED + 4
 
 
 def start_http(address: Address, running: Running, pages: guard.Pages) -> Address:
-    """Serves until the process ends, so that it can say "stopping". Gives the address it took."""
+    """Starts the HTTP server, and returns its address.
+
+    It runs until the process ends, so that `/readyz` can still answer during shutdown.
+    """
     host = address.host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -1,4 +1,4 @@
-"""How the pages say things."""
+"""The Jinja filters that format values for the pages."""
 
 import math
 import re
@@ -43,7 +43,7 @@ def hit_rate(stats: EnvironmentStats) -> str:
 
 
 def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
-    """Headings, and what stands under each."""
+    """Describes a problem as (heading, text) pairs."""
     if problem.kind == dnn.INVALID:
         yield "What", "Not described as a convolution: it is known only by its framework's key"
         yield "Key", problem.variant
@@ -82,29 +82,29 @@ def why_nothing_is_served(entry: pb.Entry) -> str:
 
 
 def spelled_out(label: str) -> str:
-    """A bare number would pass for a rank or a count."""
+    """Puts "algorithm" before a bare number, which would look like a rank or a count."""
     return f"algorithm {label}" if re.fullmatch(r"\d+(#TC)?(\{.*\})?", label) else label
 
 
 def exact_size(amount: int) -> str:
-    """A limit of 1048575 must not read as the 1 MiB that it keeps out."""
+    """Formats a size without rounding, so that a limit of 1048575 is not shown as 1 MiB."""
     is_round = amount < 1024 or any(amount in range(0, 1024 * n, n) for n in (2**10, 2**20, 2**30))
     return units.format_size(amount) if is_round else units.plural(amount, "byte")
 
 
 def visible(value: object) -> object:
-    """For all that a template prints. A control character could reverse the text around it."""
+    """Escapes control characters, which could reverse the text around them, in all output."""
     return value if hasattr(value, "__html__") else printable(str(value), keep="\n\t")
 
 
 def this_page(changes: dict[str, object]) -> str:
-    """A link to the page at hand, with other parameters."""
+    """Returns a link to the current page, with some parameters changed."""
     given = {**flask.request.args, "page": "", **changes}
     return "?" + urlencode({name: value for name, value in given.items() if value})
 
 
 def slowdown_bar(slowdown: float) -> float:
-    """A share of the longest bar, which stands for 4 times as slow, or as fast."""
+    """Returns a bar's length from 0 to 1, where 1 means 4 times slower or faster."""
     return min(abs(math.log2(slowdown)) / 2, 1)
 
 

@@ -1,4 +1,4 @@
-"""Who may see the pages, how many at once, and what they are told when something is wrong."""
+"""Access control, the concurrency limit and error pages for the web pages."""
 
 import enum
 import logging
@@ -37,14 +37,14 @@ _SIGN_IN = (
 class Pages(enum.Enum):
     OFF = enum.auto()
     LOCAL = enum.auto()
-    """Only under a loopback name. Any web site can point a name of its own at this machine."""
+    """Only with a loopback name in the Host header, which prevents DNS rebinding."""
     ON = enum.auto()
 
 
 def protect(
     app: flask.Flask, views: flask.Blueprint, authenticator: Authenticator, pages: Pages
 ) -> None:
-    """Each view then finds the caller's `Grant` in `flask.g.grant`."""
+    """Guards the views. Each view then finds the caller's `Grant` in `flask.g.grant`."""
     admitted, working = threading.Semaphore(MAX_ADMITTED), threading.Semaphore(_MAX_WORKING)
 
     @views.before_request
@@ -62,7 +62,7 @@ def protect(
 
     @views.teardown_request
     def leave(_error: BaseException | None) -> None:
-        flask.g.pop("held", ExitStack()).close()
+        flask.g.pop("cleanup", ExitStack()).close()
 
     @app.after_request
     def add_headers(response: flask.Response) -> flask.Response:
@@ -81,7 +81,11 @@ def _is_local(host: str) -> bool:
 
 
 def _authorization() -> str:
-    """A browser sends a password only to the port that asked. A cookie would go to them all."""
+    """Returns the request's token as a bearer header.
+
+    Browsers sign in with Basic authentication, which is tied to one port. A cookie would be sent to
+    every port of the host.
+    """
     given = flask.request.authorization
     token = given and (given.token or given.password or given.username)
     return f"Bearer {token.strip()}" if token else ""

@@ -1,4 +1,4 @@
-"""Lays out an entry's plot. Places are percentages, so that it fits any width with no script."""
+"""Lays out an entry's plot. Positions are percentages, so it fits any width without a script."""
 
 import math
 from bisect import bisect_left, bisect_right
@@ -10,8 +10,8 @@ from convcache._display import units
 from convcache.v1 import cache_pb2 as pb
 
 _MAX_TICKS = 4
-_SLACK = 1e-9  # Or rounding could put a round value on the wrong side of itself.
-# No logarithm places a workspace of 0, or an unknown one, so each has a column of its own.
+_SLACK = 1e-9  # Keeps a rounding error from putting a value just outside its own tick.
+# A workspace of 0 or an unknown one has no logarithm, so each gets its own column.
 _ZERO_AT, _UNKNOWN_AT = 4.0, 96.0
 # Marks that are closer than this, across and down, would hide each other's labels.
 _CROWDED = 7.0, 6.0
@@ -29,9 +29,9 @@ class Mark(NamedTuple):
     x: float
     y: float
     samples: list[float]
-    """Down the plot, each source's time."""
+    """The vertical position of each source's time."""
     crowd: int
-    """How many earlier marks stand in its place."""
+    """How many earlier marks overlap this one."""
 
 
 class Plot(NamedTuple):
@@ -41,7 +41,7 @@ class Plot(NamedTuple):
 
 
 class _Scale:
-    """Logarithmic, from one round value to another. Those are `digits` times a power of `base`."""
+    """A logarithmic axis. Its ticks are `digits` times a power of `base`."""
 
     def __init__(
         self, values: Iterable[float], base: int, digits: Sequence[int], start: float, end: float
@@ -75,11 +75,11 @@ class _Scale:
 
 
 def time_against_workspace(entry: pb.Entry, served: pb.Candidate | None) -> Plot | None:
-    """None if no candidate was timed."""
+    """Returns the plot of an entry's candidates, or None if none was timed."""
     timed = {rank: c for rank, c in enumerate(entry.candidates, 1) if c.seconds}
     if not timed:
         return None
-    y_ticks = _Scale((time for c in timed.values() for time in _times(c)), 10, (1, 2, 5), 96, 4)
+    y_scale = _Scale((time for c in timed.values() for time in _times(c)), 10, (1, 2, 5), 96, 4)
     sizes = set(map(workspace_of, timed.values()))
     columns = {0: Tick(_ZERO_AT, "none"), None: Tick(_UNKNOWN_AT, "unknown")}
     x_ticks = [tick for size, tick in columns.items() if size in sizes]
@@ -91,13 +91,13 @@ def time_against_workspace(entry: pb.Entry, served: pb.Candidate | None) -> Plot
 
     marks: list[Mark] = []
     for rank, candidate in timed.items():
-        x, y = places[workspace_of(candidate)], y_ticks.place(candidate.seconds)
+        x, y = places[workspace_of(candidate)], y_scale.place(candidate.seconds)
         state = "served" if candidate == served else "withheld" if candidate.withheld else "other"
         crowd = sum(abs(m.x - x) < _CROWDED[0] and abs(m.y - y) < _CROWDED[1] for m in marks)
         marks.append(
-            Mark(rank, candidate, state, x, y, [*map(y_ticks.place, _times(candidate))], crowd)
+            Mark(rank, candidate, state, x, y, [*map(y_scale.place, _times(candidate))], crowd)
         )
-    return Plot(x_ticks, y_ticks.ticks(units.format_seconds), marks)
+    return Plot(x_ticks, y_scale.ticks(units.format_seconds), marks)
 
 
 def _times(candidate: pb.Candidate) -> list[float]:

@@ -1,4 +1,4 @@
-"""The pages. One that the caller's token does not cover is not found, like one that never was."""
+"""The pages. A page outside the token's namespaces is a 404, the same as a missing one."""
 
 import itertools
 import re
@@ -142,7 +142,7 @@ class _Views:
         )
 
     def diff(self) -> str:
-        """A side is an environment's number, or a namespace's name. Without both, it only asks."""
+        """Compares two environments, by id, or two namespaces. With fewer, shows only the form."""
         envs, given = self._envs(), flask.request.args
         request = rpc.DiffRequest(only_changed_winners=given.get("winners") == "on")
         names = list(dict.fromkeys(env.key.namespace for env in sorted(envs, key=_age)))
@@ -205,7 +205,7 @@ def _side(env: EnvironmentInfo) -> rpc.DiffRequest.Side:
 def _likely_pair(
     envs: list[EnvironmentInfo], member: EnvironmentInfo | None
 ) -> tuple[EnvironmentInfo, EnvironmentInfo] | None:
-    """The older first. Best of all, a version of a library and the one before it."""
+    """Picks two environments to compare, the older first. Prefers consecutive versions."""
 
     def likeness(pair: tuple[EnvironmentInfo, EnvironmentInfo]) -> tuple[bool, ...]:
         (one_name, one), (other_name, other) = (env.key for env in pair)
@@ -223,12 +223,12 @@ def _likely_pair(
 
 
 def _age(env: EnvironmentInfo) -> tuple[bool, list[str | int]]:
-    """Oldest first, as far as can be told: a frozen namespace is a copy of the past."""
+    """Returns a sort key that puts older environments first. Frozen ones count as older."""
     return not env.frozen, version_order(env.key.environment.version)
 
 
 def _field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:
-    """What was typed stays in the form, beside what is wrong with it."""
+    """Parses a form field. If it is invalid, adds the message to `errors` and returns None."""
     text = flask.request.args.get(name, "").strip()
     try:
         return parse(text) if text else None
