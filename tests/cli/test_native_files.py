@@ -90,9 +90,7 @@ def test_damage_is_reported_and_the_rest_imported(
 
 
 def test_the_documented_example_imports_and_exports_as_it_stands(cli, tmp_path):
-    example = re.search(r"```jsonl\n(.*?)```", (ROOT / "docs/native-format.md").read_text(), re.S)[
-        1
-    ]
+    example = re.search(r"```jsonl\n(.*?)```", (ROOT / "docs/formats.md").read_text(), re.S)[1]
     (tmp_path / "example").write_text(example)
     cli("import", "example")
     assert cli("export", "--output", "-").stdout == example

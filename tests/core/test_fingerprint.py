@@ -9,7 +9,7 @@ from convcache.v1 import cache_pb2 as pb
 from support import strategies
 from support.samples import ROOT, conv
 
-DOC = (ROOT / "docs" / "fingerprint.md").read_text()
+DOC = (ROOT / "docs/api.md").read_text().partition("\n## Fingerprints")[2]
 
 
 def neighbours(message, path=()):

@@ -1,4 +1,4 @@
-"""Pins and blocks, by the rules of docs/ranking.md."""
+"""Pins and blocks, by the rules of docs/concepts.md."""
 
 import pytest
 from google.protobuf.timestamp_pb2 import Timestamp

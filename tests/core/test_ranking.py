@@ -1,4 +1,4 @@
-"""The rules of docs/ranking.md, in its order."""
+"""The rules of docs/concepts.md, in its order."""
 
 import statistics
 

@@ -174,5 +174,5 @@ def test_the_docs_example_runs(tf, server, namespace, monkeypatch):
     monkeypatch.setenv("CONVCACHE_SERVER", server.address)
     monkeypatch.setenv("CONVCACHE_NAMESPACE", namespace)
     names = {}
-    exec(code_blocks("docs/tensorflow.md", "Your own tuner")[0][1], names)
+    exec(code_blocks("docs/sdk.md", "TensorFlow's messages")[0][1], names)
     assert (names["env"].tags["threads"], names["cache"].stats.misses) == ("8", 1)

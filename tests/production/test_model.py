@@ -1,4 +1,4 @@
-"""Random operations on a real server agree with docs/ranking.md, written out the slow way."""
+"""Random operations on a real server agree with docs/concepts.md, written out the slow way."""
 
 import copy
 import uuid

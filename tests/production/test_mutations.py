@@ -55,22 +55,22 @@ def test_files(cli, tmp_path, name):
 
 
 def test_requests(each_server, namespace):
-    scope = {"namespace": namespace, "environment": environment_to_proto(ENV)}
+    where = {"namespace": namespace, "environment": environment_to_proto(ENV)}
     item = record_item(conv(), [timed(1, 1.0, 64), timed(2, 2.0)])
-    lookup = rpc.LookupRequest(problems=[item.problem], max_workspace=1, **scope)
+    lookup = rpc.LookupRequest(problems=[item.problem], max_workspace=1, **where)
     selector = {"algorithm": {"algo_id": 3, "workspace_size": {"value": 1}}}
     requests = [
-        rpc.RecordRequest(items=[item], source="a", max_workspace=9, **scope),
-        rpc.RecordTuningRequest(item=item, tuning_seconds=1, holder="h", **scope),
-        rpc.MergeEntriesRequest(entries=[entry_of([timed(1, 1.0)])], **scope),
+        rpc.RecordRequest(items=[item], source="a", max_workspace=9, **where),
+        rpc.RecordTuningRequest(item=item, tuning_seconds=1, holder="h", **where),
+        rpc.MergeEntriesRequest(entries=[entry_of([timed(1, 1.0)])], **where),
         lookup,
         rpc.AcquireLeasesRequest(lookup=lookup, holder="h", max_leases=1),
-        rpc.PinRequest(problem=item.problem, selector=selector, **scope),
-        rpc.BlockRequest(selector=selector, **scope),
+        rpc.PinRequest(problem=item.problem, selector=selector, **where),
+        rpc.BlockRequest(selector=selector, **where),
         rpc.ListEntriesRequest(
-            filter={"fingerprint_prefix": "a"}, page_size=1, page_token="0" * 32, **scope
+            filter={"fingerprint_prefix": "a"}, page_size=1, page_token="0" * 32, **where
         ),
-        rpc.PruneRequest(unused_seconds=1e6, dry_run=True, **scope),
+        rpc.PruneRequest(unused_seconds=1e6, dry_run=True, **where),
     ]
     with plain_channel(each_server.address) as channel:
         for request in requests:

@@ -84,25 +84,25 @@ def test_a_failure_at_any_statement_of_any_write_changes_nothing(
 ):
     countdown = tmp_path / "countdown"
     monkeypatch.setenv("FAULT", str(countdown))
-    scope = {"environment": environment_to_proto(ENV)}
+    where = {"environment": environment_to_proto(ENV)}
     items = [record_item(conv(n), [timed(n, 1.0), timed(9, 2.0)]) for n in (1, 2, 3)]
     one, nine = {"problem": conv(1).to_proto()}, {"selector": {"algorithm": {"algo_id": 9}}}
-    lookup = {"problems": [conv(4).to_proto(), conv(5).to_proto()], **scope}
+    lookup = {"problems": [conv(4).to_proto(), conv(5).to_proto()], **where}
     writes = [
-        rpc.RecordRequest(items=items[:2], **scope),
-        rpc.RecordRequest(items=items, source="another", **scope),
-        rpc.MergeEntriesRequest(entries=[entry_of([timed(5, 1.0)])], **scope),
+        rpc.RecordRequest(items=items[:2], **where),
+        rpc.RecordRequest(items=items, source="another", **where),
+        rpc.MergeEntriesRequest(entries=[entry_of([timed(5, 1.0)])], **where),
         rpc.AcquireLeasesRequest(lookup=lookup, holder="h", max_leases=2),
-        rpc.RenewLeasesRequest(holder="h", **scope),
-        rpc.RecordTuningRequest(item=record_item(conv(4), [timed(4, 1.0)]), holder="h", **scope),
-        rpc.ReleaseLeasesRequest(holder="h", **scope),
-        rpc.PinRequest(**one, **nine, **scope),
-        rpc.BlockRequest(**nine, **scope),
+        rpc.RenewLeasesRequest(holder="h", **where),
+        rpc.RecordTuningRequest(item=record_item(conv(4), [timed(4, 1.0)]), holder="h", **where),
+        rpc.ReleaseLeasesRequest(holder="h", **where),
+        rpc.PinRequest(**one, **nine, **where),
+        rpc.BlockRequest(**nine, **where),
         rpc.FreezeRequest(name="v1"),
-        rpc.UnblockRequest(**nine, **scope),
-        rpc.UnpinRequest(**one, **scope),
-        rpc.ForgetRequest(problems=[conv(1).to_proto()], **scope),
-        rpc.PruneRequest(unused_seconds=1e-6, **scope),
+        rpc.UnblockRequest(**nine, **where),
+        rpc.UnpinRequest(**one, **where),
+        rpc.ForgetRequest(problems=[conv(1).to_proto()], **where),
+        rpc.PruneRequest(unused_seconds=1e-6, **where),
         rpc.DeleteNamespaceRequest(namespace="v1"),
     ]
     service = rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods_by_name

@@ -55,7 +55,7 @@ def test_metrics_health_and_json_logs(sqlite_url, connect):
     assert lines[-1].keys() == {"time", "level", "logger", "message"}
 
 
-def test_overload_sheds_one_lane_and_then_passes(sqlite_url, connect):
+def test_overload_refuses_one_kind_of_call_until_it_ends(sqlite_url, connect):
     with (
         Server(sqlite_url, "--max-calls", "20") as server,
         closing(open_database(sqlite_url)) as database,

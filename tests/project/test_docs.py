@@ -1,3 +1,4 @@
+import inspect
 import json
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from convcache import Environment
+from releases import programs
 from support.docs import code_blocks, run_quick_start
 from support.processes import Server, run
 from support.samples import ENV, ROOT, conv, timed
@@ -51,15 +53,30 @@ def test_the_documented_query_runs(sqlite_url, connect):
     assert row[-3:] == ("7", 1.5, 9)
 
 
-def test_links_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", re.sub(r"(?ms)^```.*?^```", "", page.read_text()))
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_to_a_page_and_one_heading():
     links = [
-        page.parent / to
-        for page in pages
-        for to in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text())
+        (page.parent / (to or page.name), anchor)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for to, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text())
     ]
     assert links
-    assert [link for link in links if not link.exists()] == []
+    assert [path for path, _ in links if not path.exists()] == []
+    assert [(p, anchor) for p, anchor in links if anchor and anchors(p).count(anchor) != 1] == []
+
+
+@pytest.mark.parametrize("module", programs.MODULES)
+def test_every_public_function_documents_its_arguments(module):
+    for name, value in programs.public_names(pytest.importorskip(module).__name__):
+        if callable(value) or isinstance(value, property):
+            assert value.__doc__, name
+        if inspect.isroutine(value) and not re.search("those of `", value.__doc__):
+            arguments = inspect.signature(value).parameters.keys() - {"self", "env", "problem"}
+            assert [each for each in arguments if each not in value.__doc__] == [], name
 
 
 def test_the_demo_tunes_once():

@@ -1,28 +1,95 @@
 """What may import what."""
 
+import ast
 import re
 import sys
 
 import pytest
 
+import convcache
 from support.processes import run
 from support.samples import ROOT
 
+# What each part may import, beside itself and the generated code. A part that is missing here
+# fails a test, so a new one has to be given its place.
+CLIENT = {
+    "_core": "",
+    "_display": "_core",
+    "_formats": "_core _xla",
+    "_transport": "_core _errors _forks _stats",
+    "_tuning": "_core _arguments _errors _forks _memory _stats _transport",
+    "_run": "Client _client _core _display _errors _formats",
+    "_cli": "Client _client _core _display _errors _formats _run",
+    "torch": "_client _core _errors _forks _processor _tuning",
+    "torch._algorithms": "_core torch._conv",
+    "torch._hooks": "_core torch._algorithms torch._conv",
+}
+SERVER = {
+    "similarity": "",
+    "store": "errors similarity",
+    "service": "errors metrics similarity store",
+    "rpc": "access errors metrics service store",
+    "web": "access addresses errors server store",
+    "cli": "access addresses errors logs server store tls web",
+}
+SHARED = ["convcache._core", "convcache._display", "convcache.v1"]
 
-@pytest.mark.parametrize(
-    ("folder", "allowed"),
-    [
-        ("client", r"convcache(\..*)?"),
-        ("client/convcache/_core", r"convcache\.(_core|v1).*"),
-        ("client/convcache/_formats", r"convcache\.(_core|_formats|_xla|v1).*"),
-        ("server", r"convcache\.(_core|v1).*|convcache_server.*"),
-    ],
-)
-def test_imports_point_inwards(folder, allowed):
-    text = "".join(path.read_text() for path in (ROOT / folder).rglob("*.py"))
-    imported = set(re.findall(r"^\s*(?:from|import) (convcache[\w.]*)", text, re.MULTILINE))
-    assert imported
-    assert [name for name in imported if not re.fullmatch(allowed, name)] == []
+
+def imports(folder):
+    """Yields the full name of everything that a folder's modules import."""
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+                yield from (prefix + alias.name for alias in node.names)
+
+
+def imports_beyond(folder, allowed):
+    ours = {name for name in imports(folder) if name.startswith("convcache")}
+    assert ours
+    return {name for name in ours if not any(f"{name}.".startswith(f"{a}.") for a in allowed)}
+
+
+@pytest.mark.parametrize("part", CLIENT)
+def test_the_clients_imports_point_inwards(part):
+    names = [part, "v1", *CLIENT[part].split()]
+    names += convcache.__all__ if "Client" in names else []
+    allowed = [f"convcache.{name}" for name in names]
+    assert imports_beyond(f"client/convcache/{part.replace('.', '/')}", allowed) == set()
+
+
+@pytest.mark.parametrize("part", SERVER)
+def test_the_servers_imports_point_inwards(part):
+    allowed = SHARED + [f"convcache_server.{name}" for name in (part, *SERVER[part].split())]
+    assert imports_beyond(f"server/convcache_server/{part}", allowed) == set()
+
+
+def test_the_two_sides_share_only_pure_code():
+    assert imports_beyond("client", ["convcache"]) == set()
+    assert imports_beyond("server", [*SHARED, "convcache_server"]) == set()
+
+
+def test_every_package_has_a_rule():
+    for root, ruled in (
+        ("client/convcache", {*CLIENT, "v1", "_xla"}),
+        ("server/convcache_server", SERVER),
+    ):
+        assert {path.parent.name for path in (ROOT / root).glob("*/__init__.py")} <= {*ruled}
+
+
+def test_grpc_stays_in_the_transport_layers():
+    for folder in ("_cli", "_core", "_display", "_formats", "_run", "_tuning", "torch"):
+        assert "grpc" not in imports(f"client/convcache/{folder}")
+    for folder in ("service", "similarity", "store"):
+        assert "grpc" not in imports(f"server/convcache_server/{folder}")
+
+
+def test_commands_build_no_requests():
+    paths = [
+        p for part in ("_cli", "_run") for p in (ROOT / "client/convcache" / part).rglob("*.py")
+    ]
+    building = {p.name for p in paths if re.search(r"Request\(|\._server\b", p.read_text())}
+    assert building == {"outbox.py"}  # Its files are serialized requests.
 
 
 def test_only_the_store_has_sql():

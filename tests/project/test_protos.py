@@ -1,13 +1,13 @@
 """dnn.proto against XLA's own schema."""
 
-import re
+from pathlib import Path
 
 import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, wrappers_pb2
 
 from convcache import Measurement, Problem
 from convcache.v1 import dnn_pb2
-from support.samples import ENV, conv, shared
+from support.samples import ENV, conv
 
 Field = descriptor_pb2.FieldDescriptorProto
 
@@ -17,7 +17,7 @@ def our_file():
 
 
 def facts(scope):
-    """Names and numbers, in the words of the listing that was made from XLA's wheels."""
+    """Yields every name and number, in the format of xla_dnn_schema.txt."""
     for enum in scope.enum_type:
         yield f"enum {enum.name} " + ", ".join(f"{v.name}={v.number}" for v in enum.value)
     for message in getattr(scope, "message_type", None) or getattr(scope, "nested_type", ()):
@@ -34,8 +34,8 @@ def facts(scope):
 
 
 def test_every_name_and_number_is_xlas():
-    listing = shared("notes/xla-schemas.txt").read_text().split("== ")[1].splitlines()[1:]
-    theirs = [" ".join(re.sub(r" reserved .*", "", line).split()) for line in listing]
+    listing = Path(__file__).with_name("xla_dnn_schema.txt").read_text().splitlines()
+    theirs = [line.strip() for line in listing if not line.startswith("#")]
     assert sorted(facts(our_file())) == sorted(theirs)
 
 

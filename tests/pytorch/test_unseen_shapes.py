@@ -56,7 +56,7 @@ def test_an_unseen_shape_runs_the_first_suggestion_that_applies(cache, layer, ra
     tune(layer, image(16), cache=cache, suggest=True)
     assert ran(layer, 20) == ran(copy.deepcopy(layer), 24) == ["im2col"]
     assert ran(pickle.loads(pickle.dumps(layer)), 20) == []
-    assert (cache.stats.tuned, cache._server.count_entries([environment()])) == (0, 1)
+    assert (cache.stats.tuned, len([*cache.entries(environment())])) == (0, 1)
 
     tune(layer, image(16), cache=cache)
     assert ran(layer, 20) == []

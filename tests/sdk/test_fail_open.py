@@ -23,7 +23,7 @@ from support.samples import ENV, Tuner, algo_id, conv, eventually, timed
 
 @pytest.fixture(params=["refused", "silent", "cut"])
 def outage(request, server, sqlite_url):
-    """An address, with the means to break it and mend it."""
+    """An address, with the means to break it and fix it."""
     if request.param == "refused":
         with Server(sqlite_url) as own:
             yield SimpleNamespace(address=own.address, begin=own.kill, end=own.start)
@@ -84,7 +84,7 @@ def test_remembered_answers_outlast_the_server(outage, connect):
     assert cache.lookup(ENV, conv()) == cache.get_or_tune(ENV, conv(), Tuner()) == answer
 
 
-def test_a_strict_client_raises_and_holds_nothing(outage, connect):
+def test_a_strict_client_raises_and_queues_nothing(outage, connect):
     cache = connect(outage.address, timeout=1)
     outage.begin()
     for call in (
@@ -194,19 +194,22 @@ def test_the_queue_is_bounded(connect, nobody, monkeypatch, caplog):
     assert "results lost: 5" in warnings(caplog)[-1]
 
 
-def test_a_held_write_that_is_refused_does_not_hold_up_the_rest(server, connect, namespace):
+def test_a_queued_write_that_is_refused_does_not_block_the_rest(server, connect, namespace):
     connect().record(ENV, conv(), [timed(7, 1.0)])
     connect().freeze(namespace + "-frozen")
     with FaultyRelay(server.address) as relay:
         relay.fault = "silent"
         cache = connect(relay.address, namespace=namespace + "-frozen", strict=False, timeout=1)
         cache.record(ENV, conv(1), [])
-        assert cache.stats.held == 1
+        cache.record(ENV, conv(2), [])
+        assert cache.stats.held == 2
         relay.fault = None
+        eventually(lambda: cache.stats.held == 0)
+        assert cache.stats.lost == 2
         assert algo_id(eventually(lambda: cache.lookup(ENV, conv()))) == 7
 
 
-def test_closing_sends_what_is_held(sqlite_url, connect, monkeypatch):
+def test_closing_sends_the_queue(sqlite_url, connect, monkeypatch):
     monkeypatch.setattr(fail_open, "_FIRST_COOL_DOWN", 9999)
     with Server(sqlite_url) as server:
         cache = connect(server.address, strict=False)

@@ -120,7 +120,7 @@ def test_an_outage_does_not_undo_what_others_had_tuned(connect, sqlite_url):
 
 def test_a_worker_that_cannot_write_yet_still_takes_what_others_tune(connect, monkeypatch):
     problems, cache = [conv(n) for n in range(1, 6)], connect(strict=False)
-    monkeypatch.setattr(FailOpen, "can_write", property(lambda link: link is not cache._fail_open))
+    monkeypatch.setattr(FailOpen, "can_write", property(lambda self: self is not cache._fail_open))
 
     def tune(_):
         connect().record_many(ENV, [(p, [timed(9, 1.0)]) for p in problems[1:]])
@@ -199,11 +199,11 @@ class TestInAFrozenNamespace:
         assert ["is frozen" in message for message in caplog.messages] == [True]
         assert connect(namespace=frozen).lookup(ENV, conv(2)) is None
 
-    def test_retuning_heeds_the_blocks(self, connect, frozen):
+    def test_retuning_applies_the_blocks(self, connect, frozen):
         cache = connect(namespace=frozen, strict=False)
         assert algo_id(cache.get_or_tune(ENV, conv(2), Tuner(), retune=True)) == 2
 
-    def test_a_refused_write_is_not_held_and_costs_no_look_ups(self, connect, frozen):
+    def test_a_refused_write_is_not_queued_and_costs_no_look_ups(self, connect, frozen):
         cache = connect(namespace=frozen, strict=False)
         assert cache.record(ENV, conv(2), [timed(1, 1.0)]) is False
         assert algo_id(cache.lookup(ENV, conv(1))) == 9

@@ -160,7 +160,7 @@ def test_so_does_the_exit_of_a_child_of_multiprocessing(script, nobody):
     assert "results lost: 1" in done.stderr
 
 
-def test_an_exit_without_close_sends_what_is_held(script, sqlite_url, connect):
+def test_an_exit_without_close_sends_the_queue(script, sqlite_url, connect):
     with Server(sqlite_url) as server:
         script(
             f"""

@@ -64,14 +64,14 @@ def test_a_close_second_everywhere_beats_a_winner_that_can_be_terrible(cache):
 def test_a_guess_has_no_size_and_leaves_no_trace(cache):
     engine = AlgorithmProto(algo_id=28, tuning_knobs={2: 4})
     cache.record(ENV, conv(32), [Measurement(engine, seconds=1, workspace=1000, native=b"plan")])
-    before = cache._server.stats()
+    before = cache.namespace_stats()
     [guess] = cache.suggest(ENV, conv(33))
     assert guess.config == AlgorithmConfigProto(algorithm=engine)
-    assert cache._server.stats() == before
+    assert cache.namespace_stats() == before
     assert cache.lookup(ENV, conv(33)) is None
 
 
-def test_the_limit_is_held_against_an_estimate(cache):
+def test_the_limit_is_compared_with_an_estimate(cache):
     runs = [named("big", 1.0, 1000), named("unknown", 2.0, None), named("none", 3.0, 0)]
     cache.record(ENV, conv(8), runs)
     assert [s.estimated_workspace for s in cache.suggest(ENV, conv(16))] == [2000, None, 0]
@@ -174,7 +174,7 @@ class TestOtherVersions:
     def test_nothing_else_may_differ(self, cache, connect, each_server):
         for other in ({"device": "A100"}, {"library": "torch"}, {"tags": {"tf32": "on"}}):
             cache.record(replace(ENV, **other), conv(8), [named("a", 1.0)])
-        elsewhere = connect(each_server.address, namespace=cache._server.namespace + "x")
+        elsewhere = connect(each_server.address, namespace=cache.namespace + "x")
         elsewhere.record(ENV, conv(8), [named("a", 1.0)])
         assert guesses(cache, conv(8), NEWER) == []
 

@@ -54,7 +54,7 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
         assert (stats.environments[0].entries, stats.unknown_environment_misses) == (1, 1)
 
 
-def test_writers_who_wait_their_turn_hold_up_no_look_up(sqlite_url, connect):
+def test_writers_that_wait_for_a_lock_delay_no_look_up(sqlite_url, connect):
     with (
         Server(sqlite_url) as server,
         closing(open_database(sqlite_url)) as database,

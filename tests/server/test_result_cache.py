@@ -57,7 +57,7 @@ def test_a_write_through_one_replica_shows_at_once_on_another(
     writer.block(ENV, "keeps the environment when its entries go")
     writer.record(ENV, conv(1), [FAST, SLOW])
     assert served(reader, limit) == served(reader, limit) == [1, None]
-    reader._server.stats()  # Saves its counts, which a prune would otherwise race.
+    reader.namespace_stats()  # Saves its counts, which a prune would otherwise race.
     write(writer)
     assert served(reader, limit) == expected
 
@@ -74,10 +74,10 @@ def test_a_repeated_lookup_reads_no_entry(replicas, connect):
 
 def test_what_was_least_lately_used_makes_room():
     hot = ResultCache(max_bytes=35_000)
-    for scope in range(10):
-        hot.add(scope, 1, {b"key": bytes(10_000)})
+    for key in range(10):
+        hot.add(key, 1, {b"key": bytes(10_000)})
         assert hot.get(0, 1)
-    assert [scope for scope in range(10) if hot.get(scope, 1)] == [0, 8, 9]
+    assert [key for key in range(10) if hot.get(key, 1)] == [0, 8, 9]
 
 
 def test_one_large_environment_is_bounded_too():

@@ -10,7 +10,7 @@ from support.samples import ROOT
 
 
 def code_blocks(page, heading=None):
-    """The language and text of each block in a page, or in one section of it."""
+    """Returns the language and text of each code block in a page, or in one section of it."""
     text = (ROOT / page).read_text()
     if heading:
         text = text.split(f"\n## {heading}\n")[1].split("\n## ")[0]

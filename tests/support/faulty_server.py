@@ -1,4 +1,4 @@
-"""`convcache-server`, but the statement fails that the file in $FAULT counts down to."""
+"""Runs `convcache-server` with one failing SQL statement. The file $FAULT counts down to it."""
 
 import os
 import threading

@@ -17,6 +17,6 @@ class Postgres(servers.Postgres):
 
 
 def dump(postgres, url):
-    """Plain SQL, without the lines that differ from one pg_dump to the next."""
+    """Returns a database as SQL, without the lines that differ from one pg_dump to the next."""
     sql = postgres.tool("pg_dump", url, "--no-owner", "--inserts")
     return re.sub(r"(?m)^(--|\\|SET ).*\n|^\n", "", sql)

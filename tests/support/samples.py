@@ -1,4 +1,4 @@
-"""Small things to test with, and the way to the real ones."""
+"""Sample problems and measurements, and access to real files."""
 
 import time
 from pathlib import Path
@@ -26,7 +26,7 @@ def algo_id(answer):
 
 
 def shared(name):
-    """A real file from beside the checkout. Skips the test where it is absent."""
+    """Returns the path of a real file beside the checkout, or skips the test if it is absent."""
     path = ROOT.parent / "shared" / name
     if not path.exists():
         pytest.skip(f"needs ../shared/{name}")
@@ -46,7 +46,7 @@ class Tuner:
 
 
 def eventually(condition):
-    """Waits until the condition gives something true, and returns that."""
+    """Waits until the condition returns something true, and returns that."""
     give_up = time.monotonic() + 60
     while not (result := condition()):
         assert time.monotonic() < give_up

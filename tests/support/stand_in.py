@@ -23,7 +23,7 @@ def append(text, name=FIND_DB):
 
 
 def find(batch, solver="ConvFresh", name=FIND_DB):
-    """Says what the database picks. On a miss it tunes, and `solver` wins."""
+    """Prints what the database picks. On a miss it tunes, and `solver` wins."""
     key, path = KEY.replace("-32-", f"-{batch}-"), DATABASE / name
     for line in path.read_text().splitlines() if path.exists() else []:
         if line.startswith(key + "="):
@@ -35,7 +35,7 @@ def find(batch, solver="ConvFresh", name=FIND_DB):
 
 
 def compile(batch, algo_id=5, is_new=False, load=True):
-    """Says what the loaded results pick. On a miss it tunes. Then it dumps all that it holds."""
+    """Prints what the loaded results pick, tuning on a miss. Then dumps all results."""
     if load and not held:
         held.extend(xla.load(flag("load_autotune_results_from"))[is_new])
     key = xla.batch_key(batch)
@@ -59,7 +59,7 @@ def say(*facts):
 
 
 def wait():
-    """Until the test sends a line."""
+    """Waits until the test sends a line."""
     say("waiting")
     sys.stdin.readline()
 

@@ -18,7 +18,7 @@ def key(
     target="Forward",
     **config,
 ):
-    """By default, what JAX 0.10.2 to 0.12.1 print for the convolution of support/jax_job.py."""
+    """Returns an HLO key. By default it is the one that JAX prints for support/jax_job.py."""
     scales = {"conv_result_scale": 1, "leakyrelu_alpha": 0, "side_input_scale": 0}
     backend_config = {
         "cudnn_conv_backend_config": {"activation_mode": "kNone", **scales, **config},
@@ -66,7 +66,7 @@ def new(config, fingerprint=KEY_HASH, version="9.23.0", codegen="c0de", backend=
 
 
 def write(path, *entries):
-    """As XLA dumps them: all of one format, and as text if the name says so."""
+    """Writes entries as XLA dumps them: all in one format, and as text if the name says so."""
     if entries and isinstance(entries[0], xla.AutotuneEntry):
         message = xla.AutotuneCache(entries=entries)
     else:
@@ -79,7 +79,7 @@ def write(path, *entries):
 
 
 def load(path):
-    """The legacy entries of a file, and the new ones, as each kind of JAX reads them."""
+    """Returns a file's legacy entries and its new ones, as each kind of JAX reads them."""
     results, cache = xla.AutotuneResults(), xla.AutotuneCache()
     if path.suffix == ".pb":
         results.ParseFromString(path.read_bytes())

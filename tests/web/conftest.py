@@ -31,7 +31,7 @@ def fill(connect):
         cache.block(OLD, HOSTILE + "2")
         cache.lookup_many(OLD, [conv(1), conv(2), conv(3), conv(99)])
         cache.freeze(HOSTILE)
-        cache._server.stats()  # Saves the counts.
+        cache.namespace_stats()  # Saves the counts.
 
 
 class Site:

@@ -179,13 +179,13 @@ def test_lookups_in_an_empty_namespace_show(sqlite_url, connect):
     with Server(sqlite_url) as server:
         mistyped = connect(server.address, namespace="prdo")
         mistyped.lookup_many(ENV, [conv(1), conv(2), conv(3)])
-        mistyped._server.stats()
+        mistyped.namespace_stats()
         assert "3 look-ups in the namespace <bdi>prdo" in server.get("/")[1]
 
         cache = connect(server.address)
         cache.record(ENV, conv(), [timed(1, 1.0)])
         cache.lookup(ENV, conv())
-        cache._server.stats()
+        cache.namespace_stats()
         assert all(text in server.get("/")[1] for text in ("prdo", "<dd>25.0%"))
 
 
