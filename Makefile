@@ -6,6 +6,8 @@ BIN := $(VENV)/bin
 PROTOC := $(BIN)/uv tool run --quiet --python '>=3.10,<3.13' --from grpcio-tools==1.62.3 \
 	--with mypy-protobuf==3.6.0 --with protobuf==4.25.3 python -m grpc_tools.protoc
 GENERATED ?= client
+# More than there are cores in CI, since many tests wait for a timeout or a lease.
+WORKERS ?= 4
 
 # Each release of JAX needs an environment of its own. The tests look for them here.
 JAX_RELEASES := 0.10.2 0.12.1
@@ -21,10 +23,10 @@ serve: $(VENV)/.base
 	$(BIN)/convcache-server serve
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-slow: $(VENV)/.test
-	$(BIN)/pytest -n 2 --maxschedchunk 1 -m slow $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --maxschedchunk 1 -m slow $(ARGS)
 
 bench: $(VENV)/.bench
 	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)

@@ -113,12 +113,12 @@ def print_cost(cache: Client, env: Environment, cases: list[Case], known: list[P
     report("One call", interleave(ways, 30), "a remote look-up", calls=len(known))
 
 
-def evaluate(path: Path, fold: int, database_url: str, most: int | None) -> None:
+def evaluate(path: Path, fold: int, database_url: str, sample: int | None) -> None:
     name = files.plain_name(path)
     env = names.environment_of(name, None, None)
     assert env, "the file's name must say its device"
     stored, cases = split(path, fold)
-    cases = random.Random(0).sample(cases, min(most or len(cases), len(cases)))
+    cases = random.Random(0).sample(cases, min(sample or len(cases), len(cases)))
     print(f"{name}: {len(stored):,} keys stored, {len(cases):,} held out")
 
     with tempfile.TemporaryDirectory() as folder, convcache_server(database_url) as server:

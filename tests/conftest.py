@@ -28,6 +28,11 @@ for variable in [name for name in os.environ if name.startswith("CONVCACHE_")]:
 os.environ["CONVCACHE_HTTP"] = "127.0.0.1:0"
 
 
+def pytest_collection_modifyitems(items):
+    """Starts the tests that need a longer timeout first, so that none is left to run alone."""
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     programs = find_postgres()

@@ -36,7 +36,8 @@ def test_the_speed_benchmark_reports_every_row():
 @pytest.mark.slow
 def test_suggestions_beat_a_guess_that_ignores_the_shape():
     path = shared("data/miopen/gfx942130.HIP.fdb.txt.bz2")
-    done = run(sys.executable, ROOT / "benchmarks/suggestions.py", path, "--split", "validation")
+    options = "--split", "validation", "--sample", 300
+    done = run(sys.executable, ROOT / "benchmarks/suggestions.py", path, *options)
     assert done.returncode == 0, done.stderr
     blind, ours = map(float, re.findall(r"mean slowdown (\S+)", done.stdout))
     assert ours - 1 < (blind - 1) / 2

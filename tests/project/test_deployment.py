@@ -62,6 +62,7 @@ def prefix(tmp_path_factory):
         assert all(f"!{name}" in sent for name in names)
         run("cp", "-r", *(ROOT / name for name in names), target, cwd=source, check=True)
     python = os.environ | {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}  # noqa: PTH120
+    python["PIP_COMPILE"] = "false"
     for command in build["RUN"]:
         run(
             "sh",

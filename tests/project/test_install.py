@@ -12,10 +12,15 @@ from support.samples import ROOT
 pytestmark = pytest.mark.slow
 
 
+def pip(programs):
+    """Returns our own pip, aimed at an environment. Installing another pip is slow."""
+    return sys.executable, "-m", "pip", "--python", programs / "python"
+
+
 def install(folder, *requirements, cwd=None):
     programs = folder / "venv" / "bin"
-    run(sys.executable, "-m", "venv", programs.parent, check=True)
-    done = run(programs / "pip", "install", "--no-compile", *requirements, cwd=cwd or folder)
+    run(sys.executable, "-m", "venv", "--without-pip", programs.parent, check=True)
+    done = run(*pip(programs), "install", "--no-compile", *requirements, cwd=cwd or folder)
     assert done.returncode == 0, done.stderr
     return programs
 
@@ -36,12 +41,18 @@ def import_and_look_up(programs, server, folder):
         assert WINNER in run(*convcache, *command, cwd=folder, check=True).stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_imports_and_looks_up(request, tmp_path, sqlite_url, source):
-    # Older pips refuse a file URL with no host.
+def test_the_readme_installs_as_written_and_that_serves(tmp_path, sqlite_url):
+    command = code_blocks("README.md", "Quick start")[0][1].splitlines()[0]
+    assert command == "pip install '.[server]'"
+    programs = install(tmp_path, ".[server]", cwd=ROOT)
+    (tmp_path / "readme").mkdir()
+    assert "25 MiB" in run_quick_start(programs, tmp_path / "readme")
+
+    # The same dependencies then serve the package as a git URL installs it. Older pips refuse a
+    # file URL with no host.
     repository = ROOT.as_uri().replace("file://", "git+file://localhost")
-    url = repository if source == "git" else request.getfixturevalue("wheel").as_uri()
-    programs = install(tmp_path, f"convcache[server] @ {url}")
+    again = "--force-reinstall", "--no-deps", "--no-compile", f"convcache[server] @ {repository}"
+    run(*pip(programs), "install", *again, check=True)
     with Server(sqlite_url, command=[programs / "convcache-server"]) as server:
         import_and_look_up(programs, server, tmp_path)
         assert WINNER in server.get("/environments/1")[1]
@@ -51,17 +62,11 @@ def test_an_install_serves_imports_and_looks_up(request, tmp_path, sqlite_url, s
     assert "the extra 'postgres'" in without_driver.stderr
 
 
-def test_the_readme_installs_as_written(tmp_path):
-    command = code_blocks("README.md", "Quick start")[0][1].splitlines()[0]
-    assert command == "pip install '.[server]'"
-    assert "25 MiB" in run_quick_start(install(tmp_path, ".[server]", cwd=ROOT), tmp_path)
-
-
 def test_the_client_runs_on_the_oldest_versions_that_it_allows(wheel, server, tmp_path):
     declared = next(x for x in (ROOT / "pyproject.toml").read_text().splitlines() if "click>=" in x)
     floors = [floor.replace(">=", "==") for floor in declared.split('"')[1::2]]
     programs = install(tmp_path, wheel, *floors)
-    assert "protobuf==4.25.1" in run(programs / "pip", "freeze").stdout
+    assert "protobuf==4.25.1" in run(*pip(programs), "freeze").stdout
     import_and_look_up(programs, server, tmp_path)
 
     refusal = run(programs / "convcache-server", "serve")

@@ -68,7 +68,9 @@ def round_trip(connect, namespace, cli, tmp_path):
 
     def round_trip(database_url, name, version, keys, opaque):
         path = shared(f"data/miopen/{name}")
-        winners = {key: fastest(value) for key, value in read(path).items()}
+        is_large = keys > 10_000  # Checking all of it would add minutes, and show nothing more.
+        lines = list(read(path).items())[:: 20 if is_large else 1]
+        winners = {key: fastest(value) for key, value in lines}
         tags = {"backend": "OpenCL"} if "OpenCL" in name else {}
         environment = Environment(name.split(".")[0], "miopen", version, tags)
 
@@ -84,13 +86,16 @@ def round_trip(connect, namespace, cli, tmp_path):
 
             server.kill()
             server.start()
-            answers = connect(server.address).lookup_many(environment, map(problem_of, winners))
+            cache = connect(server.address)
+            assert cache.namespace_stats().environments[0].entries == keys
+            answers = cache.lookup_many(environment, map(problem_of, winners))
             served = [(answer.name, answer.workspace) for answer in answers]
             assert served == [(solver, workspace) for solver, _, workspace in winners.values()]
 
-            if keys < 10_000:  # The largest would add minutes, and show nothing more.
-                again = cli("import", "--json", path, address=server.address)
-                assert json.loads(again.stdout)[0]["changed"] == 0
+            if is_large:
+                return
+            again = cli("import", "--json", path, address=server.address)
+            assert json.loads(again.stdout)[0]["changed"] == 0
             cli("export", "--format", "miopen", "--output", "out", address=server.address)
 
         exported = read(tmp_path / "out" / name.removesuffix(".bz2"))

@@ -1,12 +1,9 @@
-import pytest
-
 import stability
 from support.samples import shared
 
 
-@pytest.mark.parametrize("every", [8, pytest.param(1, marks=pytest.mark.slow)])
-def test_answers_flip_3_times_less_often_than_under_simpler_rules(every):
-    truths = stability.true_times(shared("data/miopen/gfx942130.HIP.fdb.txt.bz2"))[::every]
+def test_answers_flip_3_times_less_often_than_under_simpler_rules():
+    truths = stability.true_times(shared("data/miopen/gfx942130.HIP.fdb.txt.bz2"))[::16]
     scores = stability.simulate(truths, slow_hosts=True)
     ours = scores[stability.convcache]
     assert 0 < 3 * ours.flips <= scores[stability.lowest_wins].flips

@@ -56,7 +56,8 @@ def start(variables, tmp_path):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         started.append(
             subprocess.Popen(
-                [*CONVCACHE, "run", *options, "--", *map(str, job)],
+                # Under nohup, or in the background, the tests would pass on ignored signals.
+                ["env", "--default-signal", *CONVCACHE, "run", *options, "--", *map(str, job)],
                 env=variables | {name: str(value) for name, value in more.items()},
                 cwd=tmp_path,
                 text=True,

@@ -51,7 +51,17 @@ print("again", signal.sigtimedwait([signal.SIGINT], 1), flush=True)
 print("killed", signal.sigtimedwait([signal.SIGINT], 60).si_pid, flush=True)
 """
     keyboard, terminal = os.openpty()
-    command = ["setsid", "--ctty", *CONVCACHE, "run", sys.executable, "-c", script]
+    command = [
+        "env",
+        "--default-signal",
+        "setsid",
+        "--ctty",
+        *CONVCACHE,
+        "run",
+        sys.executable,
+        "-c",
+        script,
+    ]
     with subprocess.Popen(command, env=variables, stdin=terminal, stdout=subprocess.PIPE) as run:
         assert run.stdout.readline() == b"terminal True\n"
         os.write(keyboard, b"\x03")

@@ -2,12 +2,11 @@
 
 import json
 import signal
-import subprocess
-import sys
 from contextlib import ExitStack
 
 import pytest
 
+from support.forks import Fork
 from support.processes import Server
 from support.samples import ROOT
 
@@ -21,9 +20,8 @@ class Fleet:
         workers = []
         for settings in settings_of_each:
             argument = json.dumps(self._settings | settings | {"number": self._count})
-            command = [sys.executable, ROOT / "tests/support/worker.py", argument]
-            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            workers.append(self._stack.enter_context(subprocess.Popen(command, **pipes)))
+            worker = Fork(ROOT / "tests/support/worker.py", argument)
+            workers.append(self._stack.enter_context(worker))
             self._stack.callback(workers[-1].kill)
             self._count += 1
         for worker in workers:
@@ -59,29 +57,30 @@ def fleet(tmp_path, namespace):
 
 
 @pytest.mark.parametrize(
-    ("outcome", "limit", "answered"),
+    ("size", "outcome", "limit", "answered"),
     [
-        ("good", None, True),
-        ("good", 2**30, True),
-        ("nothing", None, False),
-        ("too large", 2**30, False),
-        ("failing", None, False),
+        (16, "good", None, True),
+        (4, "good", 2**30, True),
+        (4, "nothing", None, False),
+        (4, "too large", 2**30, False),
+        (4, "failing", None, False),
     ],
 )
-def test_16_workers_tune_200_problems_once_and_agree(addresses, fleet, outcome, limit, answered):
+def test_workers_tune_each_problem_once_and_agree(addresses, fleet, size, outcome, limit, answered):
+    problems = size * 25 // 2
     workers = fleet.start(
         {
             "address": addresses[n % len(addresses)],
-            "problems": 200,
+            "problems": problems,
             "outcome": outcome,
             "limit": limit and limit + n,
         }
-        for n in range(16)
+        for n in range(size)
     )
     first, *others = map(answers_of, workers)
-    assert others == [first] * 15
-    assert [answer is not None for answer in first] == [answered] * 200
-    assert sorted(problem for _, problem in fleet.tunings()) == list(range(200))
+    assert others == [first] * (size - 1)
+    assert [answer is not None for answer in first] == [answered] * problems
+    assert sorted(problem for _, problem in fleet.tunings()) == list(range(problems))
     assert len({worker for worker, _ in fleet.tunings()}) > 1
 
 

@@ -13,7 +13,7 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import convcache
 from convcache._transport.rpc_client import RpcClient
 from convcache_server.store import open_database
-from support.processes import SERVER, Server, plain_channel, run
+from support.processes import SERVER, Server, fail_to_serve, plain_channel
 from support.samples import ENV, conv, eventually, timed
 
 
@@ -29,7 +29,7 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
     sqlite_url, connect, namespace, number
 ):
     with (
-        Server(sqlite_url) as server,
+        Server(sqlite_url, command=SERVER) as server,
         closing(open_database(sqlite_url)) as database,
         plain_channel(server.address) as channel,
         futures.ThreadPoolExecutor(1) as pool,
@@ -101,9 +101,10 @@ def test_no_exception_text_reaches_a_client(database_url, connect):
         (["--tls-cert", "notes.txt", "--tls-key", "notes.txt"], "must be a PEM certificate"),
     ],
 )
-def test_a_server_that_cannot_start_says_why(tmp_path, options, message):
+def test_a_server_that_cannot_start_says_why(tmp_path, monkeypatch, options, message):
     (tmp_path / "notes.txt").write_text("Not a database. " * 100)
-    done = run(*SERVER, "serve", "--listen", "127.0.0.1:0", *options, cwd=tmp_path, timeout=60)
+    monkeypatch.chdir(tmp_path)
+    done = fail_to_serve("serve", "--listen", "127.0.0.1:0", *options)
     assert done.returncode != 0
     assert message in done.stderr
     assert "Traceback" not in done.stderr
@@ -114,8 +115,8 @@ def test_a_server_that_cannot_start_says_why(tmp_path, options, message):
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
 def test_a_second_server_on_a_port_fails(server, sqlite_url, option, host):
     taken = server.address.replace("127.0.0.1", host)
-    command = [*SERVER, "serve", "--database", sqlite_url, "--listen", "127.0.0.1:0"]
-    done = run(*command, option, taken, timeout=60)
+    command = ["serve", "--database", sqlite_url, "--listen", "127.0.0.1:0"]
+    done = fail_to_serve(*command, option, taken)
     assert (done.returncode, done.stdout) == (1, "")
     assert f"cannot listen on {taken}" in done.stderr
 

@@ -12,8 +12,9 @@ from convcache_server.errors import StartupError
 from convcache_server.store import migrate, open_database
 from convcache_server.store.migrate import VERSION_TABLE
 from convcache_server.store.schema import metadata
+from support.forks import Fork
 from support.postgres import dump
-from support.processes import SERVER, Server, administer, run
+from support.processes import SERVER, Server, administer, fail_to_serve
 from support.samples import ENV, conv, timed
 
 
@@ -40,12 +41,13 @@ def test_the_migrations_build_the_declared_schema(database):
 def test_a_migration_waits_for_the_lock(database, database_url):
     with database.write() as connection:
         database.lock_schema(connection)
-        command = [*SERVER, "migrate", "--database", database_url]
-        rivals = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for _ in range(3)]
+        rivals = [Fork(*SERVER[1:], "migrate", "--database", database_url) for _ in range(3)]
         with pytest.raises(subprocess.TimeoutExpired):
-            rivals[0].wait(5)
+            rivals[0].wait(2)
     # Let go together, they now race for the empty database.
-    assert [rival.wait() for rival in rivals] == [0, 0, 0]
+    for rival in rivals:
+        with rival:
+            assert rival.wait() == 0
     assert set(metadata.tables) < set(tables(database))
 
 
@@ -82,7 +84,7 @@ def test_a_database_from_a_newer_release_is_refused_untouched(
         contents = partial(dump, request.getfixturevalue("postgres"), database_url)
     before = contents()
     for command in (["serve", "--listen", "127.0.0.1:0"], ["token", "list"]):
-        done = run(*SERVER, *command, "--database", database_url)
+        done = fail_to_serve(*command, "--database", database_url)
         assert done.returncode == 1
         assert "newer release" in done.stderr
     assert contents() == before

@@ -14,6 +14,7 @@ import grpc
 from click.testing import CliRunner
 
 from convcache_server.cli import cli as server_cli
+from support.forks import Fork
 
 SERVER = [sys.executable, "-m", "convcache_server"]
 CONVCACHE = [sys.executable, "-m", "convcache"]
@@ -37,7 +38,7 @@ def new_token(database_url, role, *namespaces, name=None):
 
 
 def plain_channel(address):
-    """With none of the SDK's retries."""
+    """Returns a channel with none of the SDK's retries."""
     options = {"grpc.enable_http_proxy": 0, "grpc.use_local_subchannel_pool": 1}
     return grpc.insecure_channel(address, list(options.items()))
 
@@ -52,20 +53,23 @@ def status_of(method, request, token=None):
 
 
 class Server:
-    def __init__(self, database_url, *options, listen="127.0.0.1:0", command=SERVER):
-        self._command = [*command, "serve", "--database", database_url, *options]
+    """A server process. It is forked, unless it is given the `command` that starts it."""
+
+    def __init__(self, database_url, *options, listen="127.0.0.1:0", command=None):
+        self._command = command
+        self._arguments = ["serve", "--database", database_url, *options]
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - closed by close().
         self.address = listen
         self.start()
 
     def start(self):
-        """After a stop, comes back on the same port."""
-        self.process = subprocess.Popen(
-            [*self._command, "--listen", self.address],
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-        )
+        """Starts the server, on the same port as before."""
+        arguments, log = [*self._arguments, "--listen", self.address], self._log.fileno()
+        if self._command:
+            pipes = {"stdout": subprocess.PIPE, "stderr": log, "text": True}
+            self.process = subprocess.Popen([*self._command, *arguments], **pipes)
+        else:
+            self.process = Fork(*SERVER[1:], *arguments, stderr=log)
         with self.process.stdout as stdout:
             ready = re.fullmatch(r"listening on (\S+)\n", stdout.readline())
         assert ready, self.log
@@ -81,7 +85,7 @@ class Server:
 
     @property
     def log(self):
-        """Without a seek, since the server and other threads share the file's position."""
+        """The log so far, read without a seek, since the server shares the file's position."""
         descriptor = self._log.fileno()
         return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode()
 
@@ -90,7 +94,7 @@ class Server:
         return re.findall(r"HTTP on ([\d.:]+)", self.log)[-1]
 
     def get(self, path, method="GET", **headers):
-        """The status and text of a page on its HTTP port."""
+        """Returns the status and text of a page on the HTTP port."""
         with closing(HTTPConnection(self.http, timeout=60)) as connection:
             connection.request(method, path, headers=headers)
             response = connection.getresponse()
@@ -106,3 +110,16 @@ class Server:
 
     def __exit__(self, *_):
         self.close()
+
+
+def fail_to_serve(*arguments):
+    """Runs `convcache-server`, and returns its status, output and errors once it has exited."""
+    with tempfile.TemporaryFile("w+") as errors:
+        with Fork(*SERVER[1:], *arguments, stderr=errors.fileno()) as process:
+            try:
+                status = process.wait(60)
+            finally:
+                process.kill()
+            output = process.stdout.read()
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, status, output, errors.read())

@@ -187,8 +187,10 @@ class RpcClient:
         """Returns the first page's counts, with the differences of every page up to `limit`."""
         side = rpc.DiffRequest.Side
         request = rpc.DiffRequest(
-            before=side(namespace=self.namespace, environment=before and _as_proto(before)),
-            after=side(namespace=to_namespace, environment=after and _as_proto(after)),
+            before=side(
+                namespace=self.namespace, environment=_as_proto(before) if before else None
+            ),
+            after=side(namespace=to_namespace, environment=_as_proto(after) if after else None),
             only_changed_winners=only_changed_winners,
             page_size=min(limit or limits.PAGE_ITEMS, limits.PAGE_ITEMS),
         )
