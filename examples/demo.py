@@ -39,7 +39,7 @@ with tempfile.TemporaryDirectory() as folder:
             step("Three workers find the cache empty, split the tuning, and agree", JOB, copies=3)
             step("A later job gets the same answers at once", JOB)
             step("convcache list", "-m", "convcache", "list")
-            shapes = ["--input", "2x4x96x96", "--filter", "4x4x21x21"]
+            shapes = ["--input", "1x4x64x64", "--filter", "4x4x21x21"]
             step(f"convcache show {' '.join(shapes)}", "-m", "convcache", "show", *shapes)
             step("convcache stats", "-m", "convcache", "stats")
         finally:

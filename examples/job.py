@@ -8,12 +8,12 @@ import convcache
 from convcache import Problem
 
 LAYERS = [
-    Problem.convolution(input=(4, 3, 128, 128), filter=(32, 3, 7, 7)),
+    Problem.convolution(input=(2, 3, 96, 96), filter=(32, 3, 7, 7)),
     Problem.convolution(input=(4, 64, 34, 34), filter=(64, 64, 3, 3)),
     Problem.convolution(input=(4, 128, 28, 28), filter=(16, 128, 1, 1)),
-    Problem.convolution(input=(8, 16, 64, 64), filter=(16, 16, 5, 5)),
-    Problem.convolution(input=(2, 8, 80, 80), filter=(8, 8, 13, 13)),
-    Problem.convolution(input=(2, 4, 96, 96), filter=(4, 4, 21, 21)),
+    Problem.convolution(input=(4, 16, 48, 48), filter=(16, 16, 5, 5)),
+    Problem.convolution(input=(1, 8, 56, 56), filter=(8, 8, 13, 13)),
+    Problem.convolution(input=(1, 4, 64, 64), filter=(4, 4, 21, 21)),
 ]
 
 with convcache.connect() as cache:

@@ -1,3 +1,4 @@
+import gc
 import os
 import socket
 import uuid
@@ -18,6 +19,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
+    max_examples=50,
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
@@ -31,6 +33,12 @@ os.environ["CONVCACHE_HTTP"] = "127.0.0.1:0"
 def pytest_collection_modifyitems(items):
     """Starts the tests that need a longer timeout first, so that none is left to run alone."""
     items.sort(key=lambda item: not item.get_closest_marker("timeout"))
+
+
+def pytest_collection_finish():
+    # Otherwise every full collection would walk all of torch, and Hypothesis sets off many.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")

@@ -47,14 +47,17 @@ class Snapshot:
     ) -> Answer | None:
         """Returns the best algorithm for a problem, or None.
 
-        The arguments are `Client.lookup`'s.
+        The arguments are those of `Client.lookup`.
         """
         return self.lookup_many(env, [problem], max_workspace=max_workspace)[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
     ) -> list[Answer | None]:
-        """Returns one answer or None for each of `problems`, in order, as `lookup` would."""
+        """Returns one answer or None for each of `problems`, in order.
+
+        The other arguments are those of `lookup`.
+        """
         limit = check_env_and_limit(env, max_workspace)
         blocks = self._blocks.get(env, ())
         entries = (self._entries.get((env, p.fingerprint), b"") for p in problem_list(problems))

@@ -238,3 +238,8 @@ def test_bad_sizes(text):
 @pytest.mark.parametrize("text", ["41us", "41 \N{MICRO SIGN}s", "0.041ms", "4.1e-5s"])
 def test_times(text):
     assert units.seconds(text) == 41e-6
+
+
+@pytest.mark.parametrize("empty", [{"namespace": ""}, {"address": ""}])
+def test_an_empty_namespace_or_server_does_not_mean_the_default(cli, empty):
+    assert "cannot be empty" in cli("forget", "--all", "--yes", status=1, **empty).stderr

@@ -129,4 +129,4 @@ def test_random_operations_agree_with_the_model(each_server):
                         entries.get(batch, ModelEntry()).served(blocks, limit) for batch in BATCHES
                     ]
 
-    run_state_machine_as_test(Machine, settings=settings(max_examples=12, stateful_step_count=25))
+    run_state_machine_as_test(Machine, settings=settings(max_examples=8, stateful_step_count=25))

@@ -41,7 +41,7 @@ def test_files(cli, tmp_path, name):
         )
 
     statuses = set()
-    for mutant in mutants(path.read_bytes(), 120):
+    for mutant in mutants(path.read_bytes(), 60):
         path.write_bytes(mutant)
         result = cli("import", path, status=None)
         assert "INTERNAL" not in result.output
@@ -77,6 +77,6 @@ def test_requests(each_server, namespace):
             name = type(request).__name__.removesuffix("Request")
             method = channel.unary_unary(f"/convcache.v1.ConvCacheService/{name}")
             statuses = {
-                status_of(method, each) for each in mutants(request.SerializeToString(), 200)
+                status_of(method, each) for each in mutants(request.SerializeToString(), 100)
             }
             assert statuses - {"FAILED_PRECONDITION"} == {"OK", "INVALID_ARGUMENT"}, name

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 import sys
 from contextlib import closing
+from functools import cached_property
 from pathlib import Path
 
 import pytest
@@ -72,9 +73,11 @@ def test_links_lead_to_a_page_and_one_heading():
 @pytest.mark.parametrize("module", programs.MODULES)
 def test_every_public_function_documents_its_arguments(module):
     for name, value in programs.public_names(pytest.importorskip(module).__name__):
-        if callable(value) or isinstance(value, property):
+        if callable(value) or isinstance(value, property | cached_property):
             assert value.__doc__, name
-        if inspect.isroutine(value) and not re.search("those of `", value.__doc__):
+        if (inspect.isfunction(value) or inspect.ismethod(value)) and not re.search(
+            "those of `", value.__doc__
+        ):
             arguments = inspect.signature(value).parameters.keys() - {"self", "env", "problem"}
             assert [each for each in arguments if each not in value.__doc__] == [], name
 

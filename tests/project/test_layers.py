@@ -19,10 +19,10 @@ CLIENT = {
     "_transport": "_core _errors _forks _stats",
     "_tuning": "_core _arguments _errors _forks _memory _stats _transport",
     "_run": "Client _client _core _display _errors _formats",
-    "_cli": "Client _client _core _display _errors _formats _run",
+    "_cli": "Client _arguments _client _core _display _errors _formats _run torch._serving",
     "torch": "_client _core _errors _forks _processor _tuning",
     "torch._algorithms": "_core torch._conv",
-    "torch._hooks": "_core torch._algorithms torch._conv",
+    "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
 SERVER = {
     "similarity": "",

@@ -108,13 +108,19 @@ def round_trip(connect, namespace, cli, tmp_path):
     ("name", "version", "keys", "opaque"),
     [
         ("gfx900_56.OpenCL.fdb.txt.bz2", "", 1711, 0),
-        pytest.param("gfx942130.HIP.fdb.txt.bz2", "", 9600, 0, marks=pytest.mark.slow),
         ("gfx942130.HIP.3_5_2_9d056e8e328.ufdb.txt", "3_5_2_9d056e8e328", 875, 0),
         ("gfx942130.HIP.3_6_0_f18b55d6dcc.ufdb.txt", "3_6_0_f18b55d6dcc", 599, 0),
     ],
 )
-def test_a_find_db(database_url, round_trip, name, version, keys, opaque):
-    round_trip(database_url, name, version, keys, opaque)
+def test_a_find_db(sqlite_url, round_trip, name, version, keys, opaque):
+    round_trip(sqlite_url, name, version, keys, opaque)
+
+
+@pytest.mark.slow
+def test_a_find_db_on_postgresql(postgres, round_trip):
+    round_trip(
+        postgres.new_database(), "gfx942130.HIP.fdb.txt.bz2", version="", keys=9600, opaque=0
+    )
 
 
 @pytest.mark.slow

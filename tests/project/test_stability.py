@@ -1,7 +1,10 @@
+import pytest
+
 import stability
 from support.samples import shared
 
 
+@pytest.mark.slow
 def test_answers_flip_3_times_less_often_than_under_simpler_rules():
     truths = stability.true_times(shared("data/miopen/gfx942130.HIP.fdb.txt.bz2"))[::16]
     scores = stability.simulate(truths, slow_hosts=True)

@@ -29,6 +29,8 @@ def test_its_functions_take_the_same_arguments(release, module):
     pytest.importorskip(module)
     today = programs.signatures(module)
     for name, released in interface(release)[module].items():
+        if name == "Client":
+            continue  # Its arguments are private, and only `connect` can make one.
         positional = [each for each in released if each[1] != "KEYWORD_ONLY"]
         assert today[name][: len(positional)] == positional, name
         assert all(each in today[name] for each in released), name

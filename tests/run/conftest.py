@@ -1,12 +1,13 @@
 import json
 import os
 import signal
-import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import ExitStack, suppress
 
 import pytest
 
+from support.forks import Fork
 from support.processes import CONVCACHE
 from support.samples import ROOT
 
@@ -14,11 +15,16 @@ from support.samples import ROOT
 class Run:
     """`convcache run`, around the stand-in job."""
 
-    def __init__(self, process):
-        self.process = process
+    def __init__(self, process, errors):
+        self.process, self._errors = process, errors
+
+    @property
+    def stderr(self):
+        descriptor = self._errors.fileno()
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0).decode()
 
     def until_it_waits(self):
-        """What it said before."""
+        """Returns what the job printed before it began to wait."""
         return list(iter(lambda: json.loads(self.process.stdout.readline()), ["waiting"]))
 
     def resume(self):
@@ -26,8 +32,9 @@ class Run:
         self.process.stdin.flush()
 
     def finish(self, status=0):
-        stdout, self.stderr = self.process.communicate()
-        assert self.process.returncode == status, self.stderr
+        self.process.stdin.close()
+        stdout, ended_with = self.process.stdout.read(), self.process.wait()
+        assert ended_with == status, self.stderr
         self.said = [json.loads(line) for line in stdout.splitlines()]
         self.summary = self.stderr.splitlines()[-1].removeprefix("convcache: ")
         return self
@@ -35,7 +42,7 @@ class Run:
 
 @pytest.fixture
 def variables(server, namespace, tmp_path):
-    """Those of a user on a host of their own."""
+    """The environment variables of a user on a host of their own."""
     inherited = {k: v for k, v in os.environ.items() if k in ("PATH", "LANG", "LD_LIBRARY_PATH")}
     return inherited | {
         "HOME": str(tmp_path / "home"),
@@ -48,31 +55,38 @@ def variables(server, namespace, tmp_path):
 
 
 @pytest.fixture
-def start(variables, tmp_path):
-    started = []
+def launch():
+    """Starts `convcache`. The tests of the process itself replace this with a new interpreter."""
+    return lambda *arguments, **options: Fork(*CONVCACHE[1:], *arguments, **options)
 
+
+@pytest.fixture
+def stand_in():
+    return lambda *statements: [sys.executable, "-m", "support.stand_in", *statements]
+
+
+@pytest.fixture
+def start(launch, stand_in, variables, tmp_path):
     def start(*statements, options=(), command=None, pass_fds=(), **more):
-        job = command or [sys.executable, "-m", "support.stand_in", *statements]
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        started.append(
-            subprocess.Popen(
-                # Under nohup, or in the background, the tests would pass on ignored signals.
-                ["env", "--default-signal", *CONVCACHE, "run", *options, "--", *map(str, job)],
-                env=variables | {name: str(value) for name, value in more.items()},
-                cwd=tmp_path,
-                text=True,
-                start_new_session=True,
-                pass_fds=pass_fds,
-                **pipes,
-            )
+        errors = started.enter_context(tempfile.TemporaryFile("a+"))  # noqa: SIM115
+        process = launch(
+            *("run", *options, "--", *map(str, command or stand_in(*statements))),
+            env=variables | {name: str(value) for name, value in more.items()},
+            cwd=tmp_path,
+            stderr=errors.fileno(),
+            start_new_session=True,
+            **({"pass_fds": pass_fds} if pass_fds else {}),
         )
-        return Run(started[-1])
+        started.callback(stop, started.enter_context(process))
+        return Run(process, errors)
 
-    yield start
-    for process in started:
-        with process, suppress(ProcessLookupError):
+    def stop(process):
+        with suppress(ProcessLookupError):
             if process.returncode is None:
                 os.killpg(process.pid, signal.SIGKILL)
+
+    with ExitStack() as started:
+        yield start
 
 
 @pytest.fixture

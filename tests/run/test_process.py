@@ -11,6 +11,17 @@ from convcache._run import folder, settings
 from support.processes import CONVCACHE
 
 
+@pytest.fixture
+def launch():
+    def launch(*arguments, **options):
+        # Under nohup, or in the background, the tests themselves ignore some signals.
+        command = ["env", "--default-signal", *CONVCACHE, *arguments]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(command, **pipes, **options)
+
+    return launch
+
+
 def test_a_failed_job_keeps_its_status_and_its_results(job):
     assert job("find(1)", "sys.exit(3)", status=3).summary == "pulled 0 entries, pushed 1"
 
@@ -132,3 +143,9 @@ def test_settings_that_defeat_the_cache(name, defeating, harmless):
 def test_the_warnings_are_printed(job):
     assert "warning: MIOPEN_FIND_MODE=NORMAL" in job("pass", MIOPEN_FIND_MODE="NORMAL").stderr
     assert "srun convcache run" in job(command=["./srun"], status=127).stderr
+
+
+def test_the_folder_is_the_one_that_0_1_0_queued_its_results_in(job, tmp_path):
+    where = {"CONVCACHE_SERVER": "unix:absent", "CONVCACHE_NAMESPACE": "saved"}
+    job("pass", options=["--device", "gpu"], **where)
+    assert [path.name for path in (tmp_path / "host").iterdir()] == ["f990279b8d42"]

@@ -106,7 +106,7 @@ def test_the_users_own_files_stay_theirs(job, tmp_path):
 
 def test_a_half_written_dump_is_tried_again(cli, start):
     run = start(
-        "whole = xla.write(Path('whole.pb'), xla.legacy(xla.engine(7))).read_bytes()",
+        "whole = whole_dump(7)",
         f"{DUMP}.write_bytes(whole[:-4])",
         "find(1)",  # Once this is pushed, the dump was read too.
         "wait()",
@@ -118,7 +118,7 @@ def test_a_half_written_dump_is_tried_again(cli, start):
 
 
 def test_a_dump_that_stays_half_written_is_named(job):
-    whole = "xla.write(Path('whole.pb'), xla.legacy(xla.engine(7))).read_bytes()"
+    whole = "whole_dump(7)"
     run = job(f"{DUMP}.write_bytes({whole}[:-4])")
     assert "xla-dump.pb is cut short" in run.stderr
     assert run.summary == "pulled 0 entries, pushed 0"
@@ -135,7 +135,7 @@ def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, no
 def test_results_outlast_a_disk_that_fails_for_a_while(start):
     outbox = "(flag('load_autotune_results_from').parent / 'outbox')"
     run = start(f"{outbox}.touch()", "compile(1)", "sys.stdin.readline()", f"{outbox}.unlink()")
-    assert "results not pushed" in run.process.stderr.readline()
+    eventually(lambda: "results not pushed" in run.stderr)
     run.resume()
     assert run.finish().summary == "pulled 0 entries, pushed 1"
 

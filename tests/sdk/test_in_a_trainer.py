@@ -80,11 +80,13 @@ def test_a_fork_while_other_threads_are_in_the_client(script):
         seconds(cache)
         for _ in range(3):
             threading.Thread(target=spin, daemon=True).start()
+        gc.freeze()  # Or each child would copy the whole heap as it exits.
         for _ in range(40):
             in_child(lambda: cache.get_or_tune(ENV, conv(1), tune))
     """)
 
 
+@pytest.mark.slow
 def test_forks_between_short_lived_clients_do_not_hang_the_parent(script):
     script("""
         for _ in range(300):

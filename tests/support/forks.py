@@ -1,6 +1,7 @@
 """Starts real processes quickly, by forking one that has already imported what they need.
 
-Importing the server takes over a second, and the tests start it more than a hundred times.
+Importing the server takes over a second, and the command half a second. The tests start
+each more than a hundred times.
 """
 
 import multiprocessing
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     [
+        "convcache._cli",
         "convcache._transport.channel",
         "convcache_server.cli",
         "psycopg",
@@ -28,11 +30,11 @@ class Fork:
     The process skips the interpreter's shutdown, so a test of how one exits needs `Popen`.
     """
 
-    def __init__(self, *arguments, stderr=2):
+    def __init__(self, *arguments, stderr=2, env=os.environ, cwd=".", start_new_session=False):
         (its_stdin, stdin), (stdout, its_stdout) = os.pipe(), os.pipe()
         self.stdin, self.stdout = os.fdopen(stdin, "w"), os.fdopen(stdout)
         theirs = [Connection(each) for each in (its_stdin, its_stdout, os.dup(stderr))]
-        settings = list(map(str, arguments)), dict(os.environ), theirs
+        settings = list(map(str, arguments)), dict(env), cwd, start_new_session, theirs
         self._process = _context.Process(target=_run, args=settings)
         self._process.start()
         self.pid = self._process.pid
@@ -42,6 +44,10 @@ class Fork:
     def send_signal(self, number):
         os.kill(self.pid, number)
 
+    @property
+    def returncode(self):
+        return self._process.exitcode
+
     def kill(self):
         self._process.kill()
 
@@ -49,24 +55,28 @@ class Fork:
         self._process.join(timeout)
         if self._process.exitcode is None:
             raise subprocess.TimeoutExpired("fork", timeout)
-        self.stdin.close()
         return self._process.exitcode
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
+        self.stdin.close()
         self.wait()
         self.stdout.close()
 
 
-def _run(arguments, variables, files):
+def _run(arguments, variables, folder, start_new_session, files):
+    if start_new_session:
+        os.setsid()
+    os.chdir(folder)
     for number, file in enumerate(files):
         os.dup2(file.fileno(), number)
         file.close()
-    sys.stdin = os.fdopen(0)
+    sys.stdin, sys.stdout, sys.stderr = os.fdopen(0), os.fdopen(1, "w"), os.fdopen(2, "w", 1)
     os.environ.clear()
     os.environ.update(variables)
+    sys.path[:0] = filter(None, variables.get("PYTHONPATH", "").split(os.pathsep))
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__")

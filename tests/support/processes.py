@@ -70,6 +70,7 @@ class Server:
             self.process = subprocess.Popen([*self._command, *arguments], **pipes)
         else:
             self.process = Fork(*SERVER[1:], *arguments, stderr=log)
+            self.process.stdin.close()
         with self.process.stdout as stdout:
             ready = re.fullmatch(r"listening on (\S+)\n", stdout.readline())
         assert ready, self.log

@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-from support import xla
 from support.miopen import FIND_DB, KEY
 
 DATABASE = Path(os.environ["MIOPEN_USER_DB_PATH"])
@@ -36,6 +35,8 @@ def find(batch, solver="ConvFresh", name=FIND_DB):
 
 def compile(batch, algo_id=5, is_new=False, load=True):
     """Prints what the loaded results pick, tuning on a miss. Then dumps all results."""
+    from support import xla  # Imported late, since most jobs never compile.
+
     if load and not held:
         held.extend(xla.load(flag("load_autotune_results_from"))[is_new])
     key = xla.batch_key(batch)
@@ -52,6 +53,13 @@ def compile(batch, algo_id=5, is_new=False, load=True):
     held.extend([] if found else [tuned])
     xla.write(flag("dump_autotune_results_to"), *held)
     say("hit" if found else "tuned", xla.ids(found or [tuned])[0])
+
+
+def whole_dump(algo_id):
+    """Returns the bytes of a dump with one entry."""
+    from support import xla
+
+    return xla.write(Path("whole.pb"), xla.legacy(xla.engine(algo_id))).read_bytes()
 
 
 def say(*facts):

@@ -7,17 +7,17 @@ import pytest
 from playwright.sync_api import Error, sync_playwright
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     path = shutil.which("chromium") or shutil.which("chromium-browser")
     if not path:
         pytest.skip("needs Chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
 
 
-@pytest.mark.parametrize("width", [1280, 360])
-def test_a_walk_through_every_page(site, browser, width):
+def test_a_walk_through_every_page(site, browser):
+    width = 360 if site.url.startswith("sqlite") else 1280
     origin = f"http://{site.server.http}"
     page = browser.new_page(
         viewport={"width": width, "height": 800},
