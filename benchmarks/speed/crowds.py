@@ -44,8 +44,11 @@ class Crowd:
 
 @contextmanager
 def crowd_of(size: int) -> Iterator[Crowd]:
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(size, spawn) as pool:
+    context = multiprocessing.get_context(
+        "forkserver"
+    )  # A plain fork would inherit gRPC's threads.
+    context.set_forkserver_preload([__name__, "grpc"])
+    with context.Manager() as manager, ProcessPoolExecutor(size, context) as pool:
         crowd = Crowd(pool, partial(_wait, manager.Barrier(size)), size)
         crowd.run([_load_grpc] * size)
         yield crowd

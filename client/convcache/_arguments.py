@@ -52,7 +52,9 @@ def record_items(
     return items, errors[0] if errors else None
 
 
-def entry_filter(kind: str, dtype: str, algorithm: str, fingerprint_prefix: str) -> rpc.EntryFilter:
+def entry_filter(
+    kind: str, dtype: str, algorithm: str, fingerprint_prefix: str, pinned: bool
+) -> rpc.EntryFilter:
     """Checks the filters of `Client.entries`, which take any spelling that `Problem` does."""
     if checks.text("kind", kind) not in ("", OPAQUE):
         kind = KINDS.name(KINDS.parse("kind", kind))
@@ -63,6 +65,7 @@ def entry_filter(kind: str, dtype: str, algorithm: str, fingerprint_prefix: str)
         dtype=dtype,
         algorithm=checks.text("algorithm", algorithm),
         fingerprint_prefix=checks.text("fingerprint_prefix", fingerprint_prefix),
+        pinned=bool(pinned),
     )
 
 

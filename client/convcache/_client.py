@@ -5,7 +5,6 @@ import socket
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from datetime import timedelta
 from functools import partial
 
@@ -19,12 +18,14 @@ from convcache._arguments import (
     record_items,
     selector,
 )
+from convcache._bulk import Bulk
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in, is_provisional
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Suggestion
+from convcache._core.withholding import check_numbered
 from convcache._errors import refusals
 from convcache._explanation import Explanation, explain
 from convcache._memory import Memory, MemoryKey
@@ -72,7 +73,7 @@ def connect(
         compression: "gzip" or "deflate", to compress requests.
         tls: Use TLS with the public certificate authorities. Any of the next four arguments turns
             it on too. Each of the five defaults to a variable: $CONVCACHE_TLS, $CONVCACHE_TLS_CA
-            and so on.
+            and so on. False overrides those variables.
         tls_ca: A PEM file of certificate authorities to trust instead.
         tls_cert: This client's PEM certificate file, for mutual TLS.
         tls_key: The PEM key file of that certificate.
@@ -81,7 +82,7 @@ def connect(
             Defaults to $CONVCACHE_CLEARTEXT_TOKEN.
 
     Raises:
-        ValueError: An argument is invalid.
+        ValueError: An argument is invalid, or `tls=False` contradicts another argument.
     """
     if checks.duration("timeout", timeout) == 0:
         raise InvalidInputError("timeout must be above 0")
@@ -350,7 +351,8 @@ class Client:
         key = checks.instance("problem", problem, Problem).fingerprint
         [result] = self._server.lookup(env, [key], limit)
         entry = next(self.entries(env, fingerprint_prefix=key.hex()), None)
-        return explain(result, entry, env, limit)
+        alike = [] if entry else self._bulk().with_shapes(env, problem.to_proto())
+        return explain(result, entry, env, limit, problem.to_proto(), alike)
 
     def environments(self) -> list[Environment]:
         """Returns the namespace's environments, sorted.
@@ -368,6 +370,7 @@ class Client:
         dtype: str = "",
         algorithm: str = "",
         fingerprint_prefix: str = "",
+        pinned: bool = False,
     ) -> Iterator[pb.Entry]:
         """Iterates over an environment's entries in order of fingerprint, fetching page by page.
 
@@ -381,11 +384,12 @@ class Client:
             algorithm: The candidate served under no workspace limit: its name or, if it has none,
                 its number and knobs, as in "28{k2=4,k3=0}".
             fingerprint_prefix: The start of the problem's fingerprint, in hexadecimal.
+            pinned: List only the entries that have a pin.
 
         Raises:
             Error: A call to the server failed, during the iteration.
         """
-        where = entry_filter(kind, dtype, algorithm, fingerprint_prefix)
+        where = entry_filter(kind, dtype, algorithm, fingerprint_prefix, pinned)
         return self._server.entries(checks.instance("env", env, Environment), where)
 
     def blocks(self, env: Environment) -> list[pb.Selector]:
@@ -430,7 +434,8 @@ class Client:
                 every environment is compared with the same one in `to_namespace`.
             after: The environment to compare it with. Defaults to `before`.
             to_namespace: The namespace that holds `after`. Defaults to this client's.
-            only_changed_winners: Leave out problems where only the time changed.
+            only_changed_winners: List only the problems whose winner changed. By default it also
+                lists changed times, workspaces and pins, and problems that only one side has.
             limit: The maximum number of differences to return. The counts still cover all.
 
         Returns:
@@ -473,6 +478,8 @@ class Client:
     def unpin(self, env: Environment, problem: Problem) -> bool:
         """Removes the pin of `problem` in `env`. Returns whether there was one.
 
+        An algorithm that the pin added, and that nobody has recorded, is removed with it.
+
         Raises:
             Error: The call to the server failed.
         """
@@ -491,8 +498,10 @@ class Client:
             The number of entries that have the algorithm and now serve nothing.
 
         Raises:
+            ValueError: The algorithm comes from an answer that has a name but no number.
             Error: The call to the server failed.
         """
+        check_numbered(selector(algorithm))
         return self._block(env, algorithm).entries_with_no_alternative
 
     def unblock(self, env: Environment, algorithm: str | Message) -> bool:
@@ -529,7 +538,8 @@ class Client:
         """Deletes unused entries, except pinned ones, and returns how many.
 
         Args:
-            unused_for: How long an entry must have gone without a look-up or a change.
+            unused_for: How long an entry must have gone without a look-up, a change or a pull by
+                `convcache run`.
             env: The environment to prune. None prunes the whole namespace.
             dry_run: Count the entries, and delete nothing.
 
@@ -586,9 +596,17 @@ class Client:
             timeout=server.timeout,
             strict=self._fail_open.strict,
             compression=server.compression,
-            **asdict(server.credentials),
+            **server.credentials.arguments(),
         )
         return reconnect, (server.address,)
+
+    def _bulk(self) -> Bulk:
+        """Returns a reader of whole environments, for the commands and the PyTorch tuner."""
+        return Bulk(self._server)
+
+    def _peek(self, env: Environment, where: rpc.EntryFilter) -> rpc.ListEntriesResponse | None:
+        """Returns the first page of matching entries. It fails open, and counts no hit or miss."""
+        return self._fail_open.call(partial(self._bulk().first_page, env, where), problems=0)
 
     # The commands report more of a write than the public methods return, so they call these three.
     # None of them fails open.

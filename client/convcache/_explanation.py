@@ -25,14 +25,21 @@ class Explanation:
 
 
 def explain(
-    result: rpc.LookupResult, entry: pb.Entry | None, env: Environment, limit: int | None
+    result: rpc.LookupResult,
+    entry: pb.Entry | None,
+    env: Environment,
+    limit: int | None,
+    problem: pb.Problem,
+    alike: list[pb.Problem],
 ) -> Explanation:
-    """Builds the explanation of a look-up's result."""
+    """Builds the explanation of a look-up's result. `alike` has stored problems of its shapes."""
     # Imported here, since every job imports this module and few format a miss.
-    from convcache._display.explanation import describe_miss
+    from convcache._display.explanation import describe_miss, describe_nearest
 
     if answer := answer_in(result):
         return Explanation(answer, None, None, result.wants_tuning, entry)
     miss = rpc.Miss.Name(result.miss).removeprefix("MISS_").lower()
-    reason = describe_miss(result.miss, env, entry or pb.Entry(), limit)
+    reason = describe_miss(result.miss, env, entry or pb.Entry(), limit) + describe_nearest(
+        problem, alike
+    )
     return Explanation(None, miss, reason, result.wants_tuning, entry)

@@ -24,7 +24,7 @@ def load(path: str | os.PathLike[str]) -> "Snapshot":
     Raises:
         ValueError: The file cannot be read or is damaged. The message names the line.
     """
-    return Snapshot(Path(path))
+    return Snapshot(path)
 
 
 class Snapshot:
@@ -33,12 +33,14 @@ class Snapshot:
     It is read-only, thread-safe and picklable. `len` returns the number of entries.
     """
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
         # Kept serialized, which takes a fraction of the memory.
         self._entries: dict[tuple[Environment, bytes], bytes] = {}
         self._blocks: dict[Environment, list[pb.Selector]] = defaultdict(list)
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidInputError(f"path must be a file's path, not {type(path).__name__}")
         try:
-            self._read(path)
+            self._read(Path(path))
         except InvalidInputError as error:
             raise InvalidInputError(f"{path}: {error}") from None
 

@@ -48,6 +48,7 @@ class Running(NamedTuple):
     readiness: Readiness
     services: Services
     authenticator: Authenticator
+    settings: Settings
 
 
 @contextmanager
@@ -77,7 +78,7 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     try:
         readiness.start()
         server.start()
-        yield Running(address, readiness, services, authenticator)
+        yield Running(address, readiness, services, authenticator, settings)
     finally:
         readiness.stop()
         server.stop(_GRACE_SECONDS).wait()

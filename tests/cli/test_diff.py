@@ -64,7 +64,7 @@ def test_the_table(diff):
     assert lines[2].startswith("8 problems in both: 3 changed winner, 3 slower and 1 faster")
     assert lines[-2].endswith("1 1 s (the same) 4 s 4.00x")
     assert lines[-1].endswith("1 1 s 2 1.5 s 1.50x")
-    assert "the first 4 of 6" in done.stderr
+    assert "the first 4 of 7" in done.stderr
 
 
 def test_pins_and_blocks_are_marked(diff, cache):
@@ -73,7 +73,7 @@ def test_pins_and_blocks_are_marked(diff, cache):
     cache.block(ENV, "old")
     lines = [" ".join(line.split()) for line in diff(*VERSIONS).stdout.splitlines()]
     assert lines[1] == "blocked there: old"
-    assert lines[-1].endswith("(the same) (pinned) 1 ms 0.001x")
+    assert lines[-2].endswith("(the same) (pinned) 1 ms 0.001x pin added")
 
 
 def test_namespaces_are_compared_environment_by_environment(diff, cache, namespace):
@@ -131,3 +131,37 @@ def test_two_real_versions_of_miopen(cli):
     report = json.loads(cli("diff", "--version", old, "--to-version", new, "--json").stdout)
     # AMD's files agree on 90.2% of their 599 common keys.
     assert (report["in_both"], report["only_before"], report["changed_winners"]) == (599, 276, 59)
+
+
+def test_every_change_since_a_freeze_is_listed(each_server, connect, cli, namespace):
+    cache = connect(each_server.address)
+    cache.record_many(ENV, [(conv(n), [timed(1, 1.0), timed(2, 2.0)]) for n in range(1, 5)])
+    cache.freeze(frozen := namespace + "-frozen")
+    cache.pin(ENV, conv(1), timed(1, 1.0).algorithm)
+    cache.record(ENV, conv(2), [timed(1, 1.0, workspace=64)])
+    cache.forget(ENV, [conv(3)])
+    cache.record(ENV, conv(5), [timed(1, 1.0)])
+    cache.block(ENV, "unused")
+
+    def diff(*options):
+        where = {"address": each_server.address, "namespace": frozen}
+        return cli("diff", "--to-namespace", namespace, *options, **where).stdout
+
+    result = json.loads(diff("--json"))
+    assert {
+        row["problem"]: [k for k, v in row.items() if v is True]
+        for row in result["other_differences"]
+    } == {
+        str(conv(1)): ["changed_pin"],
+        str(conv(2)): ["changed_workspace"],
+        str(conv(3)): ["only_before"],
+        str(conv(5)): ["only_after"],
+    }
+    assert [(each["change"], each["algorithm"]) for each in result["blocks"]] == [
+        ("blocked", "unused")
+    ]
+    table = diff()
+    assert all(x in table for x in ("pin added", "0 B to 64 B", "only before", "blocked unused"))
+    assert json.loads(diff("--json", "--winners"))["differences"] == []
+    pinned = cli("list", "--pinned", "--json", address=each_server.address).stdout
+    assert [row["problem"] for row in json.loads(pinned)] == [str(conv(1))]

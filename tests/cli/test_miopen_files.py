@@ -112,7 +112,7 @@ def test_an_export_does_not_replace_a_database_unasked(cli, tmp_path):
 
 def test_an_export_says_what_it_left_out(cli, cache, tmp_path):
     for problem in (conv(), Problem.opaque("fusion")):
-        cache.record(MIOPEN, problem, [Measurement(name="fft", seconds=1)])
+        cache.record(MIOPEN, problem, [Measurement(name="fft", seconds=1, workspace=0)])
     assert "Left out 1 entry" in cli("export", "--format", "miopen", "--output", "out").stderr
     assert len((tmp_path / "out" / FIND_DB).read_text().splitlines()) == 1
 
@@ -126,6 +126,6 @@ def test_an_export_says_what_it_left_out(cli, cache, tmp_path):
 )
 def test_an_export_that_cannot_be_named_writes_nothing(cli, cache, tmp_path, other, cause):
     for environment in (MIOPEN, other):
-        cache.record(environment, conv(), [Measurement(name="fft", seconds=1)])
+        cache.record(environment, conv(), [Measurement(name="fft", seconds=1, workspace=0)])
     assert cause in cli("export", "--format", "miopen", "--output", "out", status=1).stderr
     assert list(tmp_path.rglob("*")) == [tmp_path / "out"]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from convcache import Environment, Problem
 from convcache._formats.miopen import names
 from convcache._formats.miopen.keys import format_key, parse_key
-from convcache._formats.miopen.logs import problems_in
+from convcache._formats.pasted import problems_in
 from support import strategies
 
 STEM = {"input": (256, 3, 224, 200), "filter": (64, 3, 7, 5), "stride": 2, "padding": (3, 2)}
@@ -128,7 +128,7 @@ def test_a_problem_is_found_in_what_users_paste(text):
         (f"conv {DRIVER} -F 5", [stem(), stem(kind="backward_filter")]),
         (f"convbfp16 {DRIVER} -F 1 --out_layout NHWC", [stem(dtype="bf16", layout="NHWC")]),
         (f"conv {DRIVER} -F 1 -I NCHW -f NHWC -O NCHW", [stem(filter_layout="OHWI")]),
-        (f"convint8 {DRIVER} -F 1", [stem(dtype="s8")]),
+        (f"convint8 {DRIVER} -F 1", [stem(dtype="s8", output_dtype="s32")]),
         ("conv -F 1", [Problem.convolution((100, 3, 32, 32), (32, 3, 3, 3))]),
         (
             "conv -F 1 -c 4 -g 2 --spatial_dim 3 --in_d 8 --fil_d 2 --pad_d 1 --dilation_d 2",

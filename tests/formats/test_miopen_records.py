@@ -49,7 +49,7 @@ def test_the_first_of_a_repeated_key_or_solver_wins():
         (f"{KEY}=A:1,5,0,{GEMM}", "not SOLVER:TIME"),
         (f"{KEY}=A\0:1,0,{GEMM}", "not SOLVER:TIME"),
         (f"{KEY}=A:nan,0,{GEMM}", "the time of A"),
-        (f"{KEY}=A:-1,0,{GEMM}", "the time of A"),
+        (f"{KEY}=A:--1,0,{GEMM}", "the time of A"),
         (f"{KEY}=A:1,-5,{GEMM}", "the workspace of A"),
         (f"{KEY}=A:1,{2**64},{GEMM}", "the workspace of A"),
         (f"{KEY}=\udcff:1,0,{GEMM}", "not ASCII"),
@@ -68,6 +68,7 @@ named = st.builds(
     name=st.sampled_from("ABCDE"),
     seconds=st.none() | strategies.times | st.just(1.0000001),
     failed=strategies.seldom,
+    workspace=st.just(0),
 )
 
 
@@ -89,15 +90,17 @@ def test_miopen_would_pick_what_we_serve(history):
 
 def test_a_family_is_supplied_for_solvers_that_were_recorded_without_one():
     names = ["ConvMlirIgemmFwd", "GemmFwdRest", "ConvWinoFuryRxS<2-3>", "fft", "ConvAsm1x1U"]
-    entry = entry_of([Measurement(name=name, seconds=n) for n, name in enumerate(names, 1)])
+    entry = entry_of(
+        [Measurement(name=name, seconds=n, workspace=0) for n, name in enumerate(names, 1)]
+    )
     families = [item.split("FwdAlgo")[1] for item in records.format_find_line(entry).split(";")]
     assert families == ["ImplicitGEMM", "GEMM", "Winograd", "FFT", "Direct"]
 
 
 def test_text_from_elsewhere_cannot_break_a_line():
     results = [
-        Measurement(name="A", seconds=1, native=f"{GEMM},x;B:0,0,{GEMM}\n".encode()),
-        Measurement(name="B:0,0;\n", seconds=2),
+        Measurement(name="A", seconds=1, workspace=0, native=f"{GEMM},x;B:0,0,{GEMM}\n".encode()),
+        Measurement(name="B:0,0;\n", seconds=2, workspace=0),
     ]
     assert records.format_find_line(entry_of(results)) == (
         f"{KEY}=A:1000,0,miopenConvolutionFwdAlgoDirect"

@@ -4,6 +4,7 @@ import pytest
 import trustme
 
 import convcache
+from convcache._transport.credentials import Credentials
 from support.processes import Server, new_token
 from support.samples import ENV, conv, timed
 
@@ -79,3 +80,32 @@ def test_a_bad_file_is_named_and_takes_no_job_down(connect, files, caplog):
 def test_the_pages_are_no_way_round_mutual_tls(sqlite_url, tls, files, options, status):
     with Server(sqlite_url, *tls, "--tls-client-ca", files("ca"), *options) as server:
         assert server.get("/")[0] == status
+
+
+@pytest.mark.parametrize("name", ["tls", "cleartext_token"])
+@pytest.mark.parametrize("value", ["required", "2", "enable"])
+def test_an_unclear_switch_sends_nothing(cache, connect, monkeypatch, caplog, name, value):
+    with monkeypatch.context() as patch:
+        patch.setenv(f"CONVCACHE_{name.upper()}", value)
+        strict, job = connect(), connect(strict=False)
+    for client in (strict, pickle.loads(pickle.dumps(strict)), connect(**{name: value})):
+        with pytest.raises(convcache.Error, match=f"CONVCACHE_{name.upper()}.* is '{value}'"):
+            client.record(ENV, conv(), [])
+    assert job.record(ENV, conv(), []) is False
+    job.close()
+    assert (value in caplog.text, cache.environments()) == (True, [])
+
+
+@pytest.mark.parametrize(("value", "is_on"), [("1 ", True), ("ON\n", True), (" false", False)])
+def test_a_switch_is_read_as_it_was_meant(monkeypatch, value, is_on):
+    assert Credentials.resolve(cleartext_token=value).cleartext_token == is_on
+    monkeypatch.setenv("CONVCACHE_TLS", value)
+    assert Credentials.resolve().tls == is_on
+
+
+@pytest.mark.parametrize("name", ["tls_ca", "tls_cert", "tls_key", "tls_server_name"])
+def test_no_tls_overrides_a_variable_but_not_an_argument(connect, monkeypatch, name):
+    with pytest.raises(ValueError, match=f"{name} needs TLS"):
+        connect(tls=False, **{name: "given"})
+    monkeypatch.setenv(f"CONVCACHE_{name.upper()}", "given")
+    assert connect(tls=False).record(ENV, conv(), [])

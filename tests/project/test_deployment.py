@@ -77,8 +77,13 @@ def prefix(tmp_path_factory):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("files", [(), (BASE,), (BASE, FLEET)], ids=["image", "compose", "fleet"])
-def test_the_files_own_commands_serve(files, prefix, postgres, connect, tmp_path):
+def test_the_files_own_commands_serve(prefix, postgres, connect, tmp_path_factory):
+    """One test for the image alone, Compose and the fleet, so that only one worker installs."""
+    for files in (), (BASE,), (BASE, FLEET):
+        serve_with(files, prefix, postgres, connect, tmp_path_factory.mktemp("container"))
+
+
+def serve_with(files, prefix, postgres, connect, tmp_path):
     image, services = stages()[-1], compose(*files) if files else None
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         grpc_port, http_port = (str(each.getsockname()[1]) for each in (a, b))

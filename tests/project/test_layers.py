@@ -18,9 +18,9 @@ CLIENT = {
     "_formats": "_core _xla",
     "_transport": "_core _errors _forks _stats",
     "_tuning": "_core _arguments _errors _forks _memory _stats _transport",
-    "_run": "Client _client _core _display _errors _formats",
+    "_run": "Client _bulk _client _core _display _errors _formats",
     "_cli": "Client _arguments _client _core _display _errors _formats _run torch._serving",
-    "torch": "_client _core _errors _forks _processor _tuning",
+    "torch": "_client _core _errors _forks _processor _snapshot _tuning",
     "torch._algorithms": "_core torch._conv",
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
@@ -29,10 +29,10 @@ SERVER = {
     "store": "errors similarity",
     "service": "errors metrics similarity store",
     "rpc": "access errors metrics service store",
-    "web": "access addresses errors server store",
+    "web": "access addresses errors server service store",
     "cli": "access addresses errors logs server store tls web",
 }
-SHARED = ["convcache._core", "convcache._display", "convcache.v1"]
+SHARED = ["convcache._core", "convcache._display", "convcache._formats.pasted", "convcache.v1"]
 
 
 def imports(folder):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from convcache import Environment, Problem
-from convcache._formats.miopen.logs import problems_in
+from convcache._formats.pasted import problems_in
 from support.processes import CONVCACHE, Server, run
 from support.samples import shared
 
@@ -66,8 +66,8 @@ def round_trip(connect, namespace, cli, tmp_path):
     if sys.platform != "linux":
         pytest.skip("needs Linux, to measure memory")
 
-    def round_trip(database_url, name, version, keys, opaque):
-        path = shared(f"data/miopen/{name}")
+    def round_trip(database_url, name, version, keys, opaque, path=None):
+        path = path or shared(f"data/miopen/{name}")
         is_large = keys > 10_000  # Checking all of it would add minutes, and show nothing more.
         lines = list(read(path).items())[:: 20 if is_large else 1]
         winners = {key: fastest(value) for key, value in lines}
@@ -81,8 +81,8 @@ def round_trip(connect, namespace, cli, tmp_path):
             )
             [report] = json.loads(done.stdout)
             assert (report["entries"], report["changed"], report["opaque"]) == (keys, keys, opaque)
-            assert int(done.stderr) / 1000 < 300
-            assert server.peak_megabytes < 300
+            assert int(done.stderr) / 1000 < 130
+            assert server.peak_megabytes < 170
 
             server.kill()
             server.start()
@@ -125,9 +125,14 @@ def test_a_find_db_on_postgresql(postgres, round_trip):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1200)
-def test_the_largest_find_db(sqlite_url, round_trip):
-    """It takes minutes, so only on the database that dies with the server."""
-    round_trip(sqlite_url, "gfx90a68.HIP.fdb.txt.bz2", version="", keys=193_590, opaque=364)
+def test_a_large_find_db(sqlite_url, round_trip, tmp_path):
+    """A quarter of the largest, which would already pass the bounds if it were kept in memory."""
+    name = "gfx90a68.HIP.fdb.txt"
+    lines = list(read(shared(f"data/miopen/{name}.bz2")).items())[::4]
+    (path := tmp_path / name).write_text("".join(f"{key}={value}\n" for key, value in lines))
+    opaque = sum(problem_of(key).kind == "opaque" for key, _ in lines)
+    assert opaque
+    round_trip(sqlite_url, name, version="", keys=48_398, opaque=opaque, path=path)
 
 
 def test_a_perf_db_comes_back_as_it_was(cli, tmp_path):

@@ -7,7 +7,7 @@ import pickle
 import pytest
 
 import convcache
-from convcache._formats.miopen.logs import problems_in
+from convcache._formats.pasted import problems_in
 from releases import programs
 from support.miopen import KEY
 

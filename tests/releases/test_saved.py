@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 import convcache
-from convcache._formats.miopen.logs import problems_in
+from convcache._formats.pasted import problems_in
+from convcache.v1.service_pb2 import EntryFilter
 from support.miopen import KEY
 from support.processes import Server
 
@@ -36,6 +37,8 @@ def test_its_database(request, release, database_url, cli, connect, monkeypatch)
             assert contents(export.stdout) == contents((release / "export.jsonl").read_text())
             cache = connect(server.address, namespace=namespace)
             assert cache.lookup(MIOPEN, *problems_in(KEY)).name == "GemmFwdRest"
+            overridden = cache._bulk().entries([MIOPEN], EntryFilter(overridden=True))
+            assert [convcache.Problem(entry.problem) for _, entry in overridden] == problems_in(KEY)
         listing = json.loads(cli("namespaces", "--json", address=server.address).stdout)
         assert [each["frozen"] for each in listing] == [False, True]
 

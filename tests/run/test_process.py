@@ -125,7 +125,8 @@ def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "defeating", "harmless"),
     [
-        ("MIOPEN_FIND_MODE", "NORMAL", "FAST"),
+        ("MIOPEN_FIND_MODE", "NORMAL", "HYBRID"),
+        ("MIOPEN_FIND_MODE", "FAST", "DYNAMIC_HYBRID"),
         ("MIOPEN_FIND_MODE", "1", "5"),
         ("MIOPEN_FIND_ENFORCE", "SEARCH", "NONE"),
         ("MIOPEN_FIND_ENFORCE", "4", "1"),
@@ -135,9 +136,9 @@ def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch):
     ],
 )
 def test_settings_that_defeat_the_cache(name, defeating, harmless):
-    [warning] = settings.warnings(["python"], {name: defeating})
+    [warning] = settings.warnings({name: defeating})
     assert defeating in warning
-    assert list(settings.warnings(["python"], {name: harmless})) == []
+    assert list(settings.warnings({name: harmless})) == []
 
 
 def test_the_warnings_are_printed(job):

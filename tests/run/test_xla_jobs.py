@@ -135,7 +135,7 @@ def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, no
 def test_results_outlast_a_disk_that_fails_for_a_while(start):
     outbox = "(flag('load_autotune_results_from').parent / 'outbox')"
     run = start(f"{outbox}.touch()", "compile(1)", "sys.stdin.readline()", f"{outbox}.unlink()")
-    eventually(lambda: "results not pushed" in run.stderr)
+    eventually(lambda: "cannot queue results" in run.stderr)
     run.resume()
     assert run.finish().summary == "pulled 0 entries, pushed 1"
 

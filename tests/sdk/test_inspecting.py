@@ -87,11 +87,11 @@ def test_diff_follows_pages_up_to_its_limit(cache, monkeypatch):
     def slowdowns(**options):
         return [each.slowdown for each in cache.diff(ENV, NEWER, **options).differences]
 
-    assert slowdowns() == [6, 5, 4, 3, 2]
+    assert slowdowns() == [6, 5, 4, 3, 2, 0, 0]
     assert slowdowns(limit=3) == [6, 5, 4]
     assert slowdowns(only_changed_winners=True) == [6, 5]
     counts = cache.diff(ENV, NEWER, limit=1)
-    assert (counts.total, counts.only_before, counts.only_after) == (5, 1, 1)
+    assert (counts.total, counts.only_before, counts.only_after) == (7, 1, 1)
     assert not counts.next_page_token
 
 

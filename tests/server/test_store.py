@@ -55,7 +55,7 @@ def test_an_entry_comes_back_whole_with_its_result(store):
         contents.entries.save({key: entry})
     assert load(store, conv()) == entry
     with store.reading(KEY) as contents:
-        results = contents.entries.unlimited_replies([key, conv(1).fingerprint])
+        results = contents.entries.read_small("lookup_reply", [key, conv(1).fingerprint])
     assert results.keys() == {key}
     assert rpc.LookupResponse.FromString(results[key]).results == [look_up(entry)]
 
@@ -204,10 +204,9 @@ def test_usage_adds_up(store):
     record(store, [(conv(), [])])
     for _ in range(2):
         store.add_usage(KEY, Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25))
-    reply = store.stats("default")
-    [stats] = reply.environments
+    [(_, stats)] = store.stats("default", b"")
     assert (stats.entries, stats.hits, stats.misses, stats.seconds_saved) == (1, 2**41, 4, 0.5)
-    assert reply.unknown_environment_misses == 6
+    assert store.unknown_environment_misses("default") == 6
 
 
 def test_plain_sql_reads_the_best_algorithm(store, database):
@@ -249,5 +248,5 @@ def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
     counter.save()
     with store.reading(KEY) as contents:
         assert contents.entries.count_unused(3600) == unmarked
-    assert store.stats("default").environments[0].hits == 10
+    assert [stats.hits for _, stats in store.stats("default", b"")] == [10]
     assert ("prune may take" in caplog.text) == (unmarked > 1)

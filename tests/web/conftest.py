@@ -1,8 +1,10 @@
 import re
+import shutil
 from dataclasses import replace
 from html import unescape
 
 import pytest
+from playwright.sync_api import sync_playwright
 
 import convcache
 from convcache import Environment, Measurement, Problem
@@ -67,3 +69,16 @@ def site(new_database):
     url = new_database()
     with Server(url, "--auth", "token") as server:
         yield Site(server, url)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        pytest.skip("needs Chromium")
+    with sync_playwright() as playwright:
+        # People's browsers keep pages for the Back button, which Playwright turns off.
+        ignored = ["--disable-back-forward-cache"]
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu"], ignore_default_args=ignored
+        )

@@ -1,19 +1,8 @@
 """Walks the pages in headless Chromium, as an operator would."""
 
-import shutil
 from contextlib import suppress
 
-import pytest
-from playwright.sync_api import Error, sync_playwright
-
-
-@pytest.fixture(scope="module")
-def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+from playwright.sync_api import Error
 
 
 def test_a_walk_through_every_page(site, browser):

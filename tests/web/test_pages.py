@@ -60,7 +60,7 @@ def test_pages_hold_each_entry_once_slowest_first(site, old):
     pages = [site.get(f"{old}?kind=forward&page={n}") for n in (1, 2)]
     problems = [conv(dtype="f16"), *map(conv, range(60, 0, -1))]
     assert re.findall(r"/entries/(\w+)", "".join(pages)) == [p.fingerprint.hex() for p in problems]
-    assert 'href="?kind=forward&amp;page=2"' in pages[0]
+    assert 'href="?kind=forward&amp;page=2#results"' in pages[0]
 
 
 def test_the_chart_follows_the_search(site, old):
@@ -86,7 +86,7 @@ def test_an_entry_says_what_it_serves_and_why(site, old):
     limited = site.text(f"{old}{ENTRY[:21]}?max_workspace=1KiB")
     assert f"Under a limit of 1 KiB, it serves {site.hostile}" in limited
     assert "gemm 1 ms 1 MiB over the limit" in limited
-    assert "limit of 1,048,575 bytes" in site.text(f"{old}{ENTRY}?max_workspace={2**20 - 1}")
+    assert "(1,048,575 bytes), it serves" in site.text(f"{old}{ENTRY}?max_workspace={2**20 - 1}")
 
 
 def test_a_comparison(site):
@@ -108,7 +108,6 @@ def test_a_comparison(site):
         "/nowhere",
         "/environments/999",
         "/environments/" + "9" * 30,
-        "{old}?page=3",
         "{old}?page=-1",
         "{old}/entries/ffffffff",
         "{old}/entries/not-hex",
@@ -117,8 +116,10 @@ def test_a_comparison(site):
         "/static/../app.py",
     ],
 )
-def test_an_unknown_address_is_a_plain_404(site, old, path):
-    assert site.text(path.format(old=old), 404) == "Not Found There is nothing at this address."
+def test_an_unknown_address_is_a_404_with_a_way_on(site, old, path):
+    text = site.text(path.format(old=old), 404)
+    assert text.startswith("Not Found There is nothing at this address.")
+    assert "See what the cache holds now" in text
 
 
 def test_bad_input_and_writes_are_refused(site, old):

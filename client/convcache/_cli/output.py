@@ -1,8 +1,9 @@
 """Prints tables, progress bars and JSON. Users' text is never interpreted as markup."""
 
+import itertools
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -17,6 +18,9 @@ from convcache._display.text import printable
 from convcache._display.units import plural
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+# rich lays out about 700 rows a second, and prints nothing until it has them all.
+_MAX_RICH_ROWS = 100
 
 Header = str | Column
 Cell = str | int | RenderableType | None
@@ -46,13 +50,41 @@ def fixed_column(header: str) -> Column:
 
 
 def print_table(headers: Sequence[Header], rows: Iterable[Sequence[Cell]]) -> None:
-    columns = (Column(h, overflow="fold") if isinstance(h, str) else h.copy() for h in headers)
+    """Prints a table. A long one of plain cells is streamed, with one line for each row."""
+    columns = [Column(h, overflow="fold") if isinstance(h, str) else h.copy() for h in headers]
+    rows = iter(rows)
+    first = list(itertools.islice(rows, _MAX_RICH_ROWS + 1))
+    is_plain = all(isinstance(cell, str | int | None) for row in first for cell in row)
+    rows = itertools.chain(first, rows)
+    if is_plain and len(first) > _MAX_RICH_ROWS:
+        _stream_table(columns, rows)
+        return
     table = Table(
         *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
     )
     for row in rows:
         table.add_row(*map(_render, row))
     console().print(table)
+
+
+def _stream_table(columns: list[Column], rows: Iterator[Sequence[Cell]]) -> None:
+    header = [str(column.header) for column in columns]
+    widths, is_first = list(map(len, header)), True
+
+    def line(cells: list[str]) -> str:
+        padded = (
+            cell.rjust(width) if column.justify == "right" else cell.ljust(width)
+            for cell, width, column in zip(cells, widths, columns, strict=False)
+        )
+        return "  ".join(padded).rstrip()
+
+    while page := [list(map(_text, row)) for row in itertools.islice(rows, _MAX_RICH_ROWS)]:
+        for cells in page:
+            widths[: len(cells)] = map(max, widths, map(len, cells))
+        if is_first:
+            click.echo(f"{line(header)}\n{'-' * (sum(widths) + 2 * len(widths) - 2)}")
+        click.echo("\n".join(map(line, page)))
+        is_first = False
 
 
 def print_json(value: object) -> None:
@@ -103,8 +135,8 @@ def environment_json(environment: Environment) -> dict[str, Any]:
 
 
 def _render(cell: Cell) -> RenderableType:
-    if isinstance(cell, int):
-        return f"{cell:,}"
-    if cell is None or isinstance(cell, str):
-        return Text(printable(cell or ""))
-    return cell
+    return Text(_text(cell)) if isinstance(cell, str | int | None) else cell
+
+
+def _text(cell: Cell) -> str:
+    return f"{cell:,}" if isinstance(cell, int) else printable(str(cell or ""))

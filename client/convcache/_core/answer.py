@@ -130,6 +130,12 @@ def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Ca
     return first
 
 
+def is_overridden(entry: pb.Entry) -> bool:
+    """Returns whether a pin, a block or failures keep the first candidate from being served."""
+    candidates = entry.candidates[:]
+    return bool(candidates) and served_candidate(entry) != candidates[0]
+
+
 def fits(candidate: pb.Candidate, max_workspace: int | None) -> bool:
     """Returns whether a candidate is within the limit. An unknown workspace fits no limit."""
     if max_workspace is None:

@@ -3,12 +3,12 @@
 Call `withhold` after any of them: what is withheld also depends on the environment's blocks.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import checks, limits
-from convcache._core.answer import workspace_of
+from convcache._core.answer import fits, workspace_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.measurement import (
     Identity,
@@ -18,21 +18,24 @@ from convcache._core.measurement import (
     identity,
 )
 from convcache._core.normal_form import normalize_problem
-from convcache._core.pins import is_pinned
+from convcache._core.pins import is_only_pinned, is_pinned
 from convcache._core.ranking import rank
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import note_tuned_under, tuned_under
+from convcache._core.withholding import is_failing
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1.dnn_pb2 import AlgorithmProto
 
 # The prefix of an imported file's source. A hash of the file follows it.
 FILE_SOURCE = "sha256:"
 
+_NO_NUMBER = algorithm_identity(pb.Measurement(algorithm=AlgorithmProto(algo_id=NO_ALGO_ID)))
 _END_OF_YEAR_9999 = 253_402_300_799
 
 
 def record(
     entry: pb.Entry,
-    measurements: Iterable[pb.Measurement],
+    measurements: Sequence[pb.Measurement],
     *,
     source: str,
     max_workspace: int | None,
@@ -45,20 +48,33 @@ def record(
     """
     stored = {identity(candidate): candidate for candidate in entry.candidates[:]}
     latest = _latest_by_candidate(measurements, stored)
+    if measurements and not latest:
+        return  # Every run lacked memory, which says nothing about the problem.
+    # A job that only reports a crash has not searched for anything better.
+    is_report = (
+        tuning_seconds is None
+        and bool(latest)
+        and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
+        and (max_workspace is None or latest.keys() <= stored.keys())
+    )
+    had_answer = is_report and _has_answer(entry)
+
     for key, measurement in latest.items():
         candidate = stored.get(key)
         if candidate is None:
             candidate = entry.candidates.add()
-        elif _is_untimed_success(measurement) or _is_copy(measurement, source, candidate):
+        elif _is_copy(measurement, source, candidate) or (
+            _is_untimed_success(measurement) and not is_only_pinned(candidate)
+        ):
             continue
         if _add_sample(candidate, measurement, source, now):
             _copy_description(measurement, candidate)
     rank(entry, ranked_before=len(stored))
 
-    # A job that only reports a crash has not searched for anything better.
-    only_failures = latest and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
-    if tuning_seconds is not None or max_workspace is not None or not only_failures:
+    if not is_report:
         note_tuned_under(entry, max_workspace)
+    elif had_answer and not _has_answer(entry):
+        entry.ClearField("tuned_under")  # One worker tunes it again.
     if tuning_seconds:
         entry.tuning_seconds = tuning_seconds
 
@@ -69,6 +85,8 @@ def merge(entry: pb.Entry, other: pb.Entry) -> None:
     has_own_pin = is_pinned(entry)
     for theirs in other.candidates:
         ours = stored.get(identity(theirs))
+        if theirs.pinned and has_own_pin and is_only_pinned(theirs):
+            continue  # Its pin loses, and nothing else vouches for it.
         if ours is None:
             ours = entry.candidates.add()
             ours.CopyFrom(theirs)
@@ -83,6 +101,18 @@ def merge(entry: pb.Entry, other: pb.Entry) -> None:
         for limit in tuned_under(other):
             note_tuned_under(entry, limit)
     entry.tuning_seconds = entry.tuning_seconds or other.tuning_seconds
+
+
+def keep_last_runs(items: Sequence[Sequence[pb.Measurement]]) -> None:
+    """Makes several items for one problem agree on each candidate: its last run counts.
+
+    Otherwise each item would undo the one before it, and a retry would change the entry again.
+    """
+    last = _latest_by_candidate((run for item in items for run in item), {})
+    for item in items:
+        for run in item:
+            if run.outcome != pb.OUTCOME_OUT_OF_MEMORY and run != (final := last[identity(run)]):
+                run.CopyFrom(final)
 
 
 def check_tuning_seconds(seconds: float) -> float:
@@ -132,6 +162,15 @@ def _normalize_sample(sample: pb.Sample) -> None:
         raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
 
 
+def _has_answer(entry: pb.Entry) -> bool:
+    """Returns whether a candidate can be served under the smallest limit that was tuned for."""
+    _, limit = tuned_under(entry)
+    return any(
+        fits(c, limit) and c.withheld != pb.WITHHELD_BLOCKED and not is_failing(c)
+        for c in entry.candidates
+    )
+
+
 def _latest_by_candidate(
     measurements: Iterable[pb.Measurement], stored: Mapping[Identity, pb.Candidate]
 ) -> dict[Identity, pb.Measurement]:
@@ -141,12 +180,13 @@ def _latest_by_candidate(
         key, outcome = identity(measurement), measurement.outcome
         if outcome == pb.OUTCOME_FAILED and key not in stored:
             # A job reports a failure by the config that it ran. A config has no name, so find the
-            # named candidate with that algorithm.
-            named = [c.name for c in stored.values() if algorithm_identity(c) == key]
-            key = named[0] if len(named) == 1 else key
+            # one candidate with that algorithm.
+            same = [k for k, c in stored.items() if (algorithm_identity(c) or _NO_NUMBER) == key]
+            key = same[0] if len(same) == 1 else key
             # A candidate with only native bytes is served as algo_id -1, which identifies nothing.
             if measurement.native in stored and measurement.algorithm.algo_id == NO_ALGO_ID:
                 key = measurement.native
+            if key in stored and algorithm_identity(measurement) == _NO_NUMBER:
                 measurement.ClearField("algorithm")
         if outcome == pb.OUTCOME_OUT_OF_MEMORY:
             continue

@@ -79,6 +79,12 @@ def environment_to_proto(environment: Environment) -> pb.Environment:
     )
 
 
+def environment_order(environment: Environment) -> tuple[str, ...]:
+    """Returns the sort key of listings. Stored digests are made from it, so it can never change."""
+    tags = (part for tag in environment.tags.items() for part in tag)
+    return (environment.device, environment.library, environment.version, *tags)
+
+
 def version_order(version: str) -> list[str | int]:
     """Returns a sort key under which version 9.10 follows 9.9."""
     return [int(p) if i % 2 else p for i, p in enumerate(re.split("([0-9]+)", version))]

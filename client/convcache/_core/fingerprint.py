@@ -9,6 +9,8 @@ from convcache.v1 import dnn_pb2 as dnn
 
 FINGERPRINT_VERSION = 1
 FINGERPRINT_BYTES = 16
+ID_DIGITS = 12
+"""How many hexadecimal digits of a fingerprint listings show, as an entry's id."""
 
 _UNSET_LAYOUT = -1
 

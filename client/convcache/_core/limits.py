@@ -21,6 +21,8 @@ ENTRY_BYTES = 3 * MiB
 REQUEST_BYTES = 16 * MiB
 BATCH_ITEMS = 10_000
 PAGE_ITEMS = 1000
+MORE_ENVIRONMENTS = 100
+FILTER_SHAPES = 400
 SUGGEST_ITEMS = 100
 SUGGESTIONS = 32
 # Leaves room for framing under the 4 MiB that a gRPC client accepts by default.
@@ -32,6 +34,7 @@ _WRITE_BATCH_ITEMS = 500
 LINE_LENGTH = 32 * MiB
 # An XLA file is one protobuf message, so it is read whole.
 XLA_FILE_BYTES = 512 * MiB
+XLA_FILE_ENTRIES = 1_000_000
 
 
 def batches(

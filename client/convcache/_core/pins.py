@@ -6,6 +6,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.measurement import algorithm_identity, normalize_measurement
 from convcache._core.ranking import rank
 from convcache._core.summary import describe_candidate, describe_selector
+from convcache._core.withholding import check_numbered
 from convcache.v1 import cache_pb2 as pb
 
 # A candidate that a pin adds gets one sample from this source, which holds its workspace.
@@ -20,18 +21,37 @@ def pin(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> None:
             f"selector {describe_selector(selector)} matches several candidates; pin one by name"
         )
     chosen = matching[0] if matching else _add(entry, selector, now)
-    unpin(entry)
-    chosen.pinned = True
-    rank(entry, ranked_before=len(entry.candidates))
+    _move_pin(entry, chosen)
 
 
 def unpin(entry: pb.Entry) -> None:
-    for candidate in entry.candidates:
-        candidate.pinned = False
+    """Removes the pin, and the candidate too if nobody has recorded it since the pin added it."""
+    _move_pin(entry, None)
+
+
+def is_only_pinned(candidate: pb.Candidate) -> bool:
+    """Returns whether a pin added the candidate, and no source has recorded it."""
+    return len(candidate.samples) == 1 and _is_from_pin(candidate.samples[0])
 
 
 def is_pinned(entry: pb.Entry) -> bool:
     return any(candidate.pinned for candidate in entry.candidates[:])
+
+
+def _move_pin(entry: pb.Entry, chosen: pb.Candidate | None) -> None:
+    kept = [c for c in entry.candidates if c == chosen or not is_only_pinned(c)]
+    for candidate, is_chosen in [(c, c == chosen) for c in kept]:
+        candidate.pinned = is_chosen
+        if not is_chosen:
+            for sample in list(filter(_is_from_pin, candidate.samples)):
+                candidate.samples.remove(sample)
+    del entry.candidates[:]
+    entry.candidates.extend(kept)
+    rank(entry, ranked_before=len(kept))
+
+
+def _is_from_pin(sample: pb.Sample) -> bool:
+    return sample.source == PIN_SOURCE and sample.outcome == pb.OUTCOME_OK and not sample.seconds
 
 
 def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:
@@ -43,6 +63,7 @@ def _matching(entry: pb.Entry, selector: pb.Selector) -> list[pb.Candidate]:
 
 
 def _add(entry: pb.Entry, selector: pb.Selector, now: Timestamp) -> pb.Candidate:
+    check_numbered(selector)
     # With its workspace unknown it would fit no limit, and XLA would run it with none.
     if not selector.algorithm.HasField("workspace_size"):
         known = ", ".join(map(describe_candidate, entry.candidates[:8])) or "none"

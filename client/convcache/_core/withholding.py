@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
+from convcache._core.summary import NO_ALGO_ID
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
@@ -14,13 +15,18 @@ def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
     for candidate in entry.candidates[:]:
         if blocks and any(is_blocked(candidate, block) for block in blocks):
             reason = pb.WITHHELD_BLOCKED
-        elif (failed := failures(candidate)) and len(candidate.samples) <= 2 * failed:
+        elif is_failing(candidate):
             reason = pb.WITHHELD_FAILING
         else:
             reason = pb.WITHHELD_UNSPECIFIED
         if candidate.withheld != reason:
             candidate.withheld, changed = reason, True
     return changed
+
+
+def is_failing(candidate: pb.Candidate) -> bool:
+    """Returns whether at least half of a candidate's sources report a failure."""
+    return 0 < len(candidate.samples) <= 2 * failures(candidate)
 
 
 def failures(candidate: pb.Candidate) -> int:
@@ -44,6 +50,15 @@ def check_selector(selector: pb.Selector) -> None:
         raise InvalidInputError("name or algorithm is required")
     checks.at_most("algorithm.tuning_knobs", len(selector.algorithm.tuning_knobs), limits.KNOBS)
     checks.integer("algorithm.workspace_size", selector.algorithm.workspace_size.value)
+
+
+def check_numbered(selector: pb.Selector) -> None:
+    """Raises for the `algo_id` that stands in an answer whose candidate has no number."""
+    if selector.algorithm.algo_id == NO_ALGO_ID:
+        raise InvalidInputError(
+            f"algorithm has algo_id {NO_ALGO_ID}, which means that the candidate has no number."
+            " Select it by name instead, as in `answer.name`"
+        )
 
 
 def as_block(selector: pb.Selector) -> pb.Selector:

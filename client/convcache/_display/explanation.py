@@ -1,7 +1,13 @@
 """Short explanations of why an entry serves what it does."""
 
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from google.protobuf.message import Message
+
 from convcache._core.answer import fits, workspace_of
 from convcache._core.environment import Environment
+from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.tuning_limits import tuned_under
 from convcache._core.withholding import failures
 from convcache._display.units import format_exact_size, format_seconds, format_size, plural
@@ -24,10 +30,40 @@ def describe_miss(
             sizes = [workspace_of(c) for c in entry.candidates if not c.withheld]
             least = min((size for size in sizes if size is not None), default=None)
             return (
-                f"nothing fits in {format_size(limit)}:"
+                f"nothing fits in {format_exact_size(limit)}:"
                 f" the smallest workspace is {format_exact_size(least)}"
             )
     return f"not tuned in {environment}"
+
+
+def describe_nearest(problem: pb.Problem, stored: Iterable[pb.Problem]) -> str:
+    """Returns a sentence to append to a miss: the fields in which the nearest problem differs."""
+    differences = {fingerprint(p): list(_differences(problem, p)) for p in stored if p != problem}
+    if not differences:
+        return ""
+    # Another pass of the same layer is usually there too, and explains nothing.
+    key, fields = min(
+        differences.items(), key=lambda item: (item[1][0].startswith("kind"), len(item[1]))
+    )
+    return f". The nearest entry, {key.hex()[:ID_DIGITS]}, differs in {', '.join(fields)}"
+
+
+def _differences(ours: Message, theirs: Message, prefix: str = "") -> Iterator[str]:
+    for field in ours.DESCRIPTOR.fields:
+        if field.message_type:
+            parts = getattr(ours, field.name), getattr(theirs, field.name)
+            yield from _differences(*parts, f"{prefix}{field.name}.")
+        elif (here := _value(ours, field)) != (there := _value(theirs, field)):
+            yield f"{prefix}{field.name} ({there[:60]} there, {here[:60]} here)"
+
+
+def _value(message: Message, field: Any) -> str:
+    value = getattr(message, field.name)
+    if field.has_presence and not message.HasField(field.name):
+        return "unset"
+    if field.enum_type and value in field.enum_type.values_by_number:
+        return str(field.enum_type.values_by_number[value].name)
+    return repr(value)
 
 
 def status_of(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
@@ -57,7 +93,8 @@ def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | 
 def describe_tuning(entry: pb.Entry) -> str:
     """Returns the workspace limits that an entry was tuned under, and how long that took."""
     if not entry.HasField("tuned_under"):
-        return "never tuned"
+        was_tuned = any(candidate.seconds for candidate in entry.candidates)
+        return "to be tuned again, after a failure" if was_tuned else "never tuned"
     limits = ["no limit" if x is None else format_size(x) for x in tuned_under(entry)]
     took = f", in {format_seconds(entry.tuning_seconds)}" if entry.tuning_seconds else ""
     return f"tuned under {' and '.join(dict.fromkeys(limits))}{took}"

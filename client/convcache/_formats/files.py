@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import hashlib
+import io
 import uuid
 import zlib
 from collections.abc import Callable, Iterator
@@ -59,8 +60,12 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
+    """Returns the start of a file. It reads in pieces, since `read(limit)` allocates it all."""
+    data = io.BytesIO()
     with _reading(path, "rb") as file:
-        return bytes(file.read(limit))
+        while piece := file.read(min(limit - data.tell(), limits.MiB)):
+            data.write(piece)
+    return data.getvalue()
 
 
 def file_info(path: Path) -> FileInfo:

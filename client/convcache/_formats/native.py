@@ -7,7 +7,7 @@ from typing import IO, Any, NamedTuple
 
 from google.protobuf import json_format
 
-from convcache._core import checks
+from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import normalize_entry
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
@@ -102,6 +102,9 @@ def _check_header(fields: dict[str, Any]) -> None:
 
 
 def _parse_object(line: str) -> dict[str, Any]:
+    # Parsed, tiny values take thirty times their size. No entry has more values than bytes.
+    if len(line) > limits.ENTRY_BYTES:
+        checks.at_most("the line", sum(map(line.count, ",[{")), limits.ENTRY_BYTES, "values")
     try:
         fields = json.loads(line)
         # protobuf crashes on a lone surrogate, be it a bad byte or an escape.

@@ -1,8 +1,8 @@
 """The folder on this host where jobs of the same settings keep their files.
 
-xla.pb, miopen.json   the last pull
-outbox/               results that the server has not accepted yet
-slot-N/               one job's own files. A job takes the first slot that is free
+xla.pb, miopen-pull.json   the last pull
+outbox/                    results that the server has not accepted yet
+slot-N/                    one job's own files. A job takes the first slot that is free
 """
 
 import fcntl

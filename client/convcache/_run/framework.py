@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from convcache import Client
+from convcache._bulk import Bulk
 from convcache._core.environment import Environment
 from convcache.v1.service_pb2 import RecordItem
 
@@ -17,7 +17,9 @@ class Result(NamedTuple):
 
 
 class Framework(Protocol):
-    def pull(self, cache: Client, found: list[Environment]) -> None:
+    name: str
+
+    def pull(self, cache: Bulk, found: list[Environment]) -> None:
         """Saves what the cache serves as the last pull. Skips other frameworks' environments."""
 
     def prepare(self, variables: dict[str, str], unsent: Iterable[Result], /) -> int:

@@ -5,11 +5,12 @@ import shutil
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from convcache import Client
+from convcache._bulk import Bulk
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import FILE_SOURCE, record
 from convcache._core.environment import Environment
@@ -20,66 +21,97 @@ from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import Seed, join, pairs
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
+from convcache._run.miopen_home import VARIABLE, own_databases
+from convcache._run.miopen_pull import (
+    Lines,
+    Pull,
+    add_line,
+    has_user_database,
+    pull,
+    user_environment,
+)
+from convcache._run.settings import Settings
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import RecordItem
 
-Lines = dict[str, list[str]]
-
-_VARIABLE = "MIOPEN_USER_DB_PATH"
 # A .time file holds a reading of one boot's clock.
 _NEVER_COPIED = (".time", ".lock", ".temp")
+_SEARCHED_AGAIN = (
+    "MIOpen searched again for a problem that the cache had answered. PyTorch makes it do so in"
+    " every process if torch.backends.cudnn.benchmark is on, so turn that off"
+)
 
 
 class Miopen:
+    name = "MIOpen"
     unreadable: str | None = None
 
     def __init__(
-        self, folder: Folder, warn: Callable[[str], None], is_wanted: Callable[[Environment], bool]
+        self,
+        folder: Folder,
+        warn: Callable[[str], None],
+        settings: Settings,
+        is_wanted: Callable[[Environment], bool],
     ) -> None:
-        self._last_pull, self._database = folder.shared / "miopen.json", folder.slot / "miopen"
-        self._warn, self._is_wanted = warn, is_wanted
+        self._last_pull, self._database = folder.shared / "miopen-pull.json", folder.slot / "miopen"
+        self._warn, self._settings, self._is_wanted = warn, settings, is_wanted
         self._stamps: dict[Path, tuple[int, ...] | None] = {}
         # By file name, the (key, item) pairs that the job started with or that were collected.
         self._seen: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
+        self._served: set[tuple[str, str, str]] = (
+            set()
+        )  # The file, key and winner of each pulled line.
         self._from_the_user: list[Result] = []
+        self._fresh: Pull | None = None
 
-    def pull(self, cache: Client, found: list[Environment]) -> None:
-        user_environments = filter(_has_user_database, found)
-        lines = _lines((e, entry) for e in user_environments for entry in cache.entries(e))
-        files.write_bytes(self._last_pull, json.dumps(lines).encode())
+    def pull(self, cache: Bulk, found: list[Environment]) -> None:
+        self._fresh = pull(cache, found, self._settings.restriction, self._warn)
+        files.write_bytes(self._last_pull, json.dumps(self._fresh).encode())
 
     def prepare(self, variables: dict[str, str], unsent: Iterable[Result]) -> int:
-        pulled: Lines = {}
-        with suppress(FileNotFoundError, ValueError):
-            pulled = json.loads(self._last_pull.read_bytes())
+        pulled = self._fresh or self._read_last_pull()
+        served = [pulled.restricted.get(self._settings.restriction, {}), pulled.lines]
         # Without convcache, MIOpen would have kept these results, so the job must get them too.
-        local = _lines(_as_entry(r) for r in unsent if _has_user_database(r.environment))
+        local: Lines = {}
+        for result in unsent:
+            environment = result.environment
+            if has_user_database(environment) and environment in (
+                names.unrestricted(environment),
+                self._tagged(environment),
+            ):
+                add_line(local, environment, _as_entry(result.item))
         seeds: defaultdict[str, Seed] = defaultdict(Seed)
-        for name, lines in (*pulled.items(), *local.items()):
+        for name, lines in (pair for each in (*served, local) for pair in each.items()):
+            seeds[name].add(enumerate(lines, 1))
+        self._database.mkdir(exist_ok=True)
+        for folder in own_databases(variables):
+            self._inherit_all(folder, seeds)
+        # A user's line replaces the system's, so these come last.
+        for name, lines in pulled.system.items():
             seeds[name].add(enumerate(lines, 1))
 
-        self._database.mkdir(exist_ok=True)
-        for path in Path(variables.get(_VARIABLE) or "~/.config/miopen").expanduser().glob("*"):
-            try:
-                self._inherit(path, seeds)
-            except (InvalidInputError, OSError) as error:
-                self._warn(f"the job starts without {path}: {error}")
-
         for path in self._database.glob("*"):
-            if _user_environment(path.name) or path.suffix in _NEVER_COPIED:
+            if user_environment(path.name) or path.suffix in _NEVER_COPIED:
                 path.unlink()
         for name, seed in seeds.items():
-            lines = list(seed.lines())
+            lines = list(filter(None, (pulled.without_withheld(name, x) for x in seed.lines())))
             (self._database / name).write_text("".join(x + "\n" for x in lines), errors="replace")
             self._seen[name].update(pair for line in lines for pair in pairs(line))
-        variables[_VARIABLE] = str(self._database)
-        return sum(map(len, pulled.values()))
+        self._served = {
+            (name, key, records.solver_of(item))
+            for name, lines in pulled.lines.items()
+            if name.endswith(".ufdb.txt")
+            for line in lines
+            for key, item in pairs(line)[:1]
+        }
+        variables[VARIABLE] = self._settings.ours[VARIABLE] = str(self._database)
+        return sum(len(lines) for each in (*served, pulled.system) for lines in each.values())
 
     def collect(self) -> Iterator[Result]:
         while self._from_the_user:
-            yield self._from_the_user.pop()
+            yield self._result(*self._from_the_user.pop())
         for path in sorted(self._database.glob("*")):
-            environment, now = _user_environment(path.name), stamp(path)
+            environment, now = user_environment(path.name), stamp(path)
             if environment is None or now == self._stamps.get(path):
                 continue
             try:
@@ -89,11 +121,44 @@ class Miopen:
             self._stamps[path] = now
             # Skip the text after the last newline: it is still being written, but might parse.
             lines = self._new_items(path.name, text.split("\n")[:-1])
-            yield from (Result(environment, item) for item in self._parse(path, lines))
+            yield from (self._result(environment, item) for item in self._parse(path, lines))
+
+    def _result(self, environment: Environment, item: RecordItem, source: str = "") -> Result:
+        """Files a restricted search apart. A solver's parameters do not depend on the others."""
+        is_perf = records.is_perf_problem(item.problem)
+        return Result(environment if is_perf else self._tagged(environment), item, source)
+
+    def _tagged(self, environment: Environment) -> Environment:
+        if restriction := self._settings.restriction:
+            return replace(environment, tags={**environment.tags, names.RESTRICTED: restriction})
+        return names.unrestricted(environment)
+
+    def _read_last_pull(self) -> Pull:
+        with suppress(FileNotFoundError, ValueError):
+            return Pull(*json.loads(self._last_pull.read_bytes()))
+        with suppress(FileNotFoundError, ValueError):  # Version 0.1.0 saved only the lines.
+            return Pull(
+                json.loads(self._last_pull.with_name("miopen.json").read_bytes()), {}, {}, {}
+            )
+        return Pull({}, {}, {}, {})
+
+    def _inherit_all(self, folder: Path, seeds: defaultdict[str, Seed]) -> None:
+        paths: list[Path] = []
+        try:
+            paths += folder.iterdir()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            self._warn(f"the job starts without your own database, {folder}: {error.strerror}")
+        for path in paths:
+            try:
+                self._inherit(path, seeds)
+            except (InvalidInputError, OSError) as error:
+                self._warn(f"the job starts without {path}: {error}")
 
     def _inherit(self, path: Path, seeds: defaultdict[str, Seed]) -> None:
         """Adds one file of the user's own database to the job's, and queues its new lines."""
-        if environment := _user_environment(path.name):
+        if environment := user_environment(path.name):
             # Recorded as an import, so that hosts that share a home directory do not each get a
             # vote.
             source = FILE_SOURCE + files.file_info(path).digest[:16]
@@ -117,34 +182,16 @@ class Miopen:
         for number, line in enumerate(lines, 1):
             if new := [pair for pair in pairs(line) if pair not in seen]:
                 seen.update(new)
+                if any((name, k, records.solver_of(item)) in self._served for k, item in new):
+                    self._warn(_SEARCHED_AGAIN)
                 yield number, join(new[0][0], (item for _, item in new))
 
 
-def _lines(entries: Iterable[tuple[Environment, pb.Entry]]) -> Lines:
-    lines: Lines = {}
-    for environment, entry in entries:
-        name, line = records.format_line(entry, *names.file_names(environment))
-        if line is not None:
-            lines.setdefault(name, []).append(line)
-    return lines
-
-
-def _as_entry(result: Result) -> tuple[Environment, pb.Entry]:
-    normalize_item(result.item)
-    entry = pb.Entry(problem=result.item.problem)
-    record(entry, result.item.measurements, source="", max_workspace=None, now=Timestamp())
-    return result.environment, entry
-
-
-def _user_environment(file_name: str) -> Environment | None:
-    environment = names.environment_of(file_name, None, None)
-    return environment if environment and environment.version else None
-
-
-def _has_user_database(environment: Environment) -> bool:
-    with suppress(InvalidInputError):
-        return _user_environment(names.file_names(environment)[0]) == environment
-    return False
+def _as_entry(item: RecordItem) -> pb.Entry:
+    normalize_item(item)
+    entry = pb.Entry(problem=item.problem)
+    record(entry, item.measurements, source="", max_workspace=None, now=Timestamp())
+    return entry
 
 
 def _copy_if_newer(source: Path, target: Path) -> None:

@@ -11,11 +11,13 @@ from google.protobuf.message import DecodeError
 
 from convcache import Client
 from convcache._core import limits
+from convcache._core.entry import FILE_SOURCE
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.summary import describe_candidate
 from convcache._core.withholding import is_blocked
 from convcache._errors import BadRequestError, Error, ForbiddenError, refusals
 from convcache._formats import files
+from convcache._formats.miopen.names import unrestricted
 from convcache._formats.miopen.records import is_perf_problem
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.environments import is_new
@@ -42,7 +44,7 @@ class Outbox:
         self.refused = 0
 
     def add(self, results: Iterable[Result]) -> None:
-        """Queues results on disk. If the disk fails, a later call saves the rest."""
+        """Queues results on disk. While the disk fails, they wait in memory."""
         items: defaultdict[tuple[Environment, str], list[rpc.RecordItem]] = defaultdict(list)
         for environment, item, source in results:
             items[environment, source or self._source].append(item)
@@ -56,6 +58,12 @@ class Outbox:
             for (environment, source), run in items.items()
             for batch in limits.write_batches(run, rpc.RecordItem.ByteSize)
         )
+        try:
+            self._save()
+        except OSError as error:
+            self._warn(f"cannot queue results in {self._folder}: {error.strerror}")
+
+    def _save(self) -> None:
         while self._unsaved:
             request = self._unsaved[0]
             data = request.SerializeToString(deterministic=True)
@@ -77,24 +85,37 @@ class Outbox:
     def waiting(self) -> int:
         return sum(int(path.name.split(".")[1]) for path in self._oldest_first(_WAITING))
 
+    @property
+    def unsaved(self) -> int:
+        return sum(len(request.items) for request in self._unsaved)
+
     def push(self) -> None:
         """Sends the queued results. Raises `Error`, and keeps the rest, if the server fails."""
         for path in self._oldest_first(_WAITING):
-            with suppress(FileNotFoundError), path.open("r+b") as file:
+            with suppress(OSError), path.open("r+b") as file:
                 if not (try_lock(file) and path.exists()):
                     continue  # Another job is sending it.
-                request = _parse(file.read())
-                try:
-                    self._count(request, self._send(request))
+                if self._deliver(_parse(file.read())):
                     path.unlink()
-                except ForbiddenError as error:
-                    self._count(request, [error] * len(request.items))
+                else:
                     path.replace(path.with_suffix(_REFUSED))
+        while self._unsaved:
+            self._deliver(self._unsaved[0])
+            del self._unsaved[0]
+
+    def _deliver(self, request: rpc.RecordRequest) -> bool:
+        """Sends and counts one request. Returns False if the namespace is read-only."""
+        try:
+            self._count(request, self._send(request))
+        except ForbiddenError as error:
+            self._count(request, [error] * len(request.items))
+            return False
+        return True
 
     def _oldest_first(self, suffix: str) -> list[Path]:
         times = {}
         for path in self._folder.glob(f"*.*{suffix}"):
-            with suppress(FileNotFoundError):
+            with suppress(OSError):
                 times[path] = path.stat().st_mtime_ns
         return sorted(times, key=times.__getitem__)
 
@@ -102,7 +123,8 @@ class Outbox:
         if not request.items:
             return []
         environment = environment_from_proto(request.environment)
-        self._warn_of_blocked_picks(environment, request.items)
+        if not request.source.startswith(FILE_SOURCE):  # The job did not pick what it inherited.
+            self._warn_of_blocked_picks(environment, request.items)
         try:
             return refusals(self._cache._record_batch(environment, request.items, request.source))
         except BadRequestError as error:
@@ -119,9 +141,10 @@ class Outbox:
     ) -> None:
         cache = self._cache
         if is_new(environment):
-            blocks = blocks_in_new_format(cache.environments(), cache.blocks)[environment]
+            bulk = cache._bulk()
+            blocks = blocks_in_new_format(bulk.environments, bulk.blocks)(environment)
         else:
-            blocks = cache.blocks(environment)
+            blocks = cache.blocks(unrestricted(environment))
         picks = (_pick(item) for item in items if not is_perf_problem(item.problem))
         blocked = (pick for pick in picks if any(is_blocked(pick, block) for block in blocks))
         for name, count in Counter(map(describe_candidate, blocked)).items():

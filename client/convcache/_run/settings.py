@@ -1,7 +1,9 @@
 """Reads a job's XLA and MIOpen settings, and warns about those that bypass the cache."""
 
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 # The first of each is the name that every release knows. An unknown flag would abort the job.
@@ -11,6 +13,12 @@ DUMP_FLAGS = ("xla_gpu_dump_autotune_results_to", "xla_dump_autotune_cache_to")
 _DETERMINISM_FLAGS = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
 _FLAG = re.compile(r"""--(\w+)(?:=(?:"([^"]*)"|'([^']*)'|(\S*)))?""")
 _OFF = ("", "0", "false", "no", "off", "disable", "disabled")
+# Each of these, if false, keeps some solvers out of a search.
+_SOLVER_SWITCH = re.compile(
+    r"MIOPEN_DEBUG_(?!CONV_IMMED)(?:(?:\w+_)?CONV_\w+|AMD_\w+|\w+_KERNELS|OPENCL_CONVOLUTIONS)"
+)
+_ASSIGNMENT = re.compile(r"""\b(MIOPEN_\w+|XLA_FLAGS)=("[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|]*)""")
+_MAX_TAG = 900
 _REMOTE_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
 
@@ -43,13 +51,87 @@ def is_a_rank_of_jax(variables: Mapping[str, str], has_jax: bool) -> bool:
     return "JAX_COORDINATOR_ADDRESS" in variables or (has_jax and is_one_of_several)
 
 
-def warnings(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[str]:
+class Settings:
+    """Watches a job's variables, wherever they are set, and warns if they defeat the cache."""
+
+    def __init__(self, warn: Callable[[str], None]) -> None:
+        self._warn = warn
+        self._restrictions: set[str] = set()
+        self.ours: dict[str, str] = {}
+        """By variable, the text that it must keep for the job to use our files."""
+
+    def observe(self, variables: Mapping[str, str]) -> None:
+        """Takes the variables of the job, or of one of its processes."""
+        self._restrictions.update(restrictions(variables))
+        for warning in warnings(variables):
+            self._warn(warning)
+
+    def observe_inside(self, variables: Mapping[str, str]) -> None:
+        """Takes variables that were set after ours, and so may replace them."""
+        for name, text in self.ours.items():
+            value = variables.get(name, text)
+            if text not in value and not re.search(rf"\$\{{?{name}\b", value):
+                self._warn(
+                    f"the job sets {name} itself, which turns the cache off. Set it before"
+                    " `convcache run` instead"
+                )
+        self.observe({k: v for k, v in variables.items() if k not in self.ours})
+
+    @property
+    def restriction(self) -> str:
+        """The settings seen so far that narrow MIOpen's search, as the value of a tag."""
+        text = " ".join(sorted(self._restrictions))
+        if len(text) > _MAX_TAG:
+            return f"{text[:_MAX_TAG]} {hashlib.sha256(text.encode()).hexdigest()[:16]}"
+        return text
+
+
+def assigned_in(command: Sequence[str]) -> dict[str, str]:
+    """Returns the variables that a command sets, as through `env` or `sh -c`."""
+    found = {}
+    for word in command:
+        name, _, value = word.partition("=")
+        if name == "XLA_FLAGS":  # As an argument of `env`, it has spaces and no quotes.
+            found[name] = value
+        else:
+            found.update((k, v.strip("'\"")) for k, v in _ASSIGNMENT.findall(word))
+    return found
+
+
+def restrictions(variables: Mapping[str, str]) -> Iterator[str]:
+    """Yields each setting that keeps solvers out of MIOpen's search, in one spelling."""
+    for name, value in variables.items():
+        if name == "MIOPEN_DEBUG_FIND_ONLY_SOLVER" and value not in ("", "0"):
+            yield f"{name}={ascii(value)[1:-1]}"
+        elif name == "MIOPEN_DEBUG_CONVOLUTION_DETERMINISTIC" and _is_on(value.lower()):
+            yield f"{name}=1"
+        elif value and not _is_on(value.lower()) and _SOLVER_SWITCH.fullmatch(name):
+            yield f"{name}=0"
+
+
+def launcher_warning(command: Sequence[str]) -> str | None:
+    if (launcher := Path(command[0]).name) not in _REMOTE_LAUNCHERS:
+        return None
+    return (
+        "the job's files are on this host alone, and XLA fails where they are missing."
+        f" Put the launcher first: {launcher} convcache run -- ..."
+    )
+
+
+def warnings(variables: Mapping[str, str]) -> Iterator[str]:
+    if restricting := sorted(restrictions(variables)):
+        yield (
+            f"{' '.join(restricting)} restricts MIOpen's search, so what this job finds is shared"
+            " only with jobs that set the same"
+        )
     for name, defeats, effect in _MIOPEN_SETTINGS:
         value = variables.get(name, "")
         if defeats(value.lower()):
             yield f"{name}={value} makes MIOpen {effect}"
 
-    flags = xla_flags(variables)
+    flags = ""
+    with suppress(OSError, ValueError):  # `Xla.prepare` reports a file that cannot be read.
+        flags = xla_flags(variables)
     if flag_value(flags, LOAD_FLAGS):
         yield "XLA_FLAGS names its own results to load, so XLA gets nothing from the cache"
     if flag_value(flags, ["xla_gpu_autotune_level"]) == "0":
@@ -60,11 +142,6 @@ def warnings(command: Sequence[str], variables: Mapping[str, str]) -> Iterator[s
                 f"--{name} makes JAX ignore the cache from 0.11.2. Earlier releases use any cached"
                 " algorithm, deterministic or not: give such jobs a namespace of their own"
             )
-    if (launcher := Path(command[0]).name) in _REMOTE_LAUNCHERS:
-        yield (
-            "the job's files are on this host alone, and XLA fails where they are missing."
-            f" Put the launcher first: {launcher} convcache run -- ..."
-        )
 
 
 def _is_on(value: str) -> bool:
@@ -74,6 +151,11 @@ def _is_on(value: str) -> bool:
 _RETUNES = "tune again, whatever the cache holds"
 _MIOPEN_SETTINGS: list[tuple[str, Callable[[str], bool], str]] = [
     ("MIOPEN_FIND_MODE", lambda value: value in ("normal", "1"), _RETUNES),
+    (
+        "MIOPEN_FIND_MODE",
+        lambda value: value in ("fast", "2"),
+        "guess on a miss, so the job reads the cache and adds nothing to it",
+    ),
     ("MIOPEN_FIND_ENFORCE", lambda value: value not in ("", "none", "0", "1"), _RETUNES),
     ("MIOPEN_DEBUG_DISABLE_FIND_DB", _is_on, "ignore the cache"),
 ]

@@ -1,7 +1,8 @@
 """Syncs one job with the cache: a pull before it starts, and pushes during and after it."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 from convcache import Client
 from convcache._core.environment import Environment
@@ -24,7 +25,7 @@ class Sync:
         outbox: Outbox,
         warn: Callable[[str], None],
     ) -> None:
-        self._cache, self._frameworks, self._outbox = cache, frameworks, outbox
+        self._cache, self._frameworks, self._outbox = cache, list(frameworks), outbox
         self._warn = warn
         self._is_fresh = False
         self._entries = 0
@@ -37,17 +38,22 @@ class Sync:
         try:
             # Push first, so that the pull includes what was tuned during an outage.
             self._outbox.push()
-            known = self._cache.environments()
-            found = list(filter(is_wanted, known))
-            if known and not found:
+            bulk = self._cache._bulk()
+            found = list(filter(is_wanted, bulk.environments))
+            if bulk.environments and not found:
                 self._warn("no environment matches; `convcache environments` lists them")
-            for framework in self._frameworks:
-                framework.pull(self._cache, found)
+            elif not found and bulk.similar_namespace:
+                self._warn(bulk.describe_empty())
+            for framework in self._frameworks[:]:
+                with self._or_without(framework):
+                    framework.pull(bulk, found)
             self._is_fresh = True
         except Error as error:
             self._server_failed(error)
         prepared = dict(variables)
-        self._entries = sum(f.prepare(prepared, self._outbox.unsent()) for f in self._frameworks)
+        for framework in self._frameworks[:]:
+            with self._or_without(framework):
+                self._entries += framework.prepare(prepared, self._outbox.unsent())
         return prepared
 
     def poll(self) -> None:
@@ -75,7 +81,18 @@ class Sync:
             parts.append(f"{self._outbox.refused:,} refused")
         if not reached:
             parts.append(f"kept {self._outbox.waiting:,} for the next run")
+            if self._outbox.unsaved:
+                parts.append(f"lost {self._outbox.unsaved:,}")
         return ", ".join(parts)
+
+    @contextmanager
+    def _or_without(self, framework: Framework) -> Iterator[None]:
+        """Keeps a problem with one framework's files from affecting the other's."""
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            self._frameworks.remove(framework)
+            self._warn(f"{framework.name} runs without the cache: {error}")
 
     def _collect(self) -> list[str]:
         """Moves new results to the outbox. Returns why any file could not be read."""

@@ -1,5 +1,6 @@
 """Runs a job while syncing it with the cache. No failure of the sync stops the job."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -15,6 +16,7 @@ from convcache._run.installed import installed_xla
 from convcache._run.job import Job
 from convcache._run.miopen import Miopen
 from convcache._run.outbox import Outbox
+from convcache._run.processes import Descendants
 from convcache._run.sync import Sync
 from convcache._run.xla import Xla
 
@@ -54,9 +56,11 @@ def wrap(
             warn(f"{consequence}: {error}")
 
     with ExitStack() as cleanup:
-        sync, variables = None, dict(os.environ)
+        sync, variables, watched = None, dict(os.environ), settings.Settings(warn)
         with warn_on_error("the job runs without the cache"):
-            for warning in settings.warnings(command, variables):
+            watched.observe(variables)
+            watched.observe(assigned := settings.assigned_in(command))
+            if warning := settings.launcher_warning(command):
                 warn(warning)
             is_jax, entry_versions = installed_xla(command[0])
             if shared_dump is None:
@@ -66,12 +70,13 @@ def wrap(
             identity = cache.address, cache.namespace, matcher, entry_versions
             claimed = cleanup.enter_context(folder.claim(root or folder.default_root(), identity))
             frameworks = (
-                Xla(claimed, warn, entry_versions, shared_dump),
-                Miopen(claimed, warn, matcher.matches),
+                Xla(claimed, warn, watched, entry_versions, shared_dump),
+                Miopen(claimed, warn, watched, matcher.matches),
             )
             outbox = Outbox(claimed.shared / "outbox", cache, default_source(), warn)
             starting = Sync(cache, frameworks, outbox, warn)
             sync, variables = starting, starting.begin(matcher.matches, variables)
+            watched.observe_inside(assigned)
 
         try:
             job = Job(command, variables)
@@ -83,7 +88,15 @@ def wrap(
         if sync is None:
             job.wait()
         else:
-            with _repeating(warn_on_error(_NOT_PUSHED)(sync.poll)):
+            descendants = Descendants()
+
+            @warn_on_error(_NOT_PUSHED)
+            def poll() -> None:
+                for found in descendants.variables():
+                    watched.observe_inside(found)
+                sync.poll()
+
+            with _repeating(poll):
                 job.wait()
             with warn_on_error(_NOT_PUSHED):
                 say(sync.end())
@@ -95,7 +108,9 @@ def _repeating(action: Callable[[], None]) -> Iterator[None]:
     stop = threading.Event()
 
     def repeat() -> None:
-        while not stop.wait(_POLL_SECONDS):
+        # The first polls come sooner, to see the variables of a short job.
+        waits = itertools.chain((0.05, 0.2), itertools.repeat(_POLL_SECONDS))
+        while not stop.wait(next(waits)):
             action()
 
     thread = threading.Thread(target=repeat)

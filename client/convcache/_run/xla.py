@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from convcache import Client
+from convcache._bulk import Bulk
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments, reading, records, writing
@@ -13,17 +13,32 @@ from convcache._formats.xla.records import LegacyEntry, XlaEntry
 from convcache._formats.xla.selection import select
 from convcache._run.folder import Folder
 from convcache._run.framework import Result, stamp
-from convcache._run.settings import DUMP_FLAGS, LOAD_FLAGS, flag_value, path_flag, xla_flags
+from convcache._run.settings import (
+    DUMP_FLAGS,
+    LOAD_FLAGS,
+    Settings,
+    flag_value,
+    path_flag,
+    xla_flags,
+)
 
 # A file in each slot: the digests of every entry pulled on this host since the slot's job began.
 _SERVED = "xla-served"
 
 
 class Xla:
+    name = "XLA"
+
     def __init__(
-        self, folder: Folder, warn: Callable[[str], None], entry_versions: bool, shared_dump: bool
+        self,
+        folder: Folder,
+        warn: Callable[[str], None],
+        settings: Settings,
+        entry_versions: bool,
+        shared_dump: bool,
     ) -> None:
         self._folder, self._warn, self._entry_versions = folder, warn, entry_versions
+        self._settings = settings
         self._load = folder.shared / "xla.pb"
         self._dump = (folder.shared if shared_dump else folder.slot) / "xla-dump.pb"
         self._stamp: tuple[int, ...] | None = None
@@ -31,9 +46,9 @@ class Xla:
         self.unreadable: str | None = None
         (folder.slot / _SERVED).write_bytes(b"")
 
-    def pull(self, cache: Client, found: list[Environment]) -> None:
-        blocks = blocks_in_new_format(cache.environments(), cache.blocks)
-        selection = select(filter(self._can_load, found), cache.entries, blocks)
+    def pull(self, cache: Bulk, found: list[Environment]) -> None:
+        entries = cache.entries(filter(self._can_load, found), mark_used=True)
+        selection = select(entries, blocks_in_new_format(cache.environments, cache.blocks))
         if selection.unconverted:
             self._warn(selection.unconverted_warning())
         writing.write_file(self._load, selection.legacy, selection.new)
@@ -56,6 +71,7 @@ class Xla:
             loaded = self._last_pull()
             self._seen.update(map(reading.digest, loaded))
             flags += " " + path_flag(LOAD_FLAGS[0], self._load)
+            self._settings.ours["XLA_FLAGS"] = path_flag(LOAD_FLAGS[0], self._load)
 
         if own_dump := flag_value(flags, DUMP_FLAGS):
             self._dump = Path(own_dump)

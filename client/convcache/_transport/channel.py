@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import Message
 
 from convcache import _forks
+from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.reply import Reply
 from convcache._errors import (
@@ -34,6 +35,8 @@ _RETRY_POLICY = {
     "retryableStatusCodes": ["UNAVAILABLE"],
 }
 _OPTIONS = [
+    # One reply of suggestions can repeat an environment with large tags 32 times.
+    ("grpc.max_receive_message_length", 16 * limits.MiB),
     # gRPC would send even loopback traffic to `http_proxy`.
     ("grpc.enable_http_proxy", 0),
     # By default the back-off grows to two minutes, during which a restarted server is not used.
@@ -141,6 +144,8 @@ class Channel:
         match code:
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return UnavailableError(f"{server} did not answer within {timeout:g} s")
+            case grpc.StatusCode.RESOURCE_EXHAUSTED if "larger than max" in (error.details() or ""):
+                return Error(f"a message to or from {server} is too large: {error.details()}")
             case (
                 grpc.StatusCode.UNAVAILABLE
                 | grpc.StatusCode.CANCELLED

@@ -2,14 +2,21 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from convcache._core.checks import InvalidInputError
 from convcache._core.hosts import is_loopback
 from convcache._errors import Error
 
 PathArgument = str | os.PathLike[str]
+
+_SWITCHES = {
+    **dict.fromkeys(("1", "true", "yes", "on"), True),
+    **dict.fromkeys(("0", "false", "no", "off", ""), False),
+}
+_TLS_DETAILS = "tls_ca", "tls_cert", "tls_key", "tls_server_name"
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,8 @@ class Credentials:
     tls_cert: str = ""
     tls_key: str = ""
     tls_server_name: str = ""
+    unclear: tuple[tuple[str, str], ...] = ()
+    """The switches that are neither true nor false. Nothing is sent while there is one."""
 
     @classmethod
     def resolve(cls, **given: PathArgument | bool | None) -> "Credentials":
@@ -36,21 +45,41 @@ class Credentials:
                 raise InvalidInputError(f"{name} must be a string")
             return os.fspath(value)
 
-        def flag(name: str) -> bool:
+        switches, unclear = {}, []
+        for name in ("cleartext_token", "tls"):
             value = given.get(name)
-            return (
-                text(name).lower() in ("1", "true", "yes", "on") if value is None else bool(value)
-            )
+            word = text(name) if value is None or isinstance(value, str) else str(bool(value))
+            switches[name] = _SWITCHES.get(word.strip().lower(), False)
+            if word.strip().lower() not in _SWITCHES:
+                unclear.append((name, word))
 
-        names = "tls_ca", "tls_cert", "tls_key", "tls_server_name"
-        details = ["" if given.get("tls") is False else text(name) for name in names]
-        # A token that was read from a file often ends in a newline.
+        details = {name: text(name) for name in _TLS_DETAILS}
+        if given.get("tls") is not None and not (switches["tls"] or unclear):
+            # The argument overrides the variables, but must not silently cancel another argument.
+            if clash := next((name for name in details if given.get(name)), None):
+                raise InvalidInputError(f"{clash} needs TLS, but tls is false")
+            details = dict.fromkeys(details, "")
         return cls(
-            text("token").strip(), flag("cleartext_token"), flag("tls") or any(details), *details
+            text("token").strip(),  # A token that was read from a file often ends in a newline.
+            switches["cleartext_token"],
+            switches["tls"] or any(details.values()),
+            **details,
+            unclear=tuple(unclear),
         )
+
+    def arguments(self) -> dict[str, Any]:
+        """Returns the arguments of `connect` that give these credentials in any process."""
+        arguments = asdict(self)
+        unclear = dict(arguments.pop("unclear"))
+        return arguments | unclear
 
     def metadata(self, target: str) -> tuple[tuple[str, str], ...]:
         """Returns the authorization header. Raises `Error` if it is unsafe to send to `target`."""
+        for name, word in self.unclear:
+            raise Error(
+                f"not connecting to {target}: CONVCACHE_{name.upper()}, or the argument {name}, is"
+                f" {word[:40]!r}. It must be 1, true, yes or on, or else 0, false, no or off"
+            )
         if not self.token:
             return ()
         if not re.fullmatch("[!-~]{1,1024}", self.token):

@@ -195,7 +195,7 @@ class FailOpen:
                 return
             self._next_wait = _PROBE_EVERY
             with suppress(Error):
-                self.server.environments()
+                self.server.send(self.server.probe())
                 self._can_read = True
                 while self._can_read and not stop.is_set():
                     self._send_queued(stop)

@@ -1,6 +1,7 @@
 """Builds the service's requests, splits them into batches, and follows pages."""
 
 import functools
+import itertools
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -10,7 +11,12 @@ from google.protobuf.message import Message
 from convcache._core import checks, limits
 from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
+from convcache._core.environment import (
+    Environment,
+    environment_from_proto,
+    environment_order,
+    environment_to_proto,
+)
 from convcache._core.fingerprint import FINGERPRINT_VERSION
 from convcache._core.problem import Problem
 from convcache._core.reply import Reply
@@ -66,9 +72,21 @@ class RpcClient:
 
     def send_long(self, request: Message) -> Any:
         """Sends a request that may take minutes. A silent server still fails within `timeout`."""
-        probe = rpc.ListEnvironmentsRequest(namespace=self.namespace)
         long = max(self.timeout, _LONG_CALL_SECONDS)
-        return self._replicas.send_long(probe, self.timeout, request, long)
+        return self._replicas.send_long(self.probe(), self.timeout, request, long)
+
+    def probe(self) -> Message:
+        """Returns a cheap request that any token may send."""
+        return rpc.ListEnvironmentsRequest(namespace=self.namespace, page_size=1)
+
+    def pages(self, request: Any) -> Iterator[Any]:
+        """Yields each page of a listing."""
+        request.page_size = limits.PAGE_ITEMS
+        while True:
+            yield (page := self.send(request))
+            if not page.next_page_token:
+                return
+            request.page_token = page.next_page_token
 
     def close(self) -> None:
         self._replicas.close()
@@ -91,14 +109,17 @@ class RpcClient:
         max_workspace: int | None,
         *,
         will_tune: bool = False,
+        repeated: bool = False,
     ) -> list[rpc.LookupResult]:
-        return self._look_up(Reply.results, environment, fingerprints, max_workspace, will_tune)
+        return self._look_up(
+            Reply.results, environment, fingerprints, max_workspace, will_tune, repeated
+        )
 
     def answers(
         self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
     ) -> list[Answer | None]:
         """Looks problems up like `lookup`, but returns only the answers, which is faster."""
-        return self._look_up(Reply.answers, environment, fingerprints, max_workspace, False)
+        return self._look_up(Reply.answers, environment, fingerprints, max_workspace)
 
     def _look_up(
         self,
@@ -106,14 +127,18 @@ class RpcClient:
         environment: Environment,
         fingerprints: Sequence[bytes],
         max_workspace: int | None,
-        will_tune: bool,
+        will_tune: bool = False,
+        repeated: bool = False,
     ) -> list[T]:
         results: list[T] = []
-        # A reply may answer only the start of a batch, so go on from wherever it ended.
-        while batch := fingerprints[len(results) : len(results) + limits.BATCH_ITEMS]:
+        size = limits.BATCH_ITEMS
+        # A reply may answer only the start of a batch, so go on from wherever it ended. Asking for
+        # far more than fits would have the server read the same keys again and again.
+        while batch := fingerprints[len(results) : len(results) + size]:
             request = self.lookup_request(environment, batch, max_workspace)
-            request.will_tune = will_tune
-            results += read(self.send(request))
+            request.will_tune, request.repeated = will_tune, repeated
+            results += (answered := read(self.send(request)))
+            size = min(2 * len(answered), limits.BATCH_ITEMS)
         return results
 
     def suggest(
@@ -152,29 +177,50 @@ class RpcClient:
     def entries(
         self, environment: Environment, where: rpc.EntryFilter | None = None
     ) -> Iterator[pb.Entry]:
-        request = self.request(
-            rpc.ListEntriesRequest, environment, filter=where, page_size=limits.PAGE_ITEMS
-        )
-        while True:
-            page: rpc.ListEntriesResponse = self.send(request)
+        for page in self.pages(self.request(rpc.ListEntriesRequest, environment, filter=where)):
             yield from page.entries
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
+
+    def entries_of_many(
+        self, environments: Sequence[Environment], where: rpc.EntryFilter | None, mark_used: bool
+    ) -> Iterator[tuple[Environment, pb.Entry]]:
+        """Yields the entries of each environment in turn. Small environments share a call."""
+        done = 0
+        while done < len(environments):
+            first, *others = environments[done : done + 1 + limits.MORE_ENVIRONMENTS]
+            fitting = next(limits.batches(map(_as_proto, others), pb.Environment.ByteSize), [])
+            fields = {"filter": where, "mark_used": mark_used, "more_environments": fitting}
+            for page in self.pages(self.request(rpc.ListEntriesRequest, first, **fields)):
+                yield from ((first, entry) for entry in page.entries)
+            for other, listing in zip(others, page.more, strict=False):
+                yield from ((other, entry) for entry in listing.entries)
+            done += 1 + len(page.more)
 
     def environments(self) -> list[Environment]:
-        response = self.send(rpc.ListEnvironmentsRequest(namespace=self.namespace))
-        return list(map(environment_from_proto, response.environments))
+        return list(self.may_have_blocks())
+
+    def may_have_blocks(self) -> dict[Environment, bool]:
+        """Returns the environments, sorted, each with whether it may have blocks."""
+        found: dict[Environment, bool] = {}
+        for page in self.pages(rpc.ListEnvironmentsRequest(namespace=self.namespace)):
+            has_blocks = page.has_blocks or itertools.repeat(True)  # Version 0.1.0 does not say.
+            environments = map(environment_from_proto, page.environments)
+            found.update(zip(environments, has_blocks, strict=False))
+        return {each: found[each] for each in sorted(found, key=environment_order)}
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
-        return list(self.call(rpc.ListBlocksRequest, environment).blocks.selectors)
+        pages = self.pages(self.request(rpc.ListBlocksRequest, environment))
+        return [block for page in pages for block in page.blocks.selectors]
 
     def stats(self) -> rpc.GetStatsResponse:
-        response: rpc.GetStatsResponse = self.send(rpc.GetStatsRequest(namespace=self.namespace))
-        return response
+        pages = list(self.pages(rpc.GetStatsRequest(namespace=self.namespace)))
+        rows = [row for page in pages for row in page.environments]
+        rows.sort(key=lambda row: environment_order(environment_from_proto(row.environment)))
+        unknown = pages[0].unknown_environment_misses
+        return rpc.GetStatsResponse(environments=rows, unknown_environment_misses=unknown)
 
-    def namespaces(self) -> list[rpc.NamespaceInfo]:
-        return list(self.send(rpc.ListNamespacesRequest()).namespaces)
+    def namespaces(self, *, without_counts: bool = False) -> list[rpc.NamespaceInfo]:
+        pages = self.pages(rpc.ListNamespacesRequest(without_counts=without_counts))
+        return sorted((each for page in pages for each in page.namespaces), key=lambda n: n.name)
 
     def diff(
         self,
@@ -192,6 +238,7 @@ class RpcClient:
             ),
             after=side(namespace=to_namespace, environment=_as_proto(after) if after else None),
             only_changed_winners=only_changed_winners,
+            every_change=True,
             page_size=min(limit or limits.PAGE_ITEMS, limits.PAGE_ITEMS),
         )
         merged: rpc.DiffResponse = self.send_long(request)

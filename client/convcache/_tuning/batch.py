@@ -59,7 +59,9 @@ class TuningBatch:
 
     def share(self) -> dict[bytes, Answer | None]:
         """Resolves each problem by a look-up, by tuning under a lease, or by waiting."""
-        self._look_up(list(self.pending))
+        self._look_up(
+            list(self.pending), repeated=self.local.note_asked(self.environment, self.pending)
+        )
         try:
             with closing(Leases(self.fail_open, self.environment, self.limit)) as leases:
                 idle_since = time.monotonic()
@@ -84,10 +86,15 @@ class TuningBatch:
             self._tune_and_record(key)
         return self._answers
 
-    def _look_up(self, keys: list[bytes]) -> None:
+    def _look_up(self, keys: list[bytes], *, repeated: bool = True) -> None:
         """Resolves the problems that are already tuned. It works even while writes are blocked."""
         call = partial(
-            self.fail_open.server.lookup, self.environment, keys, self.limit, will_tune=True
+            self.fail_open.server.lookup,
+            self.environment,
+            keys,
+            self.limit,
+            will_tune=True,
+            repeated=repeated,
         )
         with self.memory.fetching(self._memory_key) as keep:
             results = dict(zip(keys, self.fail_open.call(call, problems=0) or (), strict=False))

@@ -27,6 +27,7 @@ class LocalEntries:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Key, bytes] = OrderedDict()
+        self._asked: set[int] = set()
         self.after_fork()
         _forks.watch(self)
 
@@ -41,12 +42,25 @@ class LocalEntries:
         with self._lock:
             return self._locks.setdefault(key, threading.RLock())
 
+    def note_asked(self, environment: Environment, fingerprints: Iterable[bytes]) -> bool:
+        """Notes that the job needs these problems. Returns whether it may have needed any before.
+
+        A process would tune a problem only once, so only its first hit saves time.
+        """
+        asked = {hash((environment, fingerprint)) for fingerprint in fingerprints}
+        with self._lock:
+            if len(self._asked) > CAPACITY:
+                return True
+            is_repeat = not asked.isdisjoint(self._asked)
+            self._asked |= asked
+            return is_repeat
+
     def look_up(
         self, key: Key, limit: int | None, blocks: Sequence[pb.Selector]
     ) -> rpc.LookupResult:
         return look_up_serialized(self._entries.get(key, b""), blocks, limit)
 
-    def add_tuning(self, key: Key, runs: Iterable[pb.Measurement], limit: int | None) -> None:
+    def add_tuning(self, key: Key, runs: Sequence[pb.Measurement], limit: int | None) -> None:
         self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)
 
     def add_failures(self, key: Key, runs: Iterable[pb.Measurement]) -> None:
@@ -61,7 +75,7 @@ class LocalEntries:
     def _add(
         self,
         key: Key,
-        runs: Iterable[pb.Measurement],
+        runs: Sequence[pb.Measurement],
         source: str,
         limit: int | None,
         tuning_seconds: float | None,

@@ -107,6 +107,7 @@ class LookupRequest(google.protobuf.message.Message):
     FINGERPRINT_VERSION_FIELD_NUMBER: builtins.int
     MAX_WORKSPACE_FIELD_NUMBER: builtins.int
     WILL_TUNE_FIELD_NUMBER: builtins.int
+    REPEATED_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     fingerprint_version: builtins.int
     """The version of their encoding: 1."""
@@ -114,6 +115,8 @@ class LookupRequest(google.protobuf.message.Message):
     """Serve only a candidate whose workspace is known and at most this. Unset means no limit."""
     will_tune: builtins.bool
     """The caller will pass problems that want tuning to AcquireLeases, so they are counted there."""
+    repeated: builtins.bool
+    """The caller has asked about some of these problems before, so a hit saves it no tuning time."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
@@ -134,9 +137,10 @@ class LookupRequest(google.protobuf.message.Message):
         fingerprint_version: builtins.int = ...,
         max_workspace: builtins.int | None = ...,
         will_tune: builtins.bool = ...,
+        repeated: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "max_workspace", b"max_workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems", "will_tune", b"will_tune"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems", "repeated", b"repeated", "will_tune", b"will_tune"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_workspace", b"_max_workspace"]) -> typing.Literal["max_workspace"] | None: ...
 
 global___LookupRequest = LookupRequest
@@ -310,9 +314,12 @@ global___RecordRequest = RecordRequest
 
 @typing.final
 class RecordItem(google.protobuf.message.Message):
-    """Set `measurements` or `config`. An item with neither records that tuning found nothing. In a
-    Record with no limit, an item with only failures is a failure report, and does not count as a
-    tuning.
+    """Set `measurements` or `config`. An item with neither records that tuning found nothing. One that
+    only ran out of memory records nothing.
+
+    In a Record, an item with only failures is a failure report, and not a tuning, unless the request
+    has a limit and the item names a new candidate. If a report leaves nothing to serve, the problem
+    wants tuning again.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -324,7 +331,7 @@ class RecordItem(google.protobuf.message.Message):
     def problem(self) -> convcache.v1.cache_pb2.Problem: ...
     @property
     def measurements(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Measurement]:
-        """At most 1,024. Of several for one candidate, the last counts."""
+        """At most 1,024. Of several for one candidate, in this item or later ones, the last counts."""
 
     @property
     def config(self) -> convcache.v1.dnn_pb2.AlgorithmConfigProto:
@@ -393,7 +400,9 @@ class AcquireLeasesRequest(google.protobuf.message.Message):
     holder: builtins.str
     """Required. A unique id that the caller chooses, and uses in all its calls."""
     max_leases: builtins.int
-    """The maximum number of leases, including those that the holder already has on these problems."""
+    """The maximum number of leases, including those that the holder already has on these problems.
+    0 means 1.
+    """
     @property
     def lookup(self) -> global___LookupRequest: ...
     def __init__(
@@ -754,7 +763,11 @@ class ListBlocksRequest(google.protobuf.message.Message):
 
     NAMESPACE_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     namespace: builtins.str
+    page_size: builtins.int
+    page_token: builtins.str
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     def __init__(
@@ -762,9 +775,11 @@ class ListBlocksRequest(google.protobuf.message.Message):
         *,
         namespace: builtins.str = ...,
         environment: convcache.v1.cache_pb2.Environment | None = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListBlocksRequest = ListBlocksRequest
 
@@ -773,15 +788,18 @@ class ListBlocksResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     BLOCKS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
     @property
     def blocks(self) -> convcache.v1.cache_pb2.Blocks: ...
     def __init__(
         self,
         *,
         blocks: convcache.v1.cache_pb2.Blocks | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["blocks", b"blocks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListBlocksResponse = ListBlocksResponse
 
@@ -945,9 +963,21 @@ global___DeleteNamespaceResponse = DeleteNamespaceResponse
 class ListNamespacesRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    WITHOUT_COUNTS_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    page_token: builtins.str
+    without_counts: builtins.bool
+    """Leave `entries` at 0, which saves counting them."""
     def __init__(
         self,
+        *,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+        without_counts: builtins.bool = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["page_size", b"page_size", "page_token", b"page_token", "without_counts", b"without_counts"]) -> None: ...
 
 global___ListNamespacesRequest = ListNamespacesRequest
 
@@ -956,14 +986,19 @@ class ListNamespacesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAMESPACES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
     @property
-    def namespaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamespaceInfo]: ...
+    def namespaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamespaceInfo]:
+        """Only those that the token covers, so even a page before the last can be empty."""
+
     def __init__(
         self,
         *,
         namespaces: collections.abc.Iterable[global___NamespaceInfo] | None = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["namespaces", b"namespaces"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["namespaces", b"namespaces", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListNamespacesResponse = ListNamespacesResponse
 
@@ -1039,15 +1074,23 @@ class ListEntriesRequest(google.protobuf.message.Message):
     FILTER_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MARK_USED_FIELD_NUMBER: builtins.int
+    MORE_ENVIRONMENTS_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     page_size: builtins.int
     """0 means 100, and more than 1,000 means 1,000. A page of large entries holds fewer."""
     page_token: builtins.str
     """From the previous page. Empty for the first."""
+    mark_used: builtins.bool
+    """A job is about to run on these entries, so Prune counts them as used. They are not hits."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
     def filter(self) -> global___EntryFilter: ...
+    @property
+    def more_environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Environment]:
+        """Saves a call for each small environment: see `more`. At most 100."""
+
     def __init__(
         self,
         *,
@@ -1056,9 +1099,11 @@ class ListEntriesRequest(google.protobuf.message.Message):
         filter: global___EntryFilter | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        mark_used: builtins.bool = ...,
+        more_environments: collections.abc.Iterable[convcache.v1.cache_pb2.Environment] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment", "filter", b"filter"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "filter", b"filter", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "filter", b"filter", "mark_used", b"mark_used", "more_environments", b"more_environments", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListEntriesRequest = ListEntriesRequest
 
@@ -1072,6 +1117,10 @@ class EntryFilter(google.protobuf.message.Message):
     DTYPE_FIELD_NUMBER: builtins.int
     ALGORITHM_FIELD_NUMBER: builtins.int
     FINGERPRINT_PREFIX_FIELD_NUMBER: builtins.int
+    FILTER_SHAPES_FIELD_NUMBER: builtins.int
+    INPUT_SHAPE_FIELD_NUMBER: builtins.int
+    PINNED_FIELD_NUMBER: builtins.int
+    OVERRIDDEN_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"forward", "backward_data", "backward_filter", "forward_bias_activation" or "opaque"."""
     dtype: builtins.str
@@ -1082,6 +1131,16 @@ class EntryFilter(google.protobuf.message.Message):
     """
     fingerprint_prefix: builtins.str
     """Up to 32 hexadecimal digits."""
+    input_shape: builtins.str
+    """As in "32x64x56x56"."""
+    pinned: builtins.bool
+    """It has a pin."""
+    overridden: builtins.bool
+    """A pin, a block or failures keep its first-ranked candidate from being served."""
+    @property
+    def filter_shapes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Any of these, as in "64x64x3x3". At most 400."""
+
     def __init__(
         self,
         *,
@@ -1089,8 +1148,12 @@ class EntryFilter(google.protobuf.message.Message):
         dtype: builtins.str = ...,
         algorithm: builtins.str = ...,
         fingerprint_prefix: builtins.str = ...,
+        filter_shapes: collections.abc.Iterable[builtins.str] | None = ...,
+        input_shape: builtins.str = ...,
+        pinned: builtins.bool = ...,
+        overridden: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "fingerprint_prefix", b"fingerprint_prefix", "kind", b"kind"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "filter_shapes", b"filter_shapes", "fingerprint_prefix", b"fingerprint_prefix", "input_shape", b"input_shape", "kind", b"kind", "overridden", b"overridden", "pinned", b"pinned"]) -> None: ...
 
 global___EntryFilter = EntryFilter
 
@@ -1098,19 +1161,39 @@ global___EntryFilter = EntryFilter
 class ListEntriesResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Listing(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENTRIES_FIELD_NUMBER: builtins.int
+        @property
+        def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Entry]: ...
+        def __init__(
+            self,
+            *,
+            entries: collections.abc.Iterable[convcache.v1.cache_pb2.Entry] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["entries", b"entries"]) -> None: ...
+
     ENTRIES_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     """Empty on the last page."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Entry]: ...
+    @property
+    def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ListEntriesResponse.Listing]:
+        """On the last page, complete listings of the first `more_environments`: as many as fit the page."""
+
     def __init__(
         self,
         *,
         entries: collections.abc.Iterable[convcache.v1.cache_pb2.Entry] | None = ...,
         next_page_token: builtins.str = ...,
+        more: collections.abc.Iterable[global___ListEntriesResponse.Listing] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "more", b"more", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListEntriesResponse = ListEntriesResponse
 
@@ -1119,13 +1202,19 @@ class ListEnvironmentsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAMESPACE_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     namespace: builtins.str
+    page_size: builtins.int
+    page_token: builtins.str
     def __init__(
         self,
         *,
         namespace: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["namespace", b"namespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListEnvironmentsRequest = ListEnvironmentsRequest
 
@@ -1134,14 +1223,23 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ENVIRONMENTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    HAS_BLOCKS_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
     @property
     def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Environment]: ...
+    @property
+    def has_blocks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bool]:
+        """One for each environment."""
+
     def __init__(
         self,
         *,
         environments: collections.abc.Iterable[convcache.v1.cache_pb2.Environment] | None = ...,
+        next_page_token: builtins.str = ...,
+        has_blocks: collections.abc.Iterable[builtins.bool] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["environments", b"environments"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environments", b"environments", "has_blocks", b"has_blocks", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListEnvironmentsResponse = ListEnvironmentsResponse
 
@@ -1174,11 +1272,16 @@ class DiffRequest(google.protobuf.message.Message):
     ONLY_CHANGED_WINNERS_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    EVERY_CHANGE_FIELD_NUMBER: builtins.int
     only_changed_winners: builtins.bool
     """Otherwise the differences also include times that moved by more than 3%."""
     page_size: builtins.int
     """These two are as in ListEntriesRequest."""
     page_token: builtins.str
+    every_change: builtins.bool
+    """After those, list changed workspaces and pins, and then the problems that only one side has. It
+    has no effect with `only_changed_winners`.
+    """
     @property
     def before(self) -> global___DiffRequest.Side: ...
     @property
@@ -1191,9 +1294,10 @@ class DiffRequest(google.protobuf.message.Message):
         only_changed_winners: builtins.bool = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        every_change: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "only_changed_winners", b"only_changed_winners", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "every_change", b"every_change", "only_changed_winners", b"only_changed_winners", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___DiffRequest = DiffRequest
 
@@ -1224,7 +1328,7 @@ class DiffResponse(google.protobuf.message.Message):
     only_after: builtins.int
     @property
     def differences(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Difference]:
-        """Problems that both sides have. Those that lost their answer come first, then the rest by
+        """Problems that lost their answer come first, then the rest by
         descending `slowdown`. An unknown slowdown counts as 1.
         """
 
@@ -1255,12 +1359,22 @@ class Difference(google.protobuf.message.Message):
     AFTER_FIELD_NUMBER: builtins.int
     CHANGED_WINNER_FIELD_NUMBER: builtins.int
     SLOWDOWN_FIELD_NUMBER: builtins.int
+    CHANGED_WORKSPACE_FIELD_NUMBER: builtins.int
+    CHANGED_PIN_FIELD_NUMBER: builtins.int
+    ONLY_BEFORE_FIELD_NUMBER: builtins.int
+    ONLY_AFTER_FIELD_NUMBER: builtins.int
     changed_winner: builtins.bool
     """Whether the served candidates differ. They are compared by name, or else by number, math type
     and knobs, or else by native bytes.
     """
     slowdown: builtins.float
     """The time after over the time before. 0 unless both are known."""
+    changed_workspace: builtins.bool
+    """Whether the workspace of the served candidate differs, and whether only one side has a pin."""
+    changed_pin: builtins.bool
+    only_before: builtins.bool
+    """The problem has an entry on that side alone."""
+    only_after: builtins.bool
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment:
         """The environment of the `after` side."""
@@ -1282,9 +1396,13 @@ class Difference(google.protobuf.message.Message):
         after: convcache.v1.cache_pb2.Answer | None = ...,
         changed_winner: builtins.bool = ...,
         slowdown: builtins.float = ...,
+        changed_workspace: builtins.bool = ...,
+        changed_pin: builtins.bool = ...,
+        only_before: builtins.bool = ...,
+        only_after: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before", "environment", b"environment", "problem", b"problem"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "changed_winner", b"changed_winner", "environment", b"environment", "problem", b"problem", "slowdown", b"slowdown"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["after", b"after", "before", b"before", "changed_pin", b"changed_pin", "changed_winner", b"changed_winner", "changed_workspace", b"changed_workspace", "environment", b"environment", "only_after", b"only_after", "only_before", b"only_before", "problem", b"problem", "slowdown", b"slowdown"]) -> None: ...
 
 global___Difference = Difference
 
@@ -1293,13 +1411,19 @@ class GetStatsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAMESPACE_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
     namespace: builtins.str
+    page_size: builtins.int
+    page_token: builtins.str
     def __init__(
         self,
         *,
         namespace: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["namespace", b"namespace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___GetStatsRequest = GetStatsRequest
 
@@ -1314,8 +1438,10 @@ class GetStatsResponse(google.protobuf.message.Message):
 
     ENVIRONMENTS_FIELD_NUMBER: builtins.int
     UNKNOWN_ENVIRONMENT_MISSES_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
     unknown_environment_misses: builtins.int
     """Look-ups in environments that the namespace did not have."""
+    next_page_token: builtins.str
     @property
     def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnvironmentStats]: ...
     def __init__(
@@ -1323,8 +1449,9 @@ class GetStatsResponse(google.protobuf.message.Message):
         *,
         environments: collections.abc.Iterable[global___EnvironmentStats] | None = ...,
         unknown_environment_misses: builtins.int = ...,
+        next_page_token: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["environments", b"environments", "unknown_environment_misses", b"unknown_environment_misses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environments", b"environments", "next_page_token", b"next_page_token", "unknown_environment_misses", b"unknown_environment_misses"]) -> None: ...
 
 global___GetStatsResponse = GetStatsResponse
 
@@ -1341,7 +1468,9 @@ class EnvironmentStats(google.protobuf.message.Message):
     hits: builtins.int
     misses: builtins.int
     seconds_saved: builtins.float
-    """The sum of `tuning_seconds` over the hits."""
+    """The sum of `tuning_seconds` over the hits that spared a caller a tuning: those of
+    AcquireLeases, and of Lookup with `will_tune`, that were not `repeated`.
+    """
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     def __init__(

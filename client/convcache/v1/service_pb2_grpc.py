@@ -14,6 +14,11 @@ class ConvCacheServiceStub(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
+
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
@@ -156,6 +161,11 @@ class ConvCacheServiceServicer(object):
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
+
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
@@ -245,7 +255,7 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Unpin(self, request, context):
-        """Removes an entry's pin, if it has one.
+        """Removes an entry's pin, if it has one, and the candidate too if only the pin added it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -283,7 +293,8 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Prune(self, request, context):
-        """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`.
+        """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
+        when it is looked up, changed, or listed with `mark_used`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -331,7 +342,7 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListEnvironments(self, request, context):
-        """Returns a namespace's environments, sorted.
+        """Returns a namespace's environments that have an entry or a block, sorted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -339,8 +350,8 @@ class ConvCacheServiceServicer(object):
 
     def Diff(self, request, context):
         """Compares what two environments serve under no workspace limit. Given two namespaces, compares
-        their equal environments. An unknown one counts as empty. Each call reads both sides in full,
-        so a write between two pages can move a difference from one page to the other.
+        their equal environments. An unknown one counts as empty. Later pages keep the order of the
+        first while the server remembers it. Otherwise a write can move a difference between pages.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -481,6 +492,11 @@ class ConvCacheService(object):
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
+
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
 
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".

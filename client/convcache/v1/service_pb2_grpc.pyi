@@ -26,6 +26,11 @@ class ConvCacheServiceStub:
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
 
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
+
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
 
@@ -117,7 +122,7 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.UnpinRequest,
         convcache.v1.service_pb2.UnpinResponse,
     ]
-    """Removes an entry's pin, if it has one."""
+    """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
     Block: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
@@ -152,7 +157,9 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.PruneRequest,
         convcache.v1.service_pb2.PruneResponse,
     ]
-    """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
+    """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
+    when it is looked up, changed, or listed with `mark_used`.
+    """
 
     Freeze: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.FreezeRequest,
@@ -197,15 +204,15 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ListEnvironmentsRequest,
         convcache.v1.service_pb2.ListEnvironmentsResponse,
     ]
-    """Returns a namespace's environments, sorted."""
+    """Returns a namespace's environments that have an entry or a block, sorted."""
 
     Diff: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.DiffRequest,
         convcache.v1.service_pb2.DiffResponse,
     ]
     """Compares what two environments serve under no workspace limit. Given two namespaces, compares
-    their equal environments. An unknown one counts as empty. Each call reads both sides in full,
-    so a write between two pages can move a difference from one page to the other.
+    their equal environments. An unknown one counts as empty. Later pages keep the order of the
+    first while the server remembers it. Otherwise a write can move a difference between pages.
     """
 
     GetStats: grpc.UnaryUnaryMultiCallable[
@@ -222,6 +229,11 @@ class ConvCacheServiceAsyncStub:
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
+
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
 
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
@@ -313,7 +325,7 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.UnpinRequest,
         convcache.v1.service_pb2.UnpinResponse,
     ]
-    """Removes an entry's pin, if it has one."""
+    """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
     Block: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
@@ -348,7 +360,9 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.PruneRequest,
         convcache.v1.service_pb2.PruneResponse,
     ]
-    """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
+    """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
+    when it is looked up, changed, or listed with `mark_used`.
+    """
 
     Freeze: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.FreezeRequest,
@@ -393,15 +407,15 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ListEnvironmentsRequest,
         convcache.v1.service_pb2.ListEnvironmentsResponse,
     ]
-    """Returns a namespace's environments, sorted."""
+    """Returns a namespace's environments that have an entry or a block, sorted."""
 
     Diff: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.DiffRequest,
         convcache.v1.service_pb2.DiffResponse,
     ]
     """Compares what two environments serve under no workspace limit. Given two namespaces, compares
-    their equal environments. An unknown one counts as empty. Each call reads both sides in full,
-    so a write between two pages can move a difference from one page to the other.
+    their equal environments. An unknown one counts as empty. Later pages keep the order of the
+    first while the server remembers it. Otherwise a write can move a difference between pages.
     """
 
     GetStats: grpc.aio.UnaryUnaryMultiCallable[
@@ -418,6 +432,11 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
 
     A request holds at most 16 MiB and 10,000 items. Replies that hold entries or answers stay
     under gRPC's default 4 MiB.
+
+    ListNamespaces, ListEnvironments, ListBlocks and GetStats return everything in one reply, however
+    large, unless the request sets `page_size`. Then a page has at most that many items, at most
+    1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
+    Pages of environments come in a fixed order, but not sorted.
 
     The role "read" may call Lookup, Suggest, Diff, GetStats and the List RPCs. The role "write"
     may also call Record, RecordTuning and the lease RPCs. Every other call needs "admin".
@@ -527,7 +546,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.UnpinRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.UnpinResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnpinResponse]]:
-        """Removes an entry's pin, if it has one."""
+        """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
     @abc.abstractmethod
     def Block(
@@ -572,7 +591,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.PruneRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.PruneResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PruneResponse]]:
-        """Deletes the entries that have no pin and were not looked up or changed in `unused_seconds`."""
+        """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
+        when it is looked up, changed, or listed with `mark_used`.
+        """
 
     @abc.abstractmethod
     def Freeze(
@@ -629,7 +650,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListEnvironmentsRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListEnvironmentsResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListEnvironmentsResponse]]:
-        """Returns a namespace's environments, sorted."""
+        """Returns a namespace's environments that have an entry or a block, sorted."""
 
     @abc.abstractmethod
     def Diff(
@@ -638,8 +659,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.DiffResponse, collections.abc.Awaitable[convcache.v1.service_pb2.DiffResponse]]:
         """Compares what two environments serve under no workspace limit. Given two namespaces, compares
-        their equal environments. An unknown one counts as empty. Each call reads both sides in full,
-        so a write between two pages can move a difference from one page to the other.
+        their equal environments. An unknown one counts as empty. Later pages keep the order of the
+        first while the server remembers it. Otherwise a write can move a difference between pages.
         """
 
     @abc.abstractmethod

@@ -135,8 +135,9 @@ class _Endpoint:
 
         response = self._route.method(request)
         if isinstance(response, rpc.ListNamespacesResponse):
-            covered = (each for each in response.namespaces if grant.covers(each.name))
-            return rpc.ListNamespacesResponse(namespaces=covered)
+            covered = [each for each in response.namespaces if grant.covers(each.name)]
+            del response.namespaces[:]
+            response.namespaces.extend(covered)
         if self._route.role == Role.ADMIN:
             self._audit(request, grant, context)
         return response

@@ -4,9 +4,14 @@ from collections import Counter
 from typing import NamedTuple
 
 from convcache._core import checks, limits
-from convcache._core.summary import OPAQUE
+from convcache._core.checks import InvalidInputError
+from convcache._core.summary import OPAQUE, summarize
+from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store
+
+_MAX_ID_MATCHES = 10
 
 
 class Listing(NamedTuple):
@@ -29,6 +34,42 @@ class Browsing:
     def namespaces(self) -> list[str]:
         """Returns all namespace names, including empty ones that have had look-ups."""
         return self._store.namespace_names()
+
+    def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
+        """Returns whether two environments share a noticeable part of either's problems."""
+        for first, second in ((one, other), (other, one)):
+            with self._store.reading(first.key) as contents:
+                if contents and contents.aggregates.overlaps(second.id):
+                    return True
+        return False
+
+    def find(self, env_key: EnvironmentKey, text: str) -> dict[bytes, pb.Entry]:
+        """Returns the entries that a text names, read as `convcache lookup` reads it."""
+        with self._store.reading(env_key) as contents:
+            if contents is None:
+                return {}
+            entries = contents.entries
+            if pasted.is_id(text):
+                return entries.page(
+                    EntryFilter(fingerprint_prefix=text), b"", _MAX_ID_MATCHES
+                ).entries
+
+            def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
+                ours = summarize(problem)
+                where = EntryFilter(
+                    input_shape=ours.input_shape or "", filter_shapes=[ours.filter_shape or ""]
+                )
+                return [
+                    e.problem for e in entries.page(where, b"", limits.PAGE_ITEMS).entries.values()
+                ]
+
+            try:
+                problems = pasted.resolve(
+                    text, env_key.environment, lambda p: entries.load([p.fingerprint]), with_shapes
+                )
+            except InvalidInputError:  # The text cannot name a problem in this kind of environment.
+                return {}
+            return entries.load(problem.fingerprint for problem in problems)
 
     def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
         wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}

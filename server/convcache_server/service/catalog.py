@@ -1,15 +1,30 @@
 """The RPCs that list and count."""
 
+import hashlib
 import re
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from typing import Protocol, TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import environment_to_proto
+from convcache._core.environment import (
+    environment_from_proto,
+    environment_order,
+    environment_to_proto,
+)
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import Store
+from convcache_server.store import EnvironmentKey, Page, Store, Usage
+
+T = TypeVar("T")
+
+
+class _Paged(Protocol):
+    page_size: int
+    page_token: str
 
 
 class Catalog:
@@ -20,43 +35,124 @@ class Catalog:
     def list_entries(self, request: rpc.ListEntriesRequest) -> rpc.ListEntriesResponse:
         with checks.within("filter"):
             _check_filter(request.filter)
-        if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
-            raise InvalidInputError("page_token did not come from a previous page")
-        after = bytes.fromhex(request.page_token)
+        checks.at_most(
+            "more_environments", len(request.more_environments), limits.MORE_ENVIRONMENTS
+        )
+        env_key, size = env_key_of(request), page_size_of(request)
+        others = [*map(environment_from_proto, request.more_environments)]
 
-        with self._store.reading(env_key_of(request)) as contents:
-            if contents is None:
-                return rpc.ListEntriesResponse()
-            page = contents.entries.page(request.filter, after, page_size_of(request))
-        token = page.continues_after.hex() if page.continues_after else ""
-        return rpc.ListEntriesResponse(entries=page.entries.values(), next_page_token=token)
+        page = self._entries(env_key, request.filter, _position(request), size)
+        pages = {env_key: page}
+        response = rpc.ListEntriesResponse(
+            entries=page.entries.values(), next_page_token=(page.continues_after or b"").hex()
+        )
+        count, total = len(page.entries), response.ByteSize()
+        for other in [] if page.continues_after else others:
+            other_key = env_key._replace(environment=other)
+            page = self._entries(other_key, request.filter, b"", max(size - count, 1))
+            listing = rpc.ListEntriesResponse.Listing(entries=page.entries.values())
+            count, total = count + len(page.entries), total + listing.ByteSize()
+            if page.continues_after or count > size or total > limits.BATCH_BYTES:
+                break
+            response.more.append(listing)
+            pages[other_key] = page
+
+        if request.mark_used:
+            for key, page in pages.items():
+                self._usage.add(key, Usage(), page.entries)
+        return response
 
     def list_environments(
         self, request: rpc.ListEnvironmentsRequest
     ) -> rpc.ListEnvironmentsResponse:
-        found = self._store.environments(namespace_of(request))
-        return rpc.ListEnvironmentsResponse(environments=map(environment_to_proto, found))
+        listing = self._store.environment_listing(namespace_of(request), _position(request))
+        with closing(listing):
+            items = ((digest, (environment_to_proto(e), has)) for digest, e, has in listing)
+            page, token = _page(request, items, lambda item: item[0].ByteSize())
+        page.sort(key=lambda item: _order(item[0]))
+        return rpc.ListEnvironmentsResponse(
+            environments=[environment for environment, _ in page],
+            has_blocks=[has_blocks for _, has_blocks in page],
+            next_page_token=token,
+        )
 
     def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
         self._usage.save()
-        return self.saved_stats(namespace_of(request))
+        return self.saved_stats(request)
 
-    def saved_stats(self, namespace: str) -> rpc.GetStatsResponse:
+    def saved_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
         """Returns statistics without the latest unsaved counts, and so never waits for a writer."""
-        return self._store.stats(namespace)
+        namespace = namespace_of(request)
+        with closing(self._store.stats(namespace, _position(request))) as rows:
+            page, token = _page(request, rows, rpc.EnvironmentStats.ByteSize)
+        return rpc.GetStatsResponse(
+            environments=sorted(page, key=lambda row: _order(row.environment)),
+            unknown_environment_misses=self._store.unknown_environment_misses(namespace),
+            next_page_token=token,
+        )
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
         with self._store.reading(env_key_of(request)) as contents:
-            blocks = pb.Blocks(selectors=contents.blocks if contents else ())
-        return rpc.ListBlocksResponse(blocks=blocks)
+            numbered = enumerate(contents.blocks if contents else ())
+        after = _position(request)
+        items = ((key, block) for n, block in numbered if (key := n.to_bytes(16, "big")) > after)
+        page, token = _page(request, items, pb.Selector.ByteSize)
+        return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
 
-    def list_namespaces(self, _request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
-        return rpc.ListNamespacesResponse(namespaces=self._store.namespaces())
+    def list_namespaces(self, request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
+        # Pages go by a hash, since a token must not reveal a name that its caller cannot see.
+        after = _position(request)
+        keyed = {hashlib.sha256(n.name.encode()).digest()[:16]: n for n in self._store.namespaces()}
+        items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
+        page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
+        for info in [] if request.without_counts else page:
+            info.entries = self._store.count_entries(info.name)
+        page.sort(key=lambda info: info.name)
+        return rpc.ListNamespacesResponse(namespaces=page, next_page_token=token)
+
+    def _entries(
+        self, env_key: EnvironmentKey, where: rpc.EntryFilter, after: bytes, size: int
+    ) -> Page:
+        with self._store.reading(env_key) as contents:
+            return contents.entries.page(where, after, size) if contents else Page({}, None)
+
+
+def _position(request: _Paged) -> bytes:
+    """Returns the key of the last item on the previous page, or nothing for the first page."""
+    if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
+        raise InvalidInputError("page_token did not come from a previous page")
+    return bytes.fromhex(request.page_token)
+
+
+def _page(
+    request: _Paged, items: Iterable[tuple[bytes, T]], size_of: Callable[[T], int]
+) -> tuple[list[T], str]:
+    """Returns a page of (key, item) pairs' items, and the next page's token.
+
+    A request with no `page_size` gets them all, since its sender may know nothing of pages.
+    """
+    page: list[T] = []
+    last, total, limit = b"", 0, min(request.page_size, limits.PAGE_ITEMS)
+    for key, item in items:
+        total += size_of(item)
+        if limit and page and (len(page) == limit or total > limits.BATCH_BYTES):
+            return page, last.hex()
+        page.append(item)
+        last = key
+    return page, ""
+
+
+def _order(environment: pb.Environment) -> tuple[str, ...]:
+    return environment_order(environment_from_proto(environment))
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:
     checks.text("kind", where.kind)
     checks.text("dtype", where.dtype)
+    checks.text("input_shape", where.input_shape)
+    checks.at_most("filter_shapes", len(where.filter_shapes), limits.FILTER_SHAPES)
+    for shape in where.filter_shapes:
+        checks.text("filter_shapes", shape)
     checks.text("algorithm", where.algorithm, limits.VARIANT_BYTES)
     if not re.fullmatch("[0-9a-fA-F]{0,32}", where.fingerprint_prefix):
         raise InvalidInputError("fingerprint_prefix must be up to 32 hexadecimal digits")

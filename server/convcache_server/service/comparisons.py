@@ -1,59 +1,117 @@
 """The Diff RPC, which compares two environments or two namespaces."""
 
-import heapq
 import re
+import secrets
 import sys
-from collections import defaultdict
+from array import array
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from convcache._core import checks, limits
-from convcache._core.answer import look_up
+from convcache._core.answer import look_up, scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_to_proto
+from convcache._core.fingerprint import FINGERPRINT_BYTES
+from convcache._core.pins import is_pinned
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
-from convcache_server.store import Change, DiffCounts, EnvironmentKey, Store
+from convcache_server.store import Change, DiffCounts, EnvironmentKey, Listed, Store, winner_of
 
 # An entry can take 3 MiB.
 _READ_AT_ONCE = 16
+_MAX_REMEMBERED = 8
+# The order of a problem that only one side has. That of a shared problem is at most 0.
+_ONLY_BEFORE, _ONLY_AFTER = 1, 2
+# An offset and the listing's id. Tokens of 0.1.0 have no id.
+_TOKEN = re.compile(r"([0-9]{0,10})(\.[0-9a-f]{16})?")
 
 
-class _Pair(NamedTuple):
+class Pair(NamedTuple):
     before: EnvironmentKey
     after: EnvironmentKey
+
+
+class Comparison(NamedTuple):
+    """The counts, and the differing problems in order, packed into 20 bytes each."""
+
+    counts: rpc.DiffResponse
+    pairs: list[Pair]
+    fingerprints: bytes
+    pair_indexes: Sequence[int]
+
+    def problems(self, start: int, stop: int) -> list[tuple[Pair, bytes]]:
+        size = FINGERPRINT_BYTES
+        return [
+            (self.pairs[index], self.fingerprints[n * size : (n + 1) * size])
+            for n, index in enumerate(self.pair_indexes[start:stop], start)
+        ]
 
 
 class Comparisons:
     def __init__(self, store: Store) -> None:
         self._store = store
+        # Comparing reads both sides in full, so doing it again for each page would be quadratic.
+        # Diff has one thread, and so this needs no lock.
+        self._unfinished: OrderedDict[tuple[str, bytes], Comparison] = OrderedDict()
 
     def diff(self, request: rpc.DiffRequest) -> rpc.DiffResponse:
-        if not re.fullmatch("[0-9]{0,10}", request.page_token):
+        if not (token := _TOKEN.fullmatch(request.page_token)):
             raise InvalidInputError("page_token did not come from a previous page")
-        start = int(request.page_token or 0)
-        response, differences = self.compare(request, start, start + page_size_of(request))
-        response.differences.extend(next(limits.batches(differences, rpc.Difference.ByteSize), ()))
-        if start < (end := start + len(response.differences)) < response.total:
-            response.next_page_token = str(end)
+        start, listing_id = int(token[1] or 0), token[2] or f".{secrets.token_hex(8)}"
+        stop = start + page_size_of(request)
+        request.page_token, request.page_size = "", 0
+        key = listing_id, request.SerializeToString(deterministic=True)
+        # Most callers want only the first page, so the rest is ordered for the second.
+        comparison = self._unfinished.pop(key, None) or self.compare(
+            request, None if start else stop
+        )
+
+        response, size = rpc.DiffResponse(), 0
+        response.CopyFrom(comparison.counts)
+        end = start
+        for difference in self.describe(comparison.problems(start, stop)):
+            size += difference.ByteSize() if difference else 0
+            if response.differences and size > limits.BATCH_BYTES:
+                break
+            response.differences.extend([difference] if difference else [])
+            end += 1
+        if start < end < response.total:
+            response.next_page_token = f"{end}{listing_id}"
+            if start:
+                self._unfinished[key] = comparison
+                if len(self._unfinished) > _MAX_REMEMBERED:
+                    self._unfinished.popitem(last=False)
         return response
 
-    def compare(
-        self, request: rpc.DiffRequest, start: int, stop: int
-    ) -> tuple[rpc.DiffResponse, Iterator[rpc.Difference]]:
-        """Returns the counts, and a lazy iterator over the differences from `start` to `stop`."""
-        counts = rpc.DiffResponse()
-        worst: list[tuple[Change, _Pair]] = []
-        for pair in self._pairs(request):
-            changes = self._compare(pair, request.only_changed_winners, stop, counts)
-            merged = heapq.merge(worst, ((c, pair) for c in changes), key=lambda each: each[0])
-            worst = list(islice(merged, stop))
-        runs = (worst[n : n + _READ_AT_ONCE] for n in range(start, len(worst), _READ_AT_ONCE))
-        return counts, (difference for run in runs for difference in self._describe(run))
+    def compare(self, request: rpc.DiffRequest, limit: int | None) -> Comparison:
+        """Counts all the differences, and orders the worst `limit` of them."""
+        listed = Listed.EVERYTHING if request.every_change else Listed.WINNERS_AND_TIMES
+        if request.only_changed_winners:
+            listed = Listed.WINNERS
+        counts, pairs = rpc.DiffResponse(), list(self._pairs(request))
+        worst: list[tuple[Change, int]] = []
+        for index, pair in enumerate(pairs):
+            worst += ((change, index) for change in self._compare(pair, listed, limit, counts))
+            if limit:
+                worst = sorted(worst)[:limit]
+        worst.sort()
+        fingerprints = b"".join(change.fingerprint for change, _ in worst)
+        return Comparison(counts, pairs, fingerprints, array("I", (index for _, index in worst)))
 
-    def _pairs(self, request: rpc.DiffRequest) -> Iterator[_Pair]:
+    def describe(self, problems: Sequence[tuple[Pair, bytes]]) -> Iterator[rpc.Difference | None]:
+        """Lazily yields each problem's Difference, or None if its entries have been deleted."""
+        for start in range(0, len(problems), _READ_AT_ONCE):
+            run, keys = problems[start : start + _READ_AT_ONCE], defaultdict(list)
+            for pair, key in run:
+                for env_key in pair:
+                    keys[env_key].append(key)
+            entries = {env_key: self._load(env_key, keys[env_key]) for env_key in keys}
+            for pair, key in run:
+                yield _difference(pair, *(entries[env_key].get(key) for env_key in pair))
+
+    def _pairs(self, request: rpc.DiffRequest) -> Iterator[Pair]:
         sides = {"before": request.before, "after": request.after}
         if request.before.HasField("environment") != request.after.HasField("environment"):
             raise InvalidInputError("environment must be given on both sides, or on neither")
@@ -63,64 +121,68 @@ class Comparisons:
                 names.append(namespace_of(side))
                 env_keys += [env_key_of(side)] if side.HasField("environment") else []
         if env_keys:
-            yield _Pair(*env_keys)
+            yield Pair(*env_keys)
             return
         for environment in dict.fromkeys(e for n in names for e in self._store.environments(n)):
-            yield _Pair(*(EnvironmentKey(name, environment) for name in names))
+            yield Pair(*(EnvironmentKey(name, environment) for name in names))
 
     def _compare(
-        self, pair: _Pair, only_winners: bool, limit: int, counts: rpc.DiffResponse
+        self, pair: Pair, listed: Listed, limit: int | None, counts: rpc.DiffResponse
     ) -> list[Change]:
         """Adds one pair of environments to `counts`, and returns its worst changes."""
-        with self._store.reading(pair.after) as after:
-            after_count = after.aggregates.count() if after else 0
+        ids = [row and row.id for row in map(self._store.find, pair)]
+        shared, changes = DiffCounts(), list[Change]()
         with self._store.reading(pair.before) as before:
-            before_count = before.aggregates.count() if before else 0
-            diff_counts = (
-                before.aggregates.diff_counts(after.id) if before and after else DiffCounts()
-            )
-            listed = diff_counts.changed_winners if only_winners else diff_counts.different
-            changes = []
-            if before and after and listed:
-                changes = before.aggregates.changes(after.id, limit, only_winners=only_winners)
+            if before and ids[1]:
+                shared = before.aggregates.diff_counts(ids[1], listed)
+                changes += before.aggregates.changes(ids[1], listed, limit) if shared.listed else ()
+        counts.in_both += shared.in_both
+        counts.changed_winners += shared.changed_winners
+        counts.slower += shared.slower
+        counts.faster += shared.faster
+        counts.total += shared.listed
 
-        counts.in_both += diff_counts.in_both
-        counts.changed_winners += diff_counts.changed_winners
-        counts.slower += diff_counts.slower
-        counts.faster += diff_counts.faster
-        counts.total += listed
-        # These are separate queries, so a concurrent write could make a difference negative.
-        counts.only_before += max(before_count - diff_counts.in_both, 0)
-        counts.only_after += max(after_count - diff_counts.in_both, 0)
+        alone = []
+        for env_key, other, order in zip(pair, ids[::-1], (_ONLY_BEFORE, _ONLY_AFTER), strict=True):
+            with self._store.reading(env_key) as side:
+                # These are separate queries, so a concurrent write could make this negative.
+                alone.append(max(side.aggregates.count() - shared.in_both, 0) if side else 0)
+                if side and alone[-1] and listed is Listed.EVERYTHING:
+                    counts.total += alone[-1]
+                    changes += (
+                        Change(order, k) for k in side.aggregates.missing_from(other, limit)
+                    )
+        counts.only_before += alone[0]
+        counts.only_after += alone[1]
         return changes
-
-    def _describe(self, changes: Sequence[tuple[Change, _Pair]]) -> Iterator[rpc.Difference]:
-        """Yields a Difference for each change, skipping entries that have since been deleted."""
-        keys: defaultdict[EnvironmentKey, list[bytes]] = defaultdict(list)
-        for change, pair in changes:
-            for env_key in pair:
-                keys[env_key].append(change.fingerprint)
-        entries = {env_key: self._load(env_key, keys[env_key]) for env_key in keys}
-        for change, pair in changes:
-            before, after = (entries[env_key].get(change.fingerprint) for env_key in pair)
-            if before is not None and after is not None:
-                yield _difference(change, pair, before, after)
 
     def _load(self, env_key: EnvironmentKey, keys: list[bytes]) -> dict[bytes, pb.Entry]:
         with self._store.reading(env_key) as contents:
             return contents.entries.load(keys) if contents else {}
 
 
-def _difference(change: Change, pair: _Pair, before: pb.Entry, after: pb.Entry) -> rpc.Difference:
+def _difference(
+    pair: Pair, before: pb.Entry | None, after: pb.Entry | None
+) -> rpc.Difference | None:
+    if (either := after or before) is None:
+        return None
     difference = rpc.Difference(
         environment=environment_to_proto(pair.after.environment),
-        problem=after.problem,
-        changed_winner=bool(change.changed_winner),
+        problem=either.problem,
+        only_before=after is None,
+        only_after=before is None,
     )
+    winners = []
     for entry, answer in ((before, difference.before), (after, difference.after)):
-        if (result := look_up(entry)).HasField("answer"):
+        if entry and (result := look_up(entry)).HasField("answer"):
+            winners.append(winner_of(result.answer))
             answer.CopyFrom(result.answer)
             answer.ClearField("native")
+    if before and after:
+        sizes = map(scratch_size_of, (difference.before, difference.after))
+        difference.changed_winner = len(winners) == 1 or len(set(winners)) == 2
+        difference.changed_workspace = len(set(sizes)) == 2
+        difference.changed_pin = is_pinned(before) != is_pinned(after)
     if difference.before.seconds:
         slowdown = difference.after.seconds / difference.before.seconds
         difference.slowdown = min(slowdown, sys.float_info.max)

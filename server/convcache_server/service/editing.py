@@ -35,10 +35,20 @@ class Editor:
             check_size(entry)
         except InvalidInputError as error:
             raise EntryFullError(str(error)) from None
-        if before is not None and entry == before:
+        if entry == before or (before is None and _is_blank(entry)):
             return False
         self.entries[key] = self._changed[key] = entry
         return True
 
     def save(self) -> None:
-        self._contents.entries.save(self._changed)
+        """Saves the changed entries, and deletes those that have nothing left."""
+        blank = {key for key, entry in self._changed.items() if _is_blank(entry)}
+        self._contents.entries.save({k: e for k, e in self._changed.items() if k not in blank})
+        if blank:
+            self._contents.entries.delete(blank)
+        if blank or not self.entries:
+            self._contents.drop_if_empty()
+
+
+def _is_blank(entry: pb.Entry) -> bool:
+    return not (entry.candidates or entry.HasField("tuned_under"))

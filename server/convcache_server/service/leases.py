@@ -10,6 +10,7 @@ from convcache._core.entry import check_tuning_seconds, record
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
 from convcache._core.reply import Reply
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.editing import Editor
 from convcache_server.service.lookups import Lookups, Query, usage_of
@@ -39,15 +40,16 @@ class LeaseService:
 
     def acquire_leases(self, request: rpc.AcquireLeasesRequest) -> rpc.AcquireLeasesResponse:
         holder = checks.required_text("holder", request.holder)
+        max_leases = request.max_leases or 1
         with checks.within("lookup"):
             query = Query.of(request.lookup)
 
         # Most calls find everything tuned or taken, and those need no lock.
         with self._store.reading(query.env_key) as contents:
-            plan = self._plan(query, contents, holder, request.max_leases)
+            plan = self._plan(query, contents, holder, max_leases)
         if plan.free:
             with self._store.writing(query.env_key) as contents:
-                plan = self._plan(query, contents, holder, request.max_leases)
+                plan = self._plan(query, contents, holder, max_leases)
                 contents.leases.grant(plan.free, holder, self._terms)
 
         response = rpc.AcquireLeasesResponse(lease_seconds=self._terms.seconds)
@@ -58,6 +60,8 @@ class LeaseService:
                 final.append((key, result))
         usage, used = usage_of(final)
         usage.misses += len(plan.free)
+        if request.lookup.repeated:
+            usage.seconds_saved = 0
         self._usage.add(query.env_key, usage, used)
         return response
 
@@ -73,6 +77,7 @@ class LeaseService:
         with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents:
                 contents.leases.release(holder)
+                contents.drop_if_empty()
         return rpc.ReleaseLeasesResponse()
 
     def record_tuning(self, request: rpc.RecordTuningRequest) -> rpc.RecordTuningResponse:
@@ -96,11 +101,11 @@ class LeaseService:
                 if not result.wants_tuning:
                     return rpc.RecordTuningResponse(result=result)
             editor.edit(key, item.problem, change)
-            editor.save()
             # End the lease even if another worker has taken it over. That worker's result is then
             # dropped, and cannot replace the answer that others already use.
             contents.leases.end(key)
-        return rpc.RecordTuningResponse(result=look_up(editor.entries[key], limit))
+            editor.save()
+        return rpc.RecordTuningResponse(result=look_up(editor.entries.get(key, pb.Entry()), limit))
 
     def _plan(self, query: Query, contents: Contents | None, holder: str, max_leases: int) -> _Plan:
         results = Reply(b"".join(self._lookups.run(query, contents))).results()

@@ -16,7 +16,7 @@ from convcache_server.errors import PreconditionError
 from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
 from convcache_server.service.result_cache import ResultCache
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import Contents, EnvironmentKey, EnvironmentRow, Store, Usage
+from convcache_server.store import Column, Contents, EnvironmentKey, EnvironmentRow, Store, Usage
 
 INVALID = b""
 """The placeholder fingerprint of an invalid item."""
@@ -70,6 +70,8 @@ class Lookups:
                 for key, result in zip(query.keys, reply.results(), strict=False)
                 if not (counts_later and result.wants_tuning)
             )
+        if request.repeated or not request.will_tune:
+            usage.seconds_saved = 0  # This caller would not have tuned on a miss.
         self._usage.add(query.env_key, usage, used)
         return serialized
 
@@ -80,7 +82,8 @@ class Lookups:
         else:
             replies = self._find(query, contents)
         for position, reply in query.refusals.items():
-            replies[position] = reply
+            if position < len(replies):
+                replies[position] = reply
         return _fitting(replies)
 
     def _replies(self, query: Query, found: EnvironmentRow | None) -> list[bytes]:
@@ -94,11 +97,29 @@ class Lookups:
         return list(map(self._cache.get((where.id, query.limit), where.revision).get, query.keys))
 
     def _find(self, query: Query, contents: Contents) -> list[bytes]:
-        pairs = list(zip(query.keys, self._recall(query, contents), strict=True))
-        missing = [key for key, remembered in pairs if not remembered]
-        read = dict.fromkeys(missing, _NOT_TUNED) | _read(contents, missing, query.limit)
+        """Returns the replies in order, and reads no large entry beyond the end of the message."""
+        column: Column = "lookup_reply" if query.limit is None else "entry"
+
+        def reply_of(stored: bytes | None) -> bytes:
+            if not stored:
+                return _NOT_TUNED
+            if query.limit is None:
+                return stored
+            return as_reply(look_up(pb.Entry.FromString(stored), query.limit))
+
+        replies = self._recall(query, contents)
+        missing = [key for key, reply in zip(query.keys, replies, strict=True) if not reply]
+        small, read, size = contents.entries.read_small(column, missing), {}, 0
+        for position, key in enumerate(query.keys):
+            if not replies[position]:
+                if (stored := small.get(key)) == b"":
+                    stored = contents.entries.read(column, key)
+                replies[position] = read[key] = reply_of(stored)
+            if (size := size + len(replies[position])) > limits.BATCH_BYTES:
+                del replies[position + 1 :]
+                break
         self._cache.add((contents.id, query.limit), contents.revision, read)
-        return [remembered or read[key] for key, remembered in pairs]
+        return replies
 
 
 def usage_of(results: Iterable[tuple[bytes, rpc.LookupResult]]) -> tuple[Usage, list[bytes]]:
@@ -126,13 +147,6 @@ def _fitting(replies: list[bytes]) -> list[bytes]:
     if sum(map(len, replies)) <= limits.BATCH_BYTES:
         return replies
     return replies[: bisect_right(list(accumulate(map(len, replies))), limits.BATCH_BYTES) or 1]
-
-
-def _read(contents: Contents, keys: Iterable[bytes], limit: int | None) -> dict[bytes, bytes]:
-    if limit is None:
-        return contents.entries.unlimited_replies(keys)
-    entries = contents.entries.load(keys)
-    return {key: as_reply(look_up(entry, limit)) for key, entry in entries.items()}
 
 
 def _keys(request: rpc.LookupRequest) -> tuple[list[bytes], dict[int, bytes]]:

@@ -47,7 +47,8 @@ class UsageCounter:
     def add(self, env_key: EnvironmentKey, usage: Usage, used: Iterable[bytes]) -> None:
         """Counts one call's look-ups. `used` has the fingerprints of the entries that it read."""
         misses = usage.misses + usage.unknown_environment_misses
-        if not (usage.hits or misses):
+        pack = b"".join(used)
+        if not (usage.hits or misses or pack):
             return
         for metric, amount in (
             (metrics.hits, usage.hits),
@@ -56,7 +57,7 @@ class UsageCounter:
         ):
             if amount:
                 metric.inc(amount)
-        self._keep(env_key, usage, [b"".join(used)])
+        self._keep(env_key, usage, [pack])
 
     def save(self) -> None:
         """Saves everything counted so far. If the database is down, keeps it for next time."""

@@ -1,12 +1,13 @@
 """Record and MergeEntries. Items are validated one by one, then committed together."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.entry import merge, normalize_entry, record
+from convcache._core.entry import keep_last_runs, merge, normalize_entry, record
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
 from convcache.v1 import cache_pb2 as pb
@@ -61,6 +62,7 @@ class Writes:
                 accepted.append((fingerprint(item.problem), item, result))
         if not accepted:
             return results
+        _reconcile((key, item) for key, item, _ in accepted)
 
         with self._store.writing(env_key) as contents:
             editor = Editor(contents, (key for key, _, _ in accepted))
@@ -71,3 +73,14 @@ class Writes:
                     result.error.CopyFrom(refusal(error, OUT_OF_RANGE))
             editor.save()
         return results
+
+
+def _reconcile(items: Iterable[tuple[bytes, rpc.RecordItem | pb.Entry]]) -> None:
+    """Makes a Record's items for the same problem agree. Whole entries merge in any order."""
+    by_problem = defaultdict(list)
+    for key, item in items:
+        if isinstance(item, rpc.RecordItem):
+            by_problem[key].append(item.measurements)
+    for runs in by_problem.values():
+        if len(runs) > 1:
+            keep_last_runs(runs)

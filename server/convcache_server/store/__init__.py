@@ -1,9 +1,10 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
-from convcache_server.store.aggregates import Change, DiffCounts, Search
+from convcache_server.store.aggregates import Change, DiffCounts, Listed, Search
 from convcache_server.store.contents import Contents
 from convcache_server.store.copying import back_up, copy
 from convcache_server.store.database import Database, open_database
+from convcache_server.store.entries import Column, Page, winner_of
 from convcache_server.store.environments import EnvironmentInfo, EnvironmentKey, EnvironmentRow
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
@@ -13,6 +14,7 @@ from convcache_server.store.usage import Usage
 
 __all__ = [
     "Change",
+    "Column",
     "Contents",
     "Database",
     "DiffCounts",
@@ -21,6 +23,8 @@ __all__ = [
     "EnvironmentRow",
     "Grant",
     "LeaseTerms",
+    "Listed",
+    "Page",
     "Role",
     "Search",
     "Store",
@@ -31,4 +35,5 @@ __all__ = [
     "migrate",
     "open_database",
     "require_current",
+    "winner_of",
 ]

@@ -1,5 +1,6 @@
 """Queries over a whole environment: which algorithms win, and how it differs from another."""
 
+import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,12 +10,13 @@ from convcache._core.fingerprint import short_hash
 from convcache._core.geometry import format_shape
 from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import UNNAMED
-from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
-from convcache_server.store.schema import AGGREGATES_INDEX, entries
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
+from convcache_server.store.schema import entries
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
 
 _NOTHING = "(nothing is served)"
+_SAMPLE = 200
 
 
 class Search(NamedTuple):
@@ -26,6 +28,7 @@ class Search(NamedTuple):
     input: tuple[int, ...] = ()
     """Consecutive sizes to find anywhere in the input's shape. `filter` works the same way."""
     filter: tuple[int, ...] = ()
+    pinned: bool = False
 
 
 class Group(NamedTuple):
@@ -43,7 +46,16 @@ class DiffCounts(NamedTuple):
     changed_winners: int = 0
     slower: int = 0
     faster: int = 0
-    different: int = 0
+    listed: int = 0
+    """How many of them differ in the way that was asked for."""
+
+
+class Listed(enum.Enum):
+    """Which differences a comparison lists."""
+
+    WINNERS = enum.auto()
+    WINNERS_AND_TIMES = enum.auto()
+    EVERYTHING = enum.auto()
 
 
 class Change(NamedTuple):
@@ -51,19 +63,18 @@ class Change(NamedTuple):
 
     order: float
     fingerprint: bytes
-    changed_winner: bool
 
 
 class Aggregates(EnvironmentRows):
     def groups(self, search: Search) -> list[Group]:
-        """Counts entries by kind, type and winner. Only the search's shapes filter them."""
+        """Counts entries by kind, type and winner. The search's three do not filter them."""
         by = entries.c["kind", "dtype", "winner"]
-        shapes = Search(input=search.input, filter=search.filter)
+        rest = search._replace(kind="", dtype="", algorithm="")
         # The index holds only a hash of the algorithm, so read the name from one row of each group.
         example = self.database.any_value(entries.c.fingerprint).label("example")
         timed = sa.func.count(entries.c.seconds).label("timed")
         counted = sa.select(*by, example, sa.func.count().label("entries"), timed)
-        groups = _by_index(counted.where(*_matching(shapes)), entries).group_by(*by).subquery().c
+        groups = by_index(counted.where(*_matching(rest)), entries).group_by(*by).subquery().c
         name = sa.select(entries.c.algorithm).where(
             _IN_ENVIRONMENT, entries.c.fingerprint == groups.example
         )
@@ -73,7 +84,7 @@ class Aggregates(EnvironmentRows):
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
         """Returns the fingerprints of a slice of the `total` matching entries, slowest first."""
-        query = _by_index(sa.select(entries.c.fingerprint).where(*_matching(search)), entries)
+        query = by_index(sa.select(entries.c.fingerprint).where(*_matching(search)), entries)
         order = -sa.func.coalesce(entries.c.seconds, 0), entries.c.fingerprint
         if start <= total // 2:
             return list(self.execute(query.order_by(*order).slice(start, stop)).scalars())
@@ -85,12 +96,39 @@ class Aggregates(EnvironmentRows):
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
         return int(self.execute(query).scalar_one())
 
-    def diff_counts(self, after_id: int) -> DiffCounts:
-        return DiffCounts(*self.execute(_DIFF_COUNTS, after=after_id).one())
+    def diff_counts(self, after_id: int, listed: Listed) -> DiffCounts:
+        query = _DIFF_COUNTS.add_columns(_count(_LISTED[listed]))
+        return DiffCounts(*self.execute(query, after=after_id).one())
 
-    def changes(self, after_id: int, count: int, *, only_winners: bool) -> list[Change]:
-        query = _CHANGES.where(_CHANGED_WINNER if only_winners else _DIFFERENT).limit(count)
+    def changes(self, after_id: int, listed: Listed, limit: int | None) -> list[Change]:
+        """Returns the worst changes among the problems that both environments have."""
+        query = _CHANGES.where(_LISTED[listed]).limit(limit)
         return [Change(*row) for row in self.execute(query, after=after_id)]
+
+    def missing_from(self, other_id: int | None, limit: int | None) -> list[bytes]:
+        """Returns the fingerprints that another environment lacks, in order."""
+        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
+        if other_id is not None:
+            query = query.where(~_is_in(other_id, entries.c.fingerprint))
+        return list(self.execute(query.order_by(entries.c.fingerprint).limit(limit)).scalars())
+
+    def overlaps(self, other_id: int) -> bool:
+        """Returns whether another environment has any of a sample of this one's problems."""
+        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
+        sample = query.order_by(entries.c.fingerprint).limit(_SAMPLE).subquery()
+        shared = sa.select(sample).where(_is_in(other_id, sample.c.fingerprint))
+        return self.execute(shared.limit(1)).first() is not None
+
+
+def _is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exists:
+    other = entries.alias("other")
+    return sa.exists().where(
+        other.c.environment_id == environment_id, other.c.fingerprint == fingerprint
+    )
+
+
+def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
+    return sa.func.count(sa.case((condition, 1)))
 
 
 def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
@@ -104,16 +142,11 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
         yield entries.c.winner.is_(None)
     elif search.algorithm:
         yield entries.c.winner == short_hash(search.algorithm.encode())
+    if search.pinned:
+        yield entries.c.has_pin
     for field in ("input", "filter"):
         if sizes := getattr(search, field):
             yield ("x" + entries.c[f"{field}_shape"] + "x").contains(f"x{format_shape(sizes)}x")
-
-
-def _by_index(query: Any, *tables: sa.FromClause) -> Any:
-    """Forces the covering index. SQLite would use the primary key, and read rows at random."""
-    for table in tables:
-        query = query.with_hint(table, f"INDEXED BY {AGGREGATES_INDEX.name}", "sqlite")
-    return query
 
 
 def _pairs() -> Any:
@@ -127,23 +160,30 @@ def _pairs() -> Any:
         before.c.fingerprint,
         before.c.winner.is_distinct_from(after.c.winner).label("changed_winner"),
         (before.c.winner.is_not(None) & after.c.winner.is_(None)).label("lost"),
+        before.c.workspace.is_distinct_from(after.c.workspace).label("changed_workspace"),
+        (before.c.has_pin != after.c.has_pin).label("changed_pin"),
         (later / earlier).label("slowdown"),
     ).where(
         before.c.environment_id == ENVIRONMENT_ID,
         after.c.environment_id == sa.bindparam("after"),
         before.c.fingerprint == after.c.fingerprint,
     )
-    return _by_index(pairs, before, after).subquery().c
+    return by_index(pairs, before, after).subquery().c
 
 
 _PAIR = _pairs()
 _CHANGED_WINNER = _PAIR.changed_winner
 _SLOWER, _FASTER = _PAIR.slowdown > TOLERANCE, _PAIR.slowdown < 1 / TOLERANCE
 _DIFFERENT = _CHANGED_WINNER | _SLOWER | _FASTER
-_DIFF_COUNTS = sa.select(
-    sa.func.count(),
-    *(sa.func.count(sa.case((c, 1))) for c in (_CHANGED_WINNER, _SLOWER, _FASTER, _DIFFERENT)),
-)
+_LISTED = {
+    Listed.WINNERS: _CHANGED_WINNER,
+    Listed.WINNERS_AND_TIMES: _DIFFERENT,
+    Listed.EVERYTHING: _DIFFERENT | _PAIR.changed_workspace | _PAIR.changed_pin,
+}
+_DIFF_COUNTS = sa.select(sa.func.count(), *map(_count, (_CHANGED_WINNER, _SLOWER, _FASTER)))
 # An answer that is lost is worse than any slowdown, and an unknown slowdown counts as none.
-_ORDER = sa.case((_PAIR.lost, -1e300), else_=-sa.func.coalesce(_PAIR.slowdown, 1)).label("worst")
-_CHANGES = sa.select(_ORDER, _PAIR.fingerprint, _CHANGED_WINNER).order_by(_ORDER, _PAIR.fingerprint)
+# Other workspaces and pins come after all changes of winner or time.
+_ORDER = sa.case(
+    (_PAIR.lost, -1e300), (_DIFFERENT, -sa.func.coalesce(_PAIR.slowdown, 1)), else_=0
+).label("worst")
+_CHANGES = sa.select(_ORDER, _PAIR.fingerprint).order_by(_ORDER, _PAIR.fingerprint)

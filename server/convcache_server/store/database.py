@@ -13,6 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.dialects.sqlite.base import SQLiteCompiler
 
+from convcache._core.fingerprint import short_hash
 from convcache_server.errors import DatabaseUnavailableError, StartupError
 
 _WAIT_SECONDS = 30
@@ -139,6 +140,10 @@ class Database(ABC):
         """Keeps other servers from migrating until this write ends."""
 
     @abstractmethod
+    def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
+        """Locks a namespace, whether or not it exists, until this write ends."""
+
+    @abstractmethod
     def require_existing(self) -> None:
         """Raises StartupError if connecting would create a new database."""
 
@@ -181,6 +186,9 @@ class SQLite(Database):
         return sa.func.min(column)
 
     def lock_schema(self, connection: sa.Connection) -> None:
+        """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
+
+    def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
         """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
 
     def require_existing(self) -> None:
@@ -231,11 +239,17 @@ class PostgreSQL(Database):
         url = url.set(drivername="postgresql+psycopg")
         # Without these, a call would wait many minutes for a host that has vanished.
         timeouts = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "15"}
-        url = url.set(query={**timeouts, **url.query})
+        query = {**timeouts, **url.query}
+        # Prepared statements belong to one connection, so they collide behind a transaction pooler.
+        threshold = str(query.pop("prepare_threshold", "")).lower()
+        if not (threshold.isdecimal() or threshold in ("", "none")):
+            raise StartupError("in the database's URL, prepare_threshold must be a number or None")
+        driver = {"prepare_threshold": int(threshold) if threshold.isdecimal() else None}
+        engine = functools.partial(_pooled_engine, url.set(query=query), connect_args=driver)
         try:
             # Separate pools, so that writers who wait for a lock never hold up a look-up.
-            self._writer = _pooled_engine(url, 4, isolation_level="READ COMMITTED")
-            self._reader = _pooled_engine(url, _READERS, isolation_level="AUTOCOMMIT")
+            self._writer = engine(4, isolation_level="READ COMMITTED")
+            self._reader = engine(_READERS, isolation_level="AUTOCOMMIT")
         except ImportError:
             raise StartupError(
                 "PostgreSQL needs the extra 'postgres'."
@@ -260,6 +274,10 @@ class PostgreSQL(Database):
     def lock_schema(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("SET LOCAL lock_timeout = 0")  # A migration may take long.
         connection.execute(sa.select(sa.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+
+    def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
+        lock = "pg_advisory_xact_lock" + "_shared" * shared
+        connection.exec_driver_sql(f"SELECT {lock}({short_hash(name.encode())}::bigint)")
 
     def require_existing(self) -> None:
         """Does nothing: connecting to PostgreSQL never creates a database."""

@@ -4,27 +4,42 @@ import functools
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
 
 from convcache._core import limits
-from convcache._core.answer import look_up, scratch_size_of
+from convcache._core.answer import is_overridden, look_up, scratch_size_of
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION, short_hash
 from convcache._core.pins import is_pinned
 from convcache._core.reply import as_reply
-from convcache._core.summary import NO_ALGO_ID, describe_answer, summarize
+from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.similarity.guessing import NearbyEntry
 from convcache_server.similarity.position import Position, position
 from convcache_server.store import nearby
 from convcache_server.store.database import Database
-from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
+from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
 from convcache_server.store.schema import POSITION_COLUMNS, entries, environments
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
+_SIZES = (
+    sa.select(entries.c.fingerprint, sa.func.length(entries.c.entry))
+    .where(_IN_ENVIRONMENT, entries.c.fingerprint <= sa.bindparam("end"))
+    .order_by(entries.c.fingerprint)
+    .limit(sa.bindparam("count"))
+)
+# Each has one lower bound, since SQLite seeks by only one.
+_SIZES_AFTER = _SIZES.where(entries.c.fingerprint > sa.bindparam("start"))
+_SIZES_FROM = _SIZES.where(entries.c.fingerprint >= sa.bindparam("start"))
 _SET_REVISION = environments.update().where(environments.c.id == ENVIRONMENT_ID)
+
+# `read_small` returns values up to this size, so 10,000 of them take at most 40 MB.
+_SMALL_BYTES = 4096
+
+
+Column = Literal["entry", "lookup_reply"]
 
 
 class Page(NamedTuple):
@@ -38,9 +53,13 @@ class Entries(EnvironmentRows):
         stored = self._fetch("entry", fingerprints)
         return {key: pb.Entry.FromString(entry) for key, entry in stored.items()}
 
-    def unlimited_replies(self, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Returns each existing entry's serialized LookupResponse for no workspace limit."""
-        return self._fetch("lookup_reply", fingerprints)
+    def read(self, column: Column, fingerprint: bytes) -> bytes | None:
+        """Returns one entry's column, or None if there is no such entry."""
+        return self._fetch(column, [fingerprint]).get(fingerprint)
+
+    def read_small(self, column: Column, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
+        """Returns a column of the entries that exist. A large value is left empty, for `read`."""
+        return self._fetch(column, fingerprints, only_small=True)
 
     def nearest(self, where: Position) -> list[NearbyEntry]:
         return nearby.nearest(self, where)
@@ -51,18 +70,12 @@ class Entries(EnvironmentRows):
             bytes.fromhex(where.fingerprint_prefix.ljust(2 * FINGERPRINT_BYTES, digit))
             for digit in "0f"
         )
-        # One lower bound, since SQLite seeks by only one.
-        start = (
-            entries.c.fingerprint > after if after >= lowest else entries.c.fingerprint >= lowest
-        )
-        query = sa.select(entries.c.fingerprint, sa.func.length(entries.c.entry))
-        query = query.where(_IN_ENVIRONMENT, start, entries.c.fingerprint <= highest)
-        for column in ("kind", "dtype", "algorithm"):
-            if wanted := getattr(where, column):
-                query = query.where(entries.c[column] == wanted)
+        query = _SIZES_AFTER if after >= lowest else _SIZES_FROM
+        if conditions := list(_matching(where)):
+            query = by_index(query.where(*conditions), entries)
         # Read the sizes first, to avoid loading large entries that will not fit. The extra row
         # tells whether there is a next page.
-        sizes = self.execute(query.order_by(entries.c.fingerprint).limit(size + 1)).all()
+        sizes = self.execute(query, start=max(after, lowest), end=highest, count=size + 1).all()
         keys = [key for key, _ in next(limits.batches(sizes, lambda row: row[1], size), [])]
         found = self.load(keys)
         return Page(
@@ -124,8 +137,10 @@ class Entries(EnvironmentRows):
         """Invalidates every server's cached results for this environment, on commit."""
         self.execute(_SET_REVISION, revision=secrets.randbits(63))
 
-    def _fetch(self, column: str, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        query, found = _select(type(self.database), column), dict[bytes, bytes]()
+    def _fetch(
+        self, column: Column, fingerprints: Iterable[bytes], *, only_small: bool = False
+    ) -> dict[bytes, bytes]:
+        query, found = _select(type(self.database), column, only_small), dict[bytes, bytes]()
         for chunk in self._chunks(fingerprints):
             found.update(self.execute(query, in_list=chunk).all())
         return found
@@ -140,10 +155,11 @@ class Entries(EnvironmentRows):
             "fingerprint_version": FINGERPRINT_VERSION,
             "used_at": self.now,
             "has_pin": is_pinned(entry),
+            "overridden": is_overridden(entry),
             "lookup_reply": as_reply(result),
             **summarize(entry.problem)._asdict(),
             "algorithm": describe_answer(answer) if served else None,
-            "winner": _winner(answer) if served else None,
+            "winner": winner_of(answer) if served else None,
             "algo_id": answer.config.algorithm.algo_id if served else None,
             "seconds": answer.seconds or None,
             "workspace": scratch_size_of(answer),
@@ -152,7 +168,22 @@ class Entries(EnvironmentRows):
         }
 
 
-def _winner(answer: pb.Answer) -> int:
+def _matching(where: EntryFilter) -> Iterator[sa.ColumnElement[bool]]:
+    """Yields a filter's conditions. The covering index answers them without reading the rows."""
+    for column in ("kind", "dtype", "input_shape", "algorithm"):
+        if wanted := getattr(where, column):
+            yield entries.c[column] == wanted
+    if where.algorithm not in ("", UNNAMED):
+        yield entries.c.winner == short_hash(where.algorithm.encode())
+    if where.filter_shapes:
+        yield entries.c.filter_shape.in_(where.filter_shapes[:])
+    if where.pinned:
+        yield entries.c.has_pin
+    if where.overridden:
+        yield entries.c.overridden
+
+
+def winner_of(answer: pb.Answer) -> int:
     """Returns a hash of the served candidate's name or algorithm, or else of its native bytes."""
     if answer.name or answer.config.algorithm.algo_id != NO_ALGO_ID:
         return short_hash(describe_answer(answer).encode())
@@ -160,9 +191,12 @@ def _winner(answer: pb.Answer) -> int:
 
 
 @functools.cache
-def _select(database: type[Database], column: str) -> sa.Select[Any]:
+def _select(database: type[Database], column: Column, only_small: bool) -> sa.Executable:
+    value: sa.ColumnElement[bytes] = entries.c[column]
+    if only_small:
+        value = sa.case((sa.func.length(value) <= _SMALL_BYTES, value), else_=b"")
     in_list = database.in_list(entries.c.fingerprint)
-    return sa.select(entries.c.fingerprint, entries.c[column]).where(_IN_ENVIRONMENT, in_list)
+    return sa.select(entries.c.fingerprint, value).where(_IN_ENVIRONMENT, in_list)
 
 
 @functools.cache

@@ -3,16 +3,16 @@
 import functools
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from convcache._core.environment import Environment, environment_to_proto
+from convcache._core.environment import Environment, environment_order, environment_to_proto
 from convcache.v1.service_pb2 import EnvironmentStats
 from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
-from convcache_server.store.schema import entries, environments, namespaces
+from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 
 class EnvironmentKey(NamedTuple):
@@ -39,6 +39,9 @@ class EnvironmentRow(NamedTuple):
     blocks: bytes
     frozen: bool
 
+
+# An environment's tags can take 128 KiB.
+_ROWS_AT_ONCE = 64
 
 _IS_FROZEN = namespaces.c.frozen_by.is_not(None)
 _FIND = (
@@ -101,18 +104,30 @@ def lock_or_create(
 
 
 def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
-    return sorted(map(_environment, connection.execute(_in_namespace(namespace))), key=_parts)
+    found = (environment for _, environment, _ in listing(connection, namespace, b""))
+    return sorted(found, key=environment_order)
+
+
+def listing(
+    connection: sa.Connection, namespace: str, after: bytes
+) -> Iterator[tuple[bytes, Environment, bool]]:
+    """Lazily yields each environment after a digest: its digest, and whether it has blocks."""
+    for row in _rows(connection, namespace, after, (environments.c.blocks != b"").label("blocked")):
+        yield row.digest, _environment(row), row.blocked
 
 
 def infos(connection: sa.Connection) -> list[EnvironmentInfo]:
     """Returns the environments of all namespaces."""
     columns = environments.c["id", "device", "library", "version", "tags"]
-    rows = connection.execute(sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces))
+    query = sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces)
+    rows = connection.execute(query.where(IS_LISTED))
     found = (
         EnvironmentInfo(row.id, EnvironmentKey(row.name, _environment(row)), row[-1])
         for row in rows
     )
-    return sorted(found, key=lambda env: (env.key.namespace, _parts(env.key.environment)))
+    return sorted(
+        found, key=lambda env: (env.key.namespace, environment_order(env.key.environment))
+    )
 
 
 def versions(connection: sa.Connection, env_key: EnvironmentKey) -> list[Environment]:
@@ -122,23 +137,44 @@ def versions(connection: sa.Connection, env_key: EnvironmentKey) -> list[Environ
     return list(map(_environment, connection.execute(_VERSIONS, wanted)))
 
 
-def stats(connection: sa.Connection, namespace: str) -> list[EnvironmentStats]:
+def stats(
+    connection: sa.Connection, namespace: str, after: bytes
+) -> Iterator[tuple[bytes, EnvironmentStats]]:
+    """Lazily yields the digest and the counts of each environment after a digest."""
     count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
-    query = _in_namespace(namespace).add_columns(count.scalar_subquery().label("entries"))
-    return [
-        EnvironmentStats(
-            environment=environment_to_proto(_environment(row)),
-            entries=row.entries,
-            hits=row.hits,
-            misses=row.misses,
-            seconds_saved=row.seconds_saved,
+    counts = (
+        count.scalar_subquery().label("entries"),
+        *environments.c["hits", "misses", "seconds_saved"],
+    )
+    for row in _rows(connection, namespace, after, *counts):
+        yield (
+            row.digest,
+            EnvironmentStats(
+                environment=environment_to_proto(_environment(row)),
+                entries=row.entries,
+                hits=row.hits,
+                misses=row.misses,
+                seconds_saved=row.seconds_saved,
+            ),
         )
-        for row in sorted(connection.execute(query), key=lambda row: _parts(_environment(row)))
-    ]
 
 
-def _in_namespace(namespace: str) -> sa.Select[Any]:
-    return sa.select(environments).join(namespaces).where(namespaces.c.name == namespace)
+def _rows(
+    connection: sa.Connection, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
+) -> Iterator[sa.Row[Any]]:
+    query = (
+        sa.select(*environments.c["digest", "device", "library", "version", "tags"], *more)
+        .join(namespaces)
+        .where(namespaces.c.name == namespace, IS_LISTED)
+        .where(environments.c.digest > sa.bindparam("after"))
+        .order_by(environments.c.digest)
+        .limit(_ROWS_AT_ONCE)
+    )
+    while rows := connection.execute(query, {"after": after}).all():
+        yield from rows
+        if len(rows) < _ROWS_AT_ONCE:
+            return
+        after = rows[-1].digest
 
 
 def _key(env_key: EnvironmentKey) -> Mapping[str, object]:
@@ -148,12 +184,7 @@ def _key(env_key: EnvironmentKey) -> Mapping[str, object]:
 @functools.lru_cache(256)
 def _digest(environment: Environment) -> bytes:
     # Stored, so it can never change. No part can hold a NUL, which makes the join unambiguous.
-    return hashlib.sha256("\0".join(_parts(environment)).encode()).digest()[:16]
-
-
-def _parts(environment: Environment) -> tuple[str, ...]:
-    tags = (part for tag in environment.tags.items() for part in tag)
-    return (environment.device, environment.library, environment.version, *tags)
+    return hashlib.sha256("\0".join(environment_order(environment)).encode()).digest()[:16]
 
 
 def _environment(row: Any) -> Environment:

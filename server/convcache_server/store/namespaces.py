@@ -7,15 +7,14 @@ import sqlalchemy as sa
 from convcache._core.checks import InvalidInputError
 from convcache.v1.service_pb2 import NamespaceInfo
 from convcache_server.store.database import Database
-from convcache_server.store.schema import entries, environments, namespaces
+from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 _COPIED = ("digest", "device", "library", "version", "tags", "blocks", "revision")
 
 
 def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:
-    """Returns a namespace's id, and locks it against freezing and deletion until commit."""
+    """Returns a namespace's id."""
     query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
-    query = query.with_for_update(read=True, key_share=True)
     while (namespace_id := connection.scalar(query)) is None:
         connection.execute(database.insert(namespaces).on_conflict_do_nothing(), {"name": name})
     return int(namespace_id)
@@ -27,16 +26,12 @@ def is_frozen(connection: sa.Connection, name: str) -> bool:
 
 
 def list_all(connection: sa.Connection) -> list[NamespaceInfo]:
+    """Returns the namespaces that have an environment, sorted, without their counts."""
     # A row with no environment only counts the look-ups that found nothing there.
-    query = (
-        sa.select(namespaces.c.name, namespaces.c.frozen_by, sa.func.count(entries.c.fingerprint))
-        .select_from(namespaces.join(environments).outerjoin(entries))
-        .group_by(namespaces.c.name, namespaces.c.frozen_by)
-    )
-    return [
-        NamespaceInfo(name=name, frozen=frozen_by is not None, entries=count)
-        for name, frozen_by, count in sorted(connection.execute(query), key=lambda row: row.name)
-    ]
+    is_filled = sa.exists().where(environments.c.namespace_id == namespaces.c.id, IS_LISTED)
+    rows = connection.execute(sa.select(*namespaces.c["name", "frozen_by"]).where(is_filled))
+    found = (NamespaceInfo(name=name, frozen=by is not None) for name, by in rows)
+    return sorted(found, key=lambda each: each.name)
 
 
 def names(connection: sa.Connection) -> list[str]:
@@ -49,9 +44,9 @@ def freeze(
     """Copies `source` into the new frozen namespace `name`, and returns the entry count."""
     target_id = find_or_create(database, connection, name)
     target = namespaces.c.id == target_id
-    frozen_by = connection.scalar(sa.select(namespaces.c.frozen_by).where(target).with_for_update())
+    frozen_by = connection.scalar(sa.select(namespaces.c.frozen_by).where(target))
     if request_id and frozen_by == request_id:
-        return _count_entries(connection, name)
+        return count_entries(connection, name)
     if _lock_environments(connection, name):
         raise InvalidInputError(f"name {name!r} is taken by a namespace")
     originals = _lock_environments(connection, source)
@@ -70,12 +65,12 @@ def freeze(
                 rows.where(entries.c.environment_id == original.id),
             )
         )
-    return _count_entries(connection, name)
+    return count_entries(connection, name)
 
 
 def delete(connection: sa.Connection, name: str) -> int:
     """Deletes a namespace, and returns how many entries it had."""
-    count = _count_entries(connection, name)
+    count = count_entries(connection, name)
     connection.execute(namespaces.delete().where(namespaces.c.name == name))
     return count
 
@@ -87,6 +82,6 @@ def _lock_environments(connection: sa.Connection, name: str) -> list[sa.Row[Any]
     )
 
 
-def _count_entries(connection: sa.Connection, name: str) -> int:
+def count_entries(connection: sa.Connection, name: str) -> int:
     query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
     return connection.execute(query.where(namespaces.c.name == name)).scalar_one()

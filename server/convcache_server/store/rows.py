@@ -5,11 +5,19 @@ from typing import Any
 import sqlalchemy as sa
 
 from convcache_server.store.database import Database
+from convcache_server.store.schema import AGGREGATES_INDEX
 
 # Building a statement costs several times more than running it, so frequent ones are built once,
 # with parameters such as this one.
 ENVIRONMENT_ID = sa.bindparam("here", type_=sa.Integer)
 """The environment's id."""
+
+
+def by_index(query: Any, *tables: sa.FromClause) -> Any:
+    """Forces the covering index. SQLite would use the primary key, and read rows at random."""
+    for table in tables:
+        query = query.with_hint(table, f"INDEXED BY {AGGREGATES_INDEX.name}", "sqlite")
+    return query
 
 
 class EnvironmentRows:

@@ -82,8 +82,10 @@ entries = sa.Table(
     sa.Column("at_out_channels", sa.SmallInteger),
     sa.Column("at_area", sa.SmallInteger),
     sa.Column("at_alignment", sa.SmallInteger),
-    # Last, so that SQLite reaches the other columns without reading through it.
+    # After the others, so that SQLite reaches them without reading through it.
     sa.Column("entry", sa.LargeBinary, nullable=False),
+    # Its first candidate is not the served one. Read only through the index below.
+    sa.Column("overridden", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
 POSITION_COLUMNS = {field: f"at_{field}" for field in Position._fields}
@@ -93,11 +95,18 @@ sa.Index(
     "entries_nearby",
     *(entries.c[name] for name in ("environment_id", *POSITION_COLUMNS.values(), "fingerprint")),
 )
-# A covering index for the pages and for Diff, which read a whole environment.
+# A covering index for the pages, filters and Diff, which read a whole environment.
 AGGREGATES_INDEX = sa.Index(
     "entries_survey",
     *entries.c["environment_id", "fingerprint", "winner", "seconds"],
     *entries.c["kind", "dtype", "input_shape", "filter_shape"],
+    *entries.c["workspace", "has_pin", "overridden"],
+)
+
+# An environment with neither an entry nor a block exists only for its leases, and is not listed.
+# The alias keeps this from correlating with a query that joins the entries itself.
+IS_LISTED = (environments.c.blocks != b"") | sa.exists().where(
+    entries.alias().c.environment_id == environments.c.id
 )
 
 leases = sa.Table(

@@ -1,7 +1,10 @@
 """The web server, and the routes that need no token."""
 
+import re
 import socket
 import threading
+from typing import Any
+from urllib.parse import quote, unquote
 
 import flask
 import prometheus_client
@@ -39,6 +42,7 @@ def _application(running: Running, pages: guard.Pages) -> flask.Flask:
     app.jinja_options = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.finalize = filters.visible
     app.jinja_env.filters |= filters.FILTERS
+    app.wsgi_app = _under_prefix(app.wsgi_app)  # type: ignore[method-assign]
     blueprint = views.blueprint(running)
     guard.protect(app, blueprint, running.authenticator, pages)
     app.register_blueprint(blueprint)
@@ -60,3 +64,19 @@ def _application(running: Running, pages: guard.Pages) -> flask.Flask:
         return flask.Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
 
     return app
+
+
+def _under_prefix(application: Any) -> Any:
+    """Makes links start with the path that a proxy serves the pages under."""
+
+    def prefixed(environ: dict[str, Any], start_response: Any) -> Any:
+        # A chain of proxies lists its prefixes. A second slash would make a link name another host.
+        parts = re.split(
+            r"[/\\,\s]", unquote(environ.get("HTTP_X_FORWARDED_PREFIX", ""), "latin-1")
+        )
+        environ["SCRIPT_NAME"] = "".join(
+            f"/{quote(part, encoding='latin-1')}" for part in parts if part
+        )
+        return application(environ, start_response)
+
+    return prefixed

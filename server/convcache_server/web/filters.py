@@ -2,6 +2,7 @@
 
 import math
 import re
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlencode
@@ -13,6 +14,7 @@ from convcache._core.answer import workspace_of
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
 from convcache._display import units
+from convcache._display.changes import other_changes
 from convcache._display.text import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
@@ -40,6 +42,10 @@ def total(rows: Sequence[EnvironmentStats], more_misses: int = 0) -> Environment
 def hit_rate(stats: EnvironmentStats) -> str:
     lookups = stats.hits + stats.misses
     return f"{stats.hits / lookups:.1%}" if lookups else "\N{EN DASH}"
+
+
+def time_saved(stats: EnvironmentStats) -> str:
+    return units.format_age(stats.seconds_saved) if stats.seconds_saved else "\N{EN DASH}"
 
 
 def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
@@ -86,10 +92,11 @@ def spelled_out(label: str) -> str:
     return f"algorithm {label}" if re.fullmatch(r"\d+(#TC)?(\{.*\})?", label) else label
 
 
-def exact_size(amount: int) -> str:
-    """Formats a size without rounding, so that a limit of 1048575 is not shown as 1 MiB."""
-    is_round = amount < 1024 or any(amount in range(0, 1024 * n, n) for n in (2**10, 2**20, 2**30))
-    return units.format_size(amount) if is_round else units.plural(amount, "byte")
+def exact_size(amount: int | None) -> str:
+    """Formats a size, with its bytes if rounding changes it: 1048575 must not read as 1 MiB."""
+    units_in_bytes = 2**10, 2**20, 2**30
+    is_round = amount is None or any(amount in range(0, 1024 * n, n) for n in (1, *units_in_bytes))
+    return units.format_size(amount) if is_round else units.format_exact_size(amount)
 
 
 def visible(value: object) -> object:
@@ -125,24 +132,27 @@ def _by(sizes: Sequence[int]) -> str:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    "age": units.format_age,
     "algorithm": summary.describe_algorithm,
     "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
     "counted": units.plural,
     "exact_size": exact_size,
+    "exact_workspace": lambda owner: exact_size(workspace_of(owner)),
     "hit_rate": hit_rate,
     "in_plain_words": in_plain_words,
     "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
     "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
     "number": "{:,}".format,
+    "other_changes": other_changes,
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
     "selector": summary.describe_selector,
+    "shell": shlex.quote,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
     "spelled_out": spelled_out,
     "this_page": this_page,
     "time": units.format_seconds,
+    "time_saved": time_saved,
     "workspace": lambda owner: units.format_size(workspace_of(owner)),
 }

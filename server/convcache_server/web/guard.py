@@ -2,6 +2,7 @@
 
 import enum
 import logging
+import secrets
 import threading
 from contextlib import ExitStack
 from http import HTTPStatus
@@ -32,6 +33,9 @@ _SIGN_IN = (
     "These pages need a valid token. Reload, leave the user name empty, and give the token as the"
     " password. `convcache-server token create NAME --role read` makes one."
 )
+_NOT_FOUND = (
+    "There is nothing at this address. What it showed may have been forgotten, pruned or deleted."
+)
 
 
 class Pages(enum.Enum):
@@ -59,6 +63,16 @@ def protect(
         cleanup.callback(admitted.release)
         flask.g.grant = authenticator.identify(_authorization())
         cleanup.enter_context(working)
+
+    @views.after_request
+    def reload_on_back(response: flask.Response) -> flask.Response:
+        # Chrome keeps even a no-store page for the Back button, with its form as the user left it,
+        # until a cookie changes. The form would then contradict the results below it.
+        path = flask.request.script_root or "/"
+        response.set_cookie(
+            "convcache_page", secrets.token_hex(4), path=path, httponly=True, samesite="Strict"
+        )
+        return response
 
     @views.teardown_request
     def leave(_error: BaseException | None) -> None:
@@ -95,7 +109,7 @@ def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
     headers = []
     match error:
         case HTTPException(code=404):
-            status, message = 404, "There is nothing at this address."
+            status, message = 404, _NOT_FOUND
         case HTTPException():
             status, message = error.code or 500, error.description or ""
             headers = error.get_headers()
@@ -111,4 +125,8 @@ def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
             log.error("a page failed", exc_info=error)
             status, message = 500, "The server's log has the details."
     title = HTTPStatus(status).phrase
-    return flask.render_template("error.html", title=title, message=message), status, headers
+    return (
+        flask.render_template("error.html", title=title, message=message, status=status),
+        status,
+        headers,
+    )

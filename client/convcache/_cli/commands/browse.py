@@ -7,22 +7,28 @@ import click
 
 from convcache._cli import output
 from convcache._cli.connection import open_cache
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
-from convcache._cli.options.problem import ID_DIGITS
+from convcache._cli.options.algorithm import parse_numbered
+from convcache._cli.options.environment import (
+    EnvironmentFilter,
+    describe_empty,
+    environment_options,
+)
 from convcache._cli.output import fixed_column, number_column
-from convcache._core import checks, limits
+from convcache._core import checks
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
-from convcache._core.fingerprint import fingerprint
+from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.spelling import DTYPES, KINDS
 from convcache._core.summary import (
     OPAQUE,
+    describe_algorithm,
     describe_candidate,
     describe_problem,
     describe_selector,
     summarize,
 )
 from convcache._display.units import format_age, format_seconds, format_size
+from convcache._formats.xla.environments import LIBRARY as XLA
 from convcache.v1 import cache_pb2 as pb
 
 _TABLE_ROWS = 50
@@ -34,6 +40,7 @@ _COUNTS = ("entries", "hits", "misses", "seconds_saved")
 @click.option("--kind", type=click.Choice([*KINDS.names, OPAQUE]))
 @click.option("--dtype", help="The input's type: f32, f16, bf16, s8, ...")
 @click.option("--algorithm", default="", help="The one that is served, as this command prints it.")
+@click.option("--pinned", is_flag=True, help="Only those that have a pin.")
 @click.option(
     "--limit",
     type=click.IntRange(0, 2**31),
@@ -45,6 +52,7 @@ def list_(
     kind: str | None,
     dtype: str | None,
     algorithm: str,
+    pinned: bool,
     limit: int | None,
     as_json: bool,
 ) -> None:
@@ -53,7 +61,12 @@ def list_(
     # Checked here too, so that an error names the option.
     dtype = DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else ""
     checks.text("--algorithm", algorithm)
-    entries = cache.entries(where.one(cache), kind=kind or "", dtype=dtype, algorithm=algorithm)
+    environment = where.one(cache)
+    if environment.library == XLA and (numbered := parse_numbered(algorithm)):
+        algorithm = describe_algorithm(numbered)
+    entries = cache.entries(
+        environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned
+    )
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
     rows = map(_entry_json, itertools.islice(entries, limit or None))
@@ -67,12 +80,9 @@ def list_(
         "algorithm",
         *map(number_column, ("time", "workspace")),
     ]
-    # rich lays out a whole table before printing it, so a long listing is printed as several.
-    printed = False
-    while page := [_entry_row(row) for row in itertools.islice(rows, limits.PAGE_ITEMS)]:
-        output.print_table(headers, page)
-        printed = True
-    if not printed:
+    if first := next(rows, None):
+        output.print_table(headers, map(_entry_row, itertools.chain([first], rows)))
+    else:
         output.say("No entry matches.")
     if next(entries, None):
         output.warn(f"These are the first {limit:,}. --limit 0 lists all.")
@@ -84,16 +94,18 @@ def environments(as_json: bool) -> None:
     """List the namespace's environments, with their blocks."""
     cache = open_cache()
     found: list[dict[str, Any]] = []
+    bulk = cache._bulk()
     for row in cache.namespace_stats().environments:
         environment = environment_from_proto(row.environment)
-        blocks = list(map(describe_selector, cache.blocks(environment)))
+        blocks = list(map(describe_selector, bulk.blocks(environment)))
         found.append(
             output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
         )
     if as_json:
         output.print_json(found)
     elif not found:
-        output.say(f"The namespace {cache.namespace!r} is empty; `convcache import` fills it.")
+        text = describe_empty(cache)
+        output.say(text[0].upper() + text[1:] + "." * (not text.endswith("?")))
     else:
         for facts in found:
             facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
@@ -157,13 +169,21 @@ def stats(as_json: bool) -> None:
         ],
         (_stats_row(label, **row) for label, row in [*rows, ("total", total)]),
     )
+    output.say(
+        "Jobs under `convcache run` read whole environments, so they count as neither hits nor"
+        " misses. Time saved counts only tunings that a process skipped without waiting.",
+        "dim",
+        stderr=True,
+    )
 
 
 def _stats_row(
     label: str, entries: int, hits: int, misses: int, seconds_saved: float
 ) -> list[output.Cell]:
-    rate = f"{hits / (hits + misses):.1%}" if hits + misses else "-"
-    return [label, entries, hits, misses, rate, format_age(seconds_saved)]
+    if not hits + misses:
+        return [label, entries, "-", "-", "-", "-"]
+    saved = format_age(seconds_saved) if seconds_saved else "-"
+    return [label, entries, hits, misses, f"{hits / (hits + misses):.1%}", saved]
 
 
 def _entry_json(entry: pb.Entry) -> dict[str, Any]:

@@ -10,17 +10,19 @@ from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options import units
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
-from convcache._cli.options.problem import ID_DIGITS
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
-from convcache._core.fingerprint import fingerprint
+from convcache._core.fingerprint import ID_DIGITS, fingerprint
+from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
+from convcache._display.changes import BlockChange, block_changes, other_changes
 from convcache._display.units import format_ratio, format_seconds, plural
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
 _COUNTS = ("in_both", "changed_winners", "slower", "faster", "only_before", "only_after")
+_FLAGS = ("changed_winner", "changed_workspace", "changed_pin", "only_before", "only_after")
 
 
 class _Side(NamedTuple):
@@ -55,6 +57,7 @@ def diff(
 ) -> None:
     """Compare two environments or namespaces, largest slowdowns first.
 
+    It lists changed winners, times, workspaces, pins and blocks, and entries on one side only.
     The first is named as in any command. The --to options say how the second differs from it:
 
         convcache diff --version 9.22.0 --to-version 9.23.0
@@ -70,7 +73,7 @@ def diff(
         before = _Side(cache, first)
         after = _Side(other, _second_side(other, first, changes, dict(to_tags)))
     elif empty := next((each for each in (cache, other) if not each.environments()), None):
-        raise InvalidInputError(f"the namespace {empty.namespace!r} is empty")
+        raise InvalidInputError(empty._bulk().describe_empty())
 
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
@@ -81,10 +84,11 @@ def diff(
         only_changed_winners=winners,
         limit=limit or None,
     )
+    blocks = _block_changes(before, after)
     if as_json:
-        output.print_json(_as_json(before, after, result))
+        output.print_json(_as_json(before, after, result, blocks))
     else:
-        _print(before, after, result)
+        _print(before, after, result, blocks)
 
 
 def _second_side(
@@ -109,7 +113,17 @@ def _second_side(
     return found
 
 
-def _print(before: _Side, after: _Side, result: rpc.DiffResponse) -> None:
+def _block_changes(before: _Side, after: _Side) -> list[BlockChange]:
+    old, new = before.cache._bulk(), after.cache._bulk()
+    pairs = [(each, each) for each in dict.fromkeys(old.environments + new.environments)]
+    if before.environment and after.environment:
+        pairs = [(before.environment, after.environment)]
+    return [change for a, b in pairs for change in block_changes(b, old.blocks(a), new.blocks(b))]
+
+
+def _print(
+    before: _Side, after: _Side, result: rpc.DiffResponse, changed: list[BlockChange]
+) -> None:
     for label, (cache, environment) in (("before", before), ("after", after)):
         named = f", {environment}" if environment else ""
         output.say(f"{label:7}namespace {cache.namespace}{named}", "dim")
@@ -123,9 +137,11 @@ def _print(before: _Side, after: _Side, result: rpc.DiffResponse) -> None:
         f" {result.only_before:,} only before, {result.only_after:,} only after.",
         "bold",
     )
+    for block in changed:
+        output.say(f"{block.change} {block.algorithm} in {block.environment}", "yellow")
     number = output.number_column
     headers: list[output.Header] = [output.fixed_column("id"), "problem", "before", number("time")]
-    headers += "after", number("time"), number("slowdown")
+    headers += "after", number("time"), number("slowdown"), "also"
     if before.environment is None:
         headers.append("environment")
     if rows := result.differences:
@@ -139,16 +155,24 @@ def _row(row: rpc.Difference) -> list[output.Cell]:
     cells.append(describe_problem(row.problem))
     for side, answer in (("before", row.before), ("after", row.after)):
         if row.HasField(side):  # type: ignore[arg-type]
-            is_same = side == "after" and not row.changed_winner
+            is_same = side == "after" and not (row.changed_winner or row.only_after)
             name = "(the same)" if is_same else describe_answer(answer)
             cells += name + " (pinned)" * answer.pinned, format_seconds(answer.seconds)
         else:
-            cells += "(nothing is served)", ""
+            is_absent = row.only_after if side == "before" else row.only_before
+            cells += "(no entry)" if is_absent else "(nothing is served)", ""
     slowdown = f"{format_ratio(row.slowdown)}x" if row.slowdown else ""
-    return [*cells, slowdown, str(environment_from_proto(row.environment))]
+    return [
+        *cells,
+        slowdown,
+        "; ".join(other_changes(row)),
+        str(environment_from_proto(row.environment)),
+    ]
 
 
-def _as_json(before: _Side, after: _Side, result: rpc.DiffResponse) -> dict[str, Any]:
+def _as_json(
+    before: _Side, after: _Side, result: rpc.DiffResponse, blocks: list[BlockChange]
+) -> dict[str, Any]:
     def side(given: _Side) -> dict[str, Any]:
         environment = given.environment and output.environment_json(given.environment)
         return {"namespace": given.cache.namespace, "environment": environment}
@@ -159,20 +183,33 @@ def _as_json(before: _Side, after: _Side, result: rpc.DiffResponse) -> dict[str,
         facts = {"algorithm": describe_answer(answer), **facts, "pinned": answer.pinned}
         return facts if row.HasField(side) else None
 
+    def described(row: rpc.Difference) -> dict[str, Any]:
+        return {
+            "environment": output.environment_json(environment_from_proto(row.environment)),
+            "fingerprint": fingerprint(row.problem).hex(),
+            "problem": describe_problem(row.problem),
+            "before": served(row, "before"),
+            "after": served(row, "after"),
+            **{name: getattr(row, name) for name in _FLAGS},
+            "slowdown": row.slowdown or None,
+        }
+
     return {
         "before": side(before),
         "after": side(after),
         **{name: getattr(result, name) for name in _COUNTS},
-        "differences": [
-            {
-                "environment": output.environment_json(environment_from_proto(row.environment)),
-                "fingerprint": fingerprint(row.problem).hex(),
-                "problem": describe_problem(row.problem),
-                "before": served(row, "before"),
-                "after": served(row, "after"),
-                "changed_winner": row.changed_winner,
-                "slowdown": row.slowdown or None,
-            }
-            for row in result.differences
+        "differences": [described(row) for row in result.differences if _is_in_speed(row)],
+        "other_differences": [
+            described(row) for row in result.differences if not _is_in_speed(row)
+        ],
+        "blocks": [
+            block._asdict() | {"environment": output.environment_json(block.environment)}
+            for block in blocks
         ],
     }
+
+
+def _is_in_speed(row: rpc.Difference) -> bool:
+    """Returns whether a problem's winner or time changed, which is what `differences` lists."""
+    is_timed = row.before.seconds and row.after.seconds
+    return row.changed_winner or bool(is_timed and not 1 / TOLERANCE <= row.slowdown <= TOLERANCE)

@@ -27,7 +27,8 @@ EntriesOf = Callable[[Environment], Iterator[pb.Entry]]
 
 _STDOUT = Path("-")
 _WHY_LEFT_OUT = {
-    "miopen": "MIOpen has no key for the problem, or no solver with a name is served",
+    "miopen": "MIOpen has no key for the problem, or what is served is not a named solver with a"
+    " known workspace",
     "xla": "nothing is served, this format cannot hold it, or another version has the same key",
 }
 
@@ -80,6 +81,11 @@ def export(
     if format_ != "native" and where.library is None:
         where = replace(where, library=format_)
     environments = where.all(cache)
+    if format_ == "miopen" and names.RESTRICTED not in where.tags:
+        # MIOpen's files cannot say that a search was restricted.
+        for each in (each for each in environments if names.RESTRICTED in each.tags):
+            output.warn(f"Left out {each}. To export it, give that --tag.")
+        environments = [each for each in environments if names.RESTRICTED not in each.tags]
 
     with output.progress() as progress:
         total = None if progress.disable else count_entries(cache, environments)
@@ -96,8 +102,9 @@ def export(
             elif format_ == "miopen":
                 written, skipped = _export_miopen(environments, entries_of, path, force)
             else:
-                blocks = blocks_in_new_format(cache.environments(), cache.blocks)
-                selection = select(environments, entries_of, blocks)
+                bulk = cache._bulk()
+                entries = progress.track(bulk.entries(environments), total=total, task_id=task)
+                selection = select(entries, blocks_in_new_format(bulk.environments, bulk.blocks))
                 written, skipped = export_xla(selection, path, xla_format)
         except BrokenPipeError:
             raise
@@ -120,8 +127,9 @@ def _export_native(
     # Blocks go first, so that an import never serves a blocked algorithm, even briefly, and does
     # not have to rewrite the entries that it has just stored.
     def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:
+        bulk = cache._bulk()
         for environment in environments:
-            yield from ((environment, block) for block in cache.blocks(environment))
+            yield from ((environment, block) for block in bulk.blocks(environment))
             yield from ((environment, entry) for entry in entries_of(environment))
 
     with nullcontext(sys.stdout) if path == _STDOUT else files.replacing(path) as file:

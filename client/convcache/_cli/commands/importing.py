@@ -25,7 +25,7 @@ from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
 from convcache.v1 import dnn_pb2 as dnn
-from convcache.v1.service_pb2 import WriteResult
+from convcache.v1.service_pb2 import RecordItem, WriteResult
 
 Line = TypeVar("Line", RecordLine, native.EntryLine)
 Lines = Iterable[tuple[int, str]]
@@ -57,6 +57,8 @@ def import_(
                 _import_file(cache, report, device, version)
             except InvalidInputError as error:
                 report.error(str(error))
+            except MemoryError:
+                report.error("does not fit in this process's memory")
         reports.append(report)
         if not as_json and (report.entries or report.bad_lines or not report.errors):
             output.say(report.summary())
@@ -81,6 +83,8 @@ def _import_file(cache: Client, report: Report, device: str | None, version: str
         _import_native(cache, report, lines)
         return
 
+    if names.is_fusion_db(files.plain_name(path)):
+        raise InvalidInputError("is MIOpen's database of fusions, which convcache does not store")
     environment = names.environment_of(files.plain_name(path), device, version)
     if environment:
         _import_miopen(cache, report, lines, environment, FILE_SOURCE + file_info.digest[:16])
@@ -104,23 +108,22 @@ def _refuse_environment(device: str | None, version: str | None) -> None:
 
 
 def _import_xla(cache: Client, report: Report, task: TaskID) -> None:
-    contents = xla.read(report.path)
     report.units = "bad entry", "bad entries"
-    report.repeated = contents.overwritten
-    for skipped in contents.skipped:
-        report.bad_line(*skipped)
+    contents = xla.read(report.path, lambda skipped: report.bad_line(*skipped))
+    report.repeated = contents.repeated
 
-    lines: defaultdict[Environment, list[RecordLine]] = defaultdict(list)
-    for number, entry in report.progress.track(contents.entries, task_id=task):
+    items: defaultdict[Environment, list[tuple[int, bytes]]] = defaultdict(list)
+    for number, entry in report.progress.track(contents, total=len(contents), task_id=task):
         try:
             environment, item = to_item(entry)
         except InvalidInputError as error:
             report.bad_line(number, str(error))
         else:
-            lines[environment].append(RecordLine(number, item))
+            items[environment].append((number, item.SerializeToString()))
     source = FILE_SOURCE + contents.digest()[:16]
-    for environment, run in lines.items():
-        _record(cache, report, run, environment, source)
+    for environment, run in items.items():
+        lines = (RecordLine(number, RecordItem.FromString(item)) for number, item in run)
+        _record(cache, report, lines, environment, source)
 
 
 def _import_miopen(
@@ -168,7 +171,7 @@ def _import_native(cache: Client, report: Report, lines: Lines) -> None:
                 continue
             report.environments[line.environment] = None
             if isinstance(line, native.BlockLine):
-                cache.block(line.environment, line.block)
+                cache._block(line.environment, line.block)
             else:
                 report.opaque += line.entry.problem.kind == dnn.INVALID
                 yield line

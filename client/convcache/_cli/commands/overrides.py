@@ -5,7 +5,7 @@ import click
 from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options import units
-from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options
+from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options, parse_numbered
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
     PROBLEM_HELP,
@@ -15,6 +15,7 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_algorithm, describe_selector
+from convcache._core.withholding import as_block, check_numbered
 
 
 @click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
@@ -34,12 +35,12 @@ def pin(
 ) -> None:
     """Serve one candidate ahead of the others, wherever it fits and is not withheld."""
     cache = open_cache()
-    selector = algorithm.selector()
+    environment = where.one_or_new(cache)
+    selector = algorithm.within(cache, environment).selector()
     if workspace is not None:
         if selector.name:
             raise click.UsageError("--workspace needs --algo-id; to add a name, record it first")
         selector.algorithm.workspace_size.value = workspace
-    environment = where.one_or_new(cache)
     problem = named.one(cache, environment)
     answer = cache.pin(environment, problem, selector)
     served = answer and (answer.name or describe_algorithm(answer.config.algorithm))
@@ -74,7 +75,15 @@ def block(where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool)
     It matches by name, or by number together with any knobs that you give.
     """
     cache = open_cache()
-    selector, environment = algorithm.selector(), where.one_or_new(cache)
+    environment = where.one_or_new(cache)
+    given = algorithm.within(cache, environment).selector()
+    check_numbered(given)
+    selector = as_block(given)
+    if given.algorithm.math_type:
+        output.warn(
+            f"A block ignores the math type, so this blocks {describe_selector(selector)} both with"
+            " and without tensor ops. To avoid only one of them, report it with `record --failed`."
+        )
     response = cache._block(environment, selector)
     matching, stranded = response.matching_entries, response.entries_with_no_alternative
     output.report(
@@ -92,7 +101,10 @@ def block(where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool)
 def unblock(where: EnvironmentFilter, algorithm: AlgorithmArgument, as_json: bool) -> None:
     """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
     cache = open_cache()
-    selector, environment = algorithm.selector(), where.one(cache)
+    environment = where.one(cache)
+    selector = as_block(algorithm.selector())
+    if selector not in cache.blocks(environment) and (numbered := parse_numbered(selector.name)):
+        selector = as_block(AlgorithmArgument("", numbered).selector())
     if not cache.unblock(environment, selector):
         blocks = ", ".join(map(describe_selector, cache.blocks(environment))) or "none"
         raise InvalidInputError(

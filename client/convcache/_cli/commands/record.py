@@ -20,6 +20,7 @@ from convcache._core.answer import served_candidate
 from convcache._core.measurement import Measurement
 from convcache._core.summary import describe_candidate
 from convcache._errors import refusals
+from convcache._formats.miopen.names import LIBRARY as MIOPEN
 
 
 @click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
@@ -51,10 +52,11 @@ def record(
 ) -> None:
     """Record one run of one algorithm or, with --failed, report that it failed."""
     cache = open_cache()
+    environment = where.one_or_new(cache)
+    algorithm = algorithm.within(cache, environment)
     run = Measurement(
         algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
     )
-    environment = where.one_or_new(cache)
     problem = named.one(cache, environment)
     results = cache._record_batch(environment, [record_item(problem, [run])], source, max_workspace)
     for refusal in refusals(results):
@@ -71,4 +73,6 @@ def record(
         "served": served,
     }
     text = f"{verb} {problem} in {environment}. It is served {served or 'nothing'}."
+    if best and environment.library == MIOPEN and not best.HasField("workspace"):
+        output.warn(f"MIOpen cannot be given {served} until you record it with its --workspace.")
     output.report(text, facts, as_json)

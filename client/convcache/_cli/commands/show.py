@@ -11,7 +11,6 @@ from convcache._cli.commands.lookup import max_workspace_option
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
-    ID_DIGITS,
     PROBLEM_HELP,
     PROBLEM_SETTINGS,
     ProblemArgument,
@@ -20,9 +19,10 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import Environment
+from convcache._core.fingerprint import ID_DIGITS
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
-from convcache._display.explanation import describe_tuning, status_of
+from convcache._display.explanation import describe_nearest, describe_tuning, status_of
 from convcache._display.text import printable
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
@@ -58,7 +58,9 @@ def show(
             _print(environment, problem, entry, max_workspace)
     for problem in problems:
         if problem not in found:
-            output.warn(f"{problem}: not tuned in {environment}")
+            message = problem.to_proto()
+            nearest = describe_nearest(message, cache._bulk().with_shapes(environment, message))
+            output.warn(f"{problem}: not tuned in {environment}{nearest}")
     if len(found) < len(problems):
         raise SystemExit(1)
 

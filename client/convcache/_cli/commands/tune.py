@@ -17,7 +17,7 @@ from convcache._core.spelling import DTYPES
 from convcache._display.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
-from convcache._formats.miopen.logs import problems_in
+from convcache._formats.pasted import problems_in
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -88,7 +88,7 @@ def tune(
         output.say(str(environment), "dim")
         numbers = map(output.number_column, ("time", "vs default"))
         output.print_table(["problem", "algorithm", *numbers, "status"], map(_cells, rows))
-    if shapes.bad_lines or not reports:
+    if shapes.bad_lines or not reports or any(row["status"] == "not tuned" for row in rows):
         raise SystemExit(1)
 
 

@@ -43,7 +43,7 @@ class EnvironmentFilter:
             return found
         namespace = f"the namespace {cache.namespace!r}"
         if not known:
-            raise NoEnvironmentError(f"{namespace} is empty; `convcache import` fills it")
+            raise NoEnvironmentError(describe_empty(cache))
         raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
 
     def one(self, cache: Client) -> Environment:
@@ -97,6 +97,11 @@ class EnvironmentFilter:
             and self.version in (None, environment.version)
             and self.tags.items() <= environment.tags.items()
         )
+
+
+def describe_empty(cache: Client) -> str:
+    text = cache._bulk().describe_empty()
+    return text if text.endswith("?") else f"{text}; `convcache import` fills it"
 
 
 def count_entries(cache: Client, environments: Container[Environment]) -> int:

@@ -1,4 +1,4 @@
-"""The arguments that name a problem: a line from MIOpen, an entry's id, or shapes."""
+"""The arguments that name a problem: pasted text, an entry's id, or shapes."""
 
 import difflib
 import functools
@@ -15,17 +15,14 @@ from convcache._cli.options import units
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
+from convcache._formats import pasted
 from convcache._formats.miopen.driver import SPELLINGS
-from convcache._formats.miopen.logs import is_driver_line, problems_in
-from convcache._formats.xla.environments import is_legacy
-from convcache._formats.xla.keys import parse_key
 from convcache.v1 import cache_pb2 as pb
 
-ID_DIGITS = 12
-
 PROBLEM_HELP = """\
-PROBLEM is a MIOpen key or a MIOpenDriver line, alone or in its line of a log, or an id from
-`convcache list`. Or give shapes instead, with --input and --filter."""
+PROBLEM is a MIOpen key, a MIOpenDriver line or one of XLA's convolutions, alone or in its line of a
+log; the repro in one of PyTorch's errors; or an id from `convcache list`. Or give shapes instead,
+with --input and --filter."""
 
 # Lets a driver line be pasted without quotes.
 PROBLEM_SETTINGS = {"ignore_unknown_options": True}
@@ -51,14 +48,17 @@ class ProblemArgument:
     """The problems named on the command line, or an id for the server to resolve."""
 
     problems: list[Problem]
+    """As they read with no environment in mind."""
     entry_id: str = ""
+    text: str = ""
 
     def all(self, cache: Client, environment: Environment) -> list[Problem]:
         """Returns the problems. A driver line can name one for each direction."""
-        if self.problems and is_legacy(environment):
-            return [_with_xla_key(cache, environment, p) for p in self.problems]
         if not self.entry_id:
-            return self.problems
+            is_stored = functools.partial(find_entry, cache, environment)
+            alike = functools.partial(cache._bulk().with_shapes, environment)
+            given = self.text or self.problems[0]
+            return pasted.resolve(given, environment, is_stored, alike)
         matching = cache.entries(environment, fingerprint_prefix=self.entry_id)
         found = list(itertools.islice(matching, 2))
         if len(found) != 1:
@@ -69,33 +69,16 @@ class ProblemArgument:
     def one(self, cache: Client, environment: Environment) -> Problem:
         problem, *others = self.all(cache, environment)
         if others:
-            raise InvalidInputError("that line runs several directions; add -F 1, -F 2 or -F 4")
+            raise InvalidInputError(
+                "that runs several directions. Add -F 1, -F 2 or -F 4,"
+                " or give an id from `convcache show`"
+            )
         return problem
 
 
 def find_entry(cache: Client, environment: Environment, problem: Problem) -> pb.Entry | None:
     """Returns a problem's entry, or None. Unlike a look-up, it counts no hit or miss."""
     return next(cache.entries(environment, fingerprint_prefix=problem.fingerprint.hex()), None)
-
-
-def _with_xla_key(cache: Client, environment: Environment, given: Problem) -> Problem:
-    """Returns the stored problem with these shapes. It needs a search, as XLA's key is in it."""
-    if given.variant:
-        return Problem(parse_key(given.variant))
-    wanted, found = given.to_proto(), []
-    for entry in cache.entries(environment, kind=given.kind):
-        wanted.variant = entry.problem.variant
-        if entry.problem == wanted:
-            found.append(Problem(wanted))
-    if not found:
-        raise InvalidInputError(
-            f"{environment} has no entry for {given}. XLA may have changed the layout or padded"
-            " the shapes; `convcache list` shows what it compiled"
-        )
-    if len(found) > 1:
-        ids = ", ".join(problem.fingerprint.hex()[:ID_DIGITS] for problem in found)
-        raise InvalidInputError(f"several of XLA's keys have those shapes; choose an id: {ids}")
-    return found[0]
 
 
 def optional_problem_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -128,16 +111,16 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Proble
         if word.partition("=")[0] in ("--server", "--namespace"):
             raise click.UsageError("--server and --namespace go before the command")
         # A mistyped convcache option must not be taken for a flag of MIOpenDriver.
-        is_the_drivers = is_driver_line(text) and word in SPELLINGS
+        is_the_drivers = pasted.is_driver_line(text) and word in SPELLINGS
         if re.match(r"--?[A-Za-z]", word) and not is_the_drivers:
             context = click.get_current_context()
             ours = [option for param in context.command.params for option in param.opts]
             raise click.NoSuchOption(word, None, difflib.get_close_matches(word, ours), context)
     if shape_options:
         raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
-    if re.fullmatch("[0-9a-fA-F]{4,32}", text):
-        return ProblemArgument([], entry_id=text)
-    return ProblemArgument(problems_in(text))
+    if pasted.is_id(text):
+        return ProblemArgument([], entry_id=text.strip())
+    return ProblemArgument(pasted.problems_in(text), text=text)
 
 
 def _from_shapes(options: dict[str, Any]) -> ProblemArgument:

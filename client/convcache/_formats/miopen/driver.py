@@ -1,16 +1,34 @@
 """Parses MIOpenDriver command lines, from MIOpen's logs or from lists of shapes."""
 
 import re
+from collections.abc import Sequence
 
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
-from convcache._formats.miopen.keys import DATA_LAYOUTS, FILTER_LAYOUTS
+from convcache._formats.miopen.keys import DATA_LAYOUTS, FILTER_LAYOUTS, format_key
+from convcache._formats.miopen.layouts import key_layouts
+from convcache.v1 import dnn_pb2 as dnn
 
 # The driver's command, and the flags that follow it.
-_COMMAND = re.compile(r"(?:MIOpenDriver\S*\s+|^)(?P<name>[A-Za-z]\w*)(?P<flags>(?:\s+-.*)?)$")
+_COMMAND = re.compile(
+    r"(?:MIOpenDriver\S* |^(?:\w+=\S* )*)(?P<name>[A-Za-z]\w*)"
+    r"(?P<flags>(?: (?:[-'\"|;&#<>]|\d>).*)?)$"
+)
+# What a shell keeps from the driver. Some flags are punctuation too, as in `-&` and `-#`.
+_REDIRECTION = re.compile(r"(?:(?<= )[\d&])?(?<!-)(?:>>?|<)(?:&[\d-]| ?[^\s|;&]+)")
+_END_OF_COMMAND = re.compile(r"(?<![-\\])(?:[|;&)]|(?<= )#)")
 
-_COMMANDS = {"conv": "f32", "convfp16": "f16", "convbfp16": "bf16", "convint8": "s8"}
+_COMMANDS = {
+    "conv": "f32",
+    "convfp32": "f32",
+    "convfp16": "f16",
+    "convbfp16": "bf16",
+    "convint8": "s8",
+}
+_TF32_BY_DEFAULT = re.compile(
+    r"""\bMIOPEN_TF32_OVERRIDE=['"]?(?i:1|true|on|yes|enabled?)\b""", re.ASCII
+)
 
 # The flags that shape a problem, each with its letter and its default.
 _FLAGS = {
@@ -21,6 +39,7 @@ _FLAGS = {
     "spatial_dim": ("_", "2"),
     "forw": ("F", "0"),
     "mode": ("m", "conv"),
+    "math_type": ("M", "-1"),
     "pad_mode": ("z", "default"),
     "tensor_vect": ("Z", "0"),
     "vector_length": ("L", "1"),
@@ -45,23 +64,31 @@ _FLAGS = {
 # The flags that only control how the driver runs.
 _OTHER_FLAGS = {
     "bias": "b",
+    "dout_data": "D",
     "dump_output": "o",
     "gpualloc": "G",
+    "gpubuffer_check": "~",
+    "in_bias": "a",
+    "in_data": "d",
+    "init_output_nan": "N",
     "iter": "i",
     "pad_val": "r",
     "printconv": "P",
     "search": "s",
     "solution": "S",
     "time": "t",
+    "tuning_policy": "&",
+    "use_hip_graph": "J",
     "verification_cache": "C",
     "verify": "V",
     "wall": "w",
+    "weights": "e",
 }
 SPELLINGS = {
     spelling: flag
     for flag, letter in ({f: letter for f, (letter, _) in _FLAGS.items()} | _OTHER_FLAGS).items()
     for spelling in (f"--{flag}", f"-{letter}")
-}
+} | {"-Q": "use_hip_graph"}
 # Descriptors cannot express other values of these.
 _ONLY_AT_DEFAULT = (
     "pad_mode",
@@ -82,7 +109,8 @@ _KINDS = {
 class _Flags:
     def __init__(self, text: str) -> None:
         self._values = {flag: default for flag, (_, default) in _FLAGS.items()}
-        words = text.split()
+        text = _END_OF_COMMAND.split(_REDIRECTION.sub(" ", text))[0]
+        words = re.sub(r"""['"\\]""", "", text).split()
         if len(words) % 2:
             raise InvalidInputError("in a MIOpenDriver line, each flag takes one value")
         for spelling, value in zip(words[::2], words[1::2], strict=True):
@@ -110,15 +138,20 @@ class _Flags:
         axes = "hw" if self.choice("spatial_dim", "2", "3") == "2" else "dhw"
         return [self.number(f"{stem}_{axis}") for axis in axes]
 
-    def layouts(self) -> list[str]:
-        """Returns the layouts of the input, the filter and the output, by their 2-D names."""
-        given = [
-            self.choice(f"{tensor}_layout", "", "NCHW", "NHWC", "NCDHW", "NDHWC").replace("D", "")
-            for tensor in ("in", "fil", "out")
-        ]
+    def layouts(self, from_a_log: bool) -> list[str]:
+        """Returns the layouts of the input, the filter and the output, as in NHWC or NCDHW."""
+        usual = "NCHW" if self.choice("spatial_dim", "2", "3") == "2" else "NCDHW"
+        given = []
+        for flag in ("in_layout", "fil_layout", "out_layout"):
+            layout = self._values[flag].upper()
+            if layout and sorted(layout.replace("D", "", 1)) != sorted("NCHW"):
+                raise InvalidInputError(f"--{flag} must be NCHW or NHWC, or NCDHW or NDHWC")
+            if ("D" in layout) != ("D" in usual):
+                layout = layout.replace("D", "") if "D" in layout else layout.replace("H", "DH")
+            given.append(layout)
         named = [layout for layout in given if layout]
-        # Lists of shapes name one layout, and mean it for all three.
-        default = named[0] if len(named) == 1 else "NCHW"
+        # A list of shapes names one layout, and means it for all three. A log omits the usual one.
+        default = named[0] if len(named) == 1 and not from_a_log else usual
         return [layout or default for layout in given]
 
 
@@ -127,41 +160,58 @@ def is_other_operation(line: str) -> bool:
     return bool(re.search(r"MIOpenDriver\s+(?!conv)[A-Za-z]", line))
 
 
-def parse_driver_line(line: str) -> list[Problem]:
-    """Returns one problem for each direction that a driver line runs."""
-    match = _COMMAND.search(line.strip())
+def parse_line(line: str) -> list[Sequence[Problem]]:
+    """Returns the readings of each direction that a driver line runs. See `pasted.Readings`."""
+    match = _COMMAND.search(line)
     if match is None or match["name"] not in _COMMANDS:
         raise InvalidInputError(f"a MIOpenDriver line must run one of {', '.join(_COMMANDS)}")
-    flags = _Flags(match["flags"])
+    flags, dtype = _Flags(match["flags"]), _COMMANDS[match["name"]]
     mode = flags.choice("mode", *_KINDS)
     directions = checks.integer("--forw", flags.number("forw"), maximum=7) or 7
     groups = checks.integer("--group_count", flags.number("group_count"), minimum=1)
+    math_type, before = flags.choice("math_type", "-1", "0", "1"), line[: match.start("name")]
+    allows_tf32 = math_type == "0" or (math_type == "-1" and _TF32_BY_DEFAULT.search(before))
 
-    input_layout, filter_layout, output_layout = flags.layouts()
+    from_a_log = "LogCmd" in before or "MIOpen(" in before
+    layouts = flags.layouts(from_a_log)
     if mode == "conv":
         input, filter = _shapes(flags, groups)
     else:
-        input, filter = _transposed_shapes(flags, groups, from_a_log="LogCmd" in line)
-        input_layout, output_layout = output_layout, input_layout
+        input, filter = _transposed_shapes(flags, groups, from_a_log)
+        layouts.reverse()
 
-    problems = []
-    for bit, kind in enumerate(_KINDS[mode]):
-        if directions >> bit & 1:
-            message = Problem.convolution(
-                input,
-                filter,
-                kind=kind,
-                stride=flags.spatial("conv_stride"),
-                padding=flags.spatial("pad"),
-                dilation=flags.spatial("dilation"),
-                groups=groups,
-                dtype=_COMMANDS[match["name"]],
-                layout=input_layout,
-                filter_layout=FILTER_LAYOUTS[filter_layout],
-            ).to_proto()
-            message.output.data_layout = DATA_LAYOUTS[output_layout]
-            problems.append(Problem(message))
-    return problems
+    def readings(kind: str) -> list[Problem]:
+        message = Problem.convolution(
+            input,
+            filter,
+            kind=kind,
+            stride=flags.spatial("conv_stride"),
+            padding=flags.spatial("pad"),
+            dilation=flags.spatial("dilation"),
+            groups=groups,
+            dtype=dtype,
+            variant="_cxTF32" if allows_tf32 and dtype == "f32" else "",
+        ).to_proto()
+        shapes = [
+            tensor.dimensions[:] for tensor in (message.input, message.filter, message.output)
+        ]
+        # The driver's int8 gives int32, but AMD's databases are 8-bit throughout.
+        output_types = [dnn.kInt32, dnn.kInt8] if dtype == "s8" else [message.output.data_type]
+        found = []
+        for message.output.data_type in output_types:
+            for of_input, of_filter, of_output in key_layouts(layouts, shapes):
+                message.input.data_layout = DATA_LAYOUTS[of_input]
+                message.filter.filter_layout = FILTER_LAYOUTS[of_filter]
+                message.output.data_layout = DATA_LAYOUTS[of_output]
+                found.append(Problem(message))
+        if not {layout.replace("D", "") for layout in layouts} <= DATA_LAYOUTS.keys():
+            # MIOpen 3.4 leaves a layout such as NDHCW in a 3-D key, which makes the key opaque.
+            in_key = "-".join(layouts if kind == "forward" else reversed(layouts))
+            key = re.sub("(-N[A-Z]+)+", f"-{in_key}", format_key(message) or "", count=1)
+            found.append(Problem.opaque(key))
+        return found + found[:1]
+
+    return [readings(kind) for bit, kind in enumerate(_KINDS[mode]) if directions >> bit & 1]
 
 
 def _shapes(flags: _Flags, groups: int) -> tuple[list[int], list[int]]:

@@ -48,6 +48,16 @@ FIND_KEY = re.compile(
 )
 PERF_KEY = re.compile(r"(?:\d+x){4}[\w.+-]+", re.ASCII)
 
+# How MIOpen's logs name a problem when they look for its kernels. It has the fields of a key.
+_NETWORK_CONFIG = re.compile(
+    r"""
+    (?P<sizes> (?:\d+x){9} | (?:\d+x){12} ) (?P<layouts> (?:[NC][A-Za-z]{3,4}x){1,3} )
+    (?P<types> [A-Z\d]+ ) x (?: (?P<casts> (?:c[a-z][A-Z\d]+)+ ) x )?
+    (?P<window> (?:\d+x){6} | (?:\d+x){9} ) (?P<groups> \d+ ) x (?P<direction> [FBW] )
+    (?P<rest> (?:x\w+)? )
+    """,
+    re.VERBOSE | re.ASCII,
+)
 _TYPE = re.compile("|".join(TYPES))
 _SUFFIX = re.compile(r"(?!_g\d)(_[\w.+-]*)?", re.ASCII)
 
@@ -108,6 +118,22 @@ def format_key(problem: pb.Problem) -> str | None:
     )
     groups = f"_g{conv.group_count}" if conv.group_count > 1 else ""
     return "-".join(map(str, fields)) + groups + problem.variant
+
+
+def from_network_config(text: str) -> str | None:
+    """Returns the find-db key of a network config, or None if `text` is not one."""
+    if not (config := _NETWORK_CONFIG.fullmatch(text)):
+        return None
+    sizes, window, layouts = (
+        config[name].split("x")[:-1] for name in ("sizes", "window", "layouts")
+    )
+    rank = len(window) // 3
+    sizes[rank + 1 : 2 * rank + 1] = ["x".join(sizes[rank + 1 : 2 * rank + 1])]
+    windows = ("x".join(window[start : start + rank]) for start in range(0, len(window), rank))
+    suffixes = [] if config["groups"] == "1" else [f"g{config['groups']}"]
+    suffixes += re.findall(r"c[a-z][A-Z\d]+", (config["casts"] or "") + config["rest"])
+    key = "-".join([*sizes, *windows, "0", *layouts, config["types"], config["direction"]])
+    return "_".join([key, *suffixes])
 
 
 def direction_of(key: str) -> str:

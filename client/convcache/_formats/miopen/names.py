@@ -1,17 +1,21 @@
 """MIOpen's file names, the only record of a database's device and version."""
 
 import re
+from dataclasses import replace
 
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 
 LIBRARY = "miopen"
+RESTRICTED = "restricted"
+"""The tag of results that were found with some solvers switched off. Its value says which."""
 
 _DEFAULT_BACKEND = "HIP"
 _PART = r"[A-Za-z0-9][\w.+-]*"
 _DEVICE = r"gfx[0-9a-f]+(?:_(?:nosramecc|sramecc|xnack))*[0-9a-f]{0,3}(?:_\d*)?"
 _KIND = re.compile(
-    r"\.db|\.(?P<backend>HIP\w*|OpenCL)(?:\.fdb|\.(?P<version>\d+_\d+_[\w.+-]+)\.(?:ufdb|udb))",
+    r"\.db|\.(?P<backend>HIP\w*|OpenCL)"
+    r"(?:\.fdb|\.(?P<version>\d+_\d+_[\w.+-]+)(?<!\.fusion)\.(?:ufdb|udb))",
     re.ASCII,
 )
 _NAME = re.compile(rf"(?P<device>{_DEVICE})(?:{_KIND.pattern})\.txt", re.ASCII)
@@ -32,6 +36,14 @@ def environment_of(name: str, device: str | None, version: str | None) -> Enviro
     backend = said.get("backend") or _DEFAULT_BACKEND
     tags = {} if backend == _DEFAULT_BACKEND else {"backend": backend}
     return Environment(device, LIBRARY, version, tags)
+
+
+def is_fusion_db(name: str) -> bool:
+    return bool(re.search(r"\.fusion\.u?f?db\.txt$", name))
+
+
+def unrestricted(environment: Environment) -> Environment:
+    return replace(environment, tags={k: v for k, v in environment.tags.items() if k != RESTRICTED})
 
 
 def file_names(environment: Environment) -> tuple[str, str]:

@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
 
-from convcache._core import checks
+from convcache._core import checks, limits
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
 from convcache._formats.files import BadLine, RecordLine
@@ -35,7 +35,7 @@ _OLD_ITEM = re.compile(
 )
 _PERF_ITEM = re.compile(rf"(?P<solver>{_SOLVER}) : (?P<native>{_TEXT}+)", _FLAGS)
 # Narrower than Python's float(), which also reads "nan" and "1_000".
-_TIME = re.compile(r"(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
+_TIME = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", re.ASCII)
 _WORKSPACE = re.compile(r"\d{1,30}", re.ASCII)
 # Any client can record native bytes. Only those that match this are written into a line.
 _FIND_NATIVE = re.compile(rf"{_ALGORITHM}(,{_TEXT}*)?".encode())
@@ -66,6 +66,12 @@ def read(lines: Iterable[tuple[int, str]]) -> Iterator[RecordLine | RepeatedKey 
             yield BadLine(number, str(error))
 
 
+def solver_of(item: str) -> str:
+    """Returns the solver that a find-db item names, in either format."""
+    old = _OLD_ITEM.fullmatch(item)
+    return old["solver"] if old else item.partition(":")[0]
+
+
 def is_perf_problem(problem: pb.Problem) -> bool:
     return problem.kind == dnn.INVALID and bool(PERF_KEY.fullmatch(problem.variant))
 
@@ -88,7 +94,7 @@ def format_perf_line(entry: pb.Entry) -> str | None:
 def format_find_line(entry: pb.Entry) -> str | None:
     """Returns a find-db line that makes MIOpen pick the served solver, or None if none can."""
     key, served = format_key(entry.problem), served_candidate(entry)
-    if key is None or served is None or not _is_solver(served):
+    if key is None or served is None or not _is_usable(served):
         return None
     # MIOpen picks the lowest time in the line, so leave out candidates as fast as the served one.
     bar = float(_milliseconds(served))
@@ -96,7 +102,7 @@ def format_find_line(entry: pb.Entry) -> str | None:
         candidate
         for candidate in entry.candidates
         if not candidate.withheld
-        and _is_solver(candidate)
+        and _is_usable(candidate)
         and float(_milliseconds(candidate)) > bar
     )
     return f"{key}=" + ";".join(_format_item(key, c) for c in (served, *slower))
@@ -107,17 +113,24 @@ def _parse_record(key: str, items: str) -> RecordItem:
         raise InvalidInputError("not ASCII text. Is the file UTF-16, or compressed and renamed?")
     if not items:
         raise InvalidInputError("the line is not KEY=ITEM;ITEM;...")
+    checks.at_most("the line", items.count(";"), limits.CANDIDATES)
     if PERF_KEY.fullmatch(key):
         problem, parse_item = pb.Problem(variant=key), _parse_perf_item
     else:
         problem, parse_item = parse_key(key), _parse_find_item
 
     by_solver: dict[str, pb.Measurement] = {}
-    for measurement in map(parse_item, items.removesuffix(";").split(";")):
+    for measurement in map(parse_item, sorted(items.removesuffix(";").split(";"), key=_guess)):
         if measurement.name in SOLVER_IDS:
             measurement.algorithm.algo_id = SOLVER_IDS[measurement.name]
         by_solver.setdefault(measurement.name, measurement)  # As in MIOpen, the first wins.
     return RecordItem(problem=problem, measurements=by_solver.values())
+
+
+def _guess(item: str) -> float:
+    """Returns how far an item's time is below zero. Of such items MIOpen prefers the least."""
+    match = (_NEW_ITEM.fullmatch(item) or _OLD_ITEM.fullmatch(item)) if "-" in item else None
+    return max(-float(match["time"]), 0) if match and _TIME.fullmatch(match["time"]) else 0
 
 
 def _parse_find_item(item: str) -> pb.Measurement:
@@ -130,14 +143,14 @@ def _parse_find_item(item: str) -> pb.Measurement:
 
     solver, time, workspace = match.group("solver", "time", "workspace")
     if not _TIME.fullmatch(time):
-        raise InvalidInputError(f"the time of {solver} is {time[:40]!r}, not a number from 0 up")
+        raise InvalidInputError(f"the time of {solver} is {time[:40]!r}, not a number")
     if not _WORKSPACE.fullmatch(workspace):
         raise InvalidInputError(
             f"the workspace of {solver} is {workspace[:40]!r}, not a number of bytes"
         )
     return pb.Measurement(
         name=solver,
-        seconds=float(time) / 1000,
+        seconds=max(float(time), 0) / 1000,  # MIOpen ranks a negative time last, like no time.
         workspace=checks.integer(f"the workspace of {solver}", int(workspace)),
         native=native.encode(),
     )
@@ -150,7 +163,6 @@ def _parse_perf_item(item: str) -> pb.Measurement:
 
 
 def _format_item(key: str, candidate: pb.Candidate) -> str:
-    # An unknown workspace goes out as 0, which is safe: MIOpen computes the winner's afresh.
     numbers = f"{_milliseconds(candidate)},{candidate.workspace}"
     if _FIND_NATIVE.fullmatch(candidate.native):
         algorithm, old_format, cache = candidate.native.decode().partition(",")
@@ -163,6 +175,11 @@ def _format_item(key: str, candidate: pb.Candidate) -> str:
 
 def _milliseconds(candidate: pb.Candidate) -> str:
     return f"{candidate.seconds * 1000:.6g}"
+
+
+def _is_usable(candidate: pb.Candidate) -> bool:
+    # Immediate mode allocates the workspace that the line gives, so a guess would fail the job.
+    return _is_solver(candidate) and candidate.HasField("workspace")
 
 
 def _is_solver(candidate: pb.Candidate) -> bool:

@@ -1,5 +1,6 @@
 """Converts legacy convolution entries to the new format, so that upgrading JAX keeps them."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
@@ -23,16 +24,23 @@ def is_convertible(environment: Environment, entry: pb.Entry) -> bool:
 
 def blocks_in_new_format(
     known: Iterable[Environment], blocks_of: Callable[[Environment], Iterable[pb.Selector]]
-) -> defaultdict[Environment, list[pb.Selector]]:
-    """Returns each new-format environment's blocks, with those of its legacy twins.
+) -> Callable[[Environment], list[pb.Selector]]:
+    """Returns a function for the blocks that apply to an environment's entries in the new format.
 
-    Conversion serves one engine under both environments, so a block on either must apply.
+    Conversion serves one engine under a legacy environment and its new twin, so a block on either
+    must apply.
     """
-    blocks: defaultdict[Environment, list[pb.Selector]] = defaultdict(list)
+    twins: defaultdict[Environment, list[Environment]] = defaultdict(list)
     for environment in known:
         new = environments.successor(environment) or environment
         if environments.is_new(new):
-            blocks[new] += blocks_of(environment)
+            twins[new].append(environment)
+
+    @functools.cache
+    def blocks(environment: Environment) -> list[pb.Selector]:
+        new = environments.successor(environment) or environment
+        return [block for twin in twins[new] for block in blocks_of(twin)]
+
     return blocks
 
 

@@ -1,17 +1,18 @@
 """Reads XLA's files and directories. It detects the format from the content, not the name."""
 
 import hashlib
+import itertools
 import re
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._formats import files
 from convcache._formats.files import BadLine
-from convcache._formats.xla import text
+from convcache._formats.xla import binary, text
 from convcache._formats.xla.conversion import is_converted
 from convcache._formats.xla.records import LegacyEntry, NewEntry, XlaEntry
 from convcache._xla import autotuning_pb2 as xla
@@ -19,6 +20,8 @@ from convcache._xla import autotuning_pb2 as xla
 # XLA has only loaded 1 to 3, but some of its own files say 4 and are no different.
 _NEWEST_VERSION = 4
 _HEAD_BYTES = 64 << 10
+_OTHER_FIELDS = 10  # Such as the version.
+_TOO_LARGE = f"skipped: the entry is larger than the limit, {limits.ENTRY_BYTES:,} bytes"
 
 _ADVICE = "Dump with --xla_gpu_dump_autotune_results_to=results.pb, or use `convcache run`"
 _NO_KEYS = f"XLA's legacy per-fusion cache, whose files hold no keys. {_ADVICE}"
@@ -39,17 +42,47 @@ _BINARY = re.compile(rb"\x08|(?=[\x0a\x12\x1a\x22]).{0,255}?[\x00-\x08\x0e-\x1f]
 _LEGACY_DIRECTORY_FILE = re.compile(r"[\w-]{43}\.textproto")
 
 
-@dataclass
+Numbered = tuple[int, XlaEntry]
+"""An entry with its line number or, in a binary file, its position from 1."""
+
+
 class Contents:
-    entries: list[tuple[int, XlaEntry]] = field(default_factory=list)
-    """Each entry with its line number or, in a binary file, its position from 1."""
-    skipped: list[BadLine] = field(default_factory=list)
-    overwritten: int = 0
-    """New-format entries that XLA would not use, since a later one has their key."""
+    """A file's distinct entries. They stay serialized, which takes a fraction of the memory."""
+
+    def __init__(
+        self, entries: Iterable[Numbered | BadLine], skip: Callable[[BadLine], None]
+    ) -> None:
+        self._entries: dict[bytes, tuple[int, type[XlaEntry], bytes]] = {}
+        count, converted = 0, set[bytes]()
+        for each in entries:
+            if isinstance(each, BadLine):
+                skip(each)
+                continue
+            number, entry = each
+            key = data = entry.SerializeToString(deterministic=True)
+            if isinstance(entry, NewEntry):
+                key = b"new" + entry.key.SerializeToString()  # As in XLA, the last of a key wins.
+            self._entries[key] = number, type(entry), data
+            converted.update([key] if is_converted(entry) else ())
+            count += 1
+        self.repeated = count - len(self._entries)
+        if any(kind is LegacyEntry for _, kind, _ in self._entries.values()):
+            # Converted entries in a convcache export only repeat its legacy entries.
+            for key in converted:
+                del self._entries[key]
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def __iter__(self) -> Iterator[Numbered]:
+        return ((number, kind.FromString(data)) for number, kind, data in self._entries.values())
 
     def digest(self) -> str:
         """Returns a hash of the entries, which is the same for text and binary files."""
-        return hashlib.sha256("".join(digest(e) for _, e in self.entries).encode()).hexdigest()
+        whole = hashlib.sha256()
+        for _, entry in self:
+            whole.update(digest(entry).encode())
+        return whole.hexdigest()
 
 
 def digest(entry: XlaEntry) -> str:
@@ -63,31 +96,23 @@ def is_xla(path: Path) -> bool:
     return bool(_BINARY.match(head)) or _first_field(head) in _MESSAGE_WITH | _OTHER_XLA_FILES
 
 
-def read(path: Path) -> Contents:
+def read(path: Path, skip: Callable[[BadLine], None]) -> Contents:
     """Returns the contents of a file or directory. Raises if it is not XLA's, or is damaged."""
-    contents = _read_directory(path) if path.is_dir() else _read_file(path)
-    if any(isinstance(entry, LegacyEntry) for _, entry in contents.entries):
-        # Converted entries in a convcache export only repeat its legacy entries.
-        contents.entries = [pair for pair in contents.entries if not is_converted(pair[1])]
-    by_key = {
-        entry.key.SerializeToString() if isinstance(entry, NewEntry) else index: (number, entry)
-        for index, (number, entry) in enumerate(contents.entries)
-    }
-    return Contents(list(by_key.values()), contents.skipped, len(contents.entries) - len(by_key))
+    return Contents(_read_directory(path) if path.is_dir() else _read_file(path), skip)
 
 
 def read_dump(path: Path) -> list[XlaEntry]:
     """Returns every entry of a file as XLA would load it. An empty file has none."""
-    return [entry for _, entry in _read_file(path).entries]
+    return [each[1] for each in _read_file(path) if not isinstance(each, BadLine)]
 
 
-def _read_file(path: Path) -> Contents:
+def _read_file(path: Path) -> Iterator[Numbered | BadLine]:
     data = files.read_bytes(path, limits.XLA_FILE_BYTES + 1)
     if len(data) > limits.XLA_FILE_BYTES:
         raise InvalidInputError(f"is larger than the limit, {limits.XLA_FILE_BYTES:,} bytes")
     if _BINARY.match(data):
-        return Contents(list(enumerate(_parse_binary(data), 1)))
-    if refusal := _OTHER_XLA_FILES.get(_first_field(data)):
+        return _parse_binary(data)
+    if refusal := _OTHER_XLA_FILES.get(_first_field(data[:_HEAD_BYTES])):
         raise InvalidInputError(refusal)
     try:
         return _parse_text(data.decode("utf-8-sig"))
@@ -95,29 +120,45 @@ def _read_file(path: Path) -> Contents:
         raise InvalidInputError(f"is not UTF-8 text, at byte {error.start}") from None
 
 
-def _parse_binary(data: bytes) -> list[XlaEntry]:
-    if (single := _parse_single(data)) is not None:
-        return [single]
+def _check_count(fields: Iterable[object]) -> None:
+    if next(itertools.islice(fields, limits.XLA_FILE_ENTRIES + _OTHER_FIELDS, None), None):
+        raise InvalidInputError(f"has more than the limit of {limits.XLA_FILE_ENTRIES:,} entries")
+
+
+def _parse_binary(data: bytes) -> Iterator[Numbered | BadLine]:
+    if len(data) <= limits.ENTRY_BYTES and (single := _parse_single(data)) is not None:
+        yield 1, single
+        return
+    number, misfits = 0, set[type[Message]]()
     try:
-        legacy = xla.AutotuneResults.FromString(data)
-        _check_version(legacy.version)
-        if legacy.version == 1:
-            first = xla.AutotuneResultsV1.FromString(data)
-            return [*first.dots, *first.convs]
-        cache = xla.AutotuneCache.FromString(data)
+        _check_count(binary.split(data))
+        messages: list[type[Message]] = [xla.AutotuneResults, xla.AutotuneCache]
+        for place in binary.split(data):
+            if place.stop - place.start > limits.ENTRY_BYTES:
+                yield BadLine(number := number + 1, _TOO_LARGE)
+                continue
+            parsed = [message.FromString(data[place]) for message in messages]
+            misfits.update(type(message) for message in parsed if not message.ListFields())
+            if getattr(parsed[0], "version", 0) == 1:  # Its entries have other field numbers.
+                messages = [xla.AutotuneResultsV1]
+            for entry in itertools.chain.from_iterable(map(_entries_in, parsed)):
+                yield (number := number + 1), entry
     except DecodeError:
         raise InvalidInputError(
             "is cut short, or is a binary file other than XLA's autotuning results."
             " If XLA was still writing it, copy it again"
         ) from None
-    if legacy.results or cache.entries:
-        return [*legacy.results, *cache.entries]
     # An XLA file with no entries holds only a version, or only scopes.
-    legacy.DiscardUnknownFields()
-    cache.DiscardUnknownFields()
-    if len(data) not in (legacy.ByteSize(), cache.ByteSize()):
+    if not number and misfits.issuperset(messages):
         raise InvalidInputError(f"is a binary file with no autotuning results. {_ADVICE}")
-    return []
+
+
+def _entries_in(message: Message) -> Iterator[XlaEntry]:
+    for descriptor, value in message.ListFields():
+        if descriptor.message_type:
+            yield from value
+        elif descriptor.name == "version":
+            _check_version(value)
 
 
 def _parse_single(data: bytes) -> NewEntry | None:
@@ -129,38 +170,36 @@ def _parse_single(data: bytes) -> NewEntry | None:
     return entry if entry.key.target.hlo_fingerprint and entry.HasField("value") else None
 
 
-def _parse_text(whole: str) -> Contents:
-    contents = Contents()
+def _parse_text(whole: str) -> Iterator[Numbered | BadLine]:
+    _check_count(text.split(whole))
     for part in text.split(whole):
         message = _MESSAGE_WITH.get(part.name, xla.AutotuneResults)()
         try:
+            if len(part.text) > 4 * limits.ENTRY_BYTES:  # An escaped byte takes four characters.
+                raise InvalidInputError(_TOO_LARGE)
             text.parse(part, message)
         except InvalidInputError as error:
-            contents.skipped.append(BadLine(part.line, str(error)))
-            continue
-        for descriptor, value in message.ListFields():
-            if descriptor.message_type:
-                contents.entries += ((part.line, entry) for entry in value)
-            elif descriptor.name == "version":
-                _check_version(value)
-    return contents
+            yield BadLine(part.line, str(error))
+        else:
+            yield from ((part.line, entry) for entry in _entries_in(message))
 
 
-def _read_directory(folder: Path) -> Contents:
+def _read_directory(folder: Path) -> Iterator[Numbered | BadLine]:
     # DEVICE/[EXPLICIT_VERSION/]FINGERPRINT.pb, or a part of that tree.
     paths = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + "*.pb"))
-    contents = Contents()
+    skipped = []
     for number, path in enumerate(paths, 1):
         entry = (
             _parse_single(files.read_bytes(path, limits.ENTRY_BYTES)) if path.is_file() else None
         )
         if entry is None:
             cause = f"skipped: {path.relative_to(folder)} is cut short, or is not one XLA entry"
-            contents.skipped.append(BadLine(number, cause))
+            skipped.append(BadLine(number, cause))
         else:
-            contents.entries.append((number, entry))
-    if contents.entries:
-        return contents
+            yield number, entry
+    if len(skipped) < len(paths):
+        yield from skipped
+        return
     names = (path.name for pattern in ("*", "*/*") for path in folder.glob(pattern))
     if any(map(_LEGACY_DIRECTORY_FILE.fullmatch, names)):
         raise InvalidInputError(f"is {_NO_KEYS}")

@@ -65,6 +65,8 @@ def to_legacy(environment: Environment, entry: pb.Entry) -> LegacyEntry | None:
 
 def to_new(environment: Environment, entry: pb.Entry) -> NewEntry | None:
     """Returns the new-format entry for the served candidate, or None if XLA cannot express it."""
+    if " " in entry.problem.variant:
+        return None  # It is HLO text, where XLA would look for a hash.
     blank = new_entry(xla.CUDNN, dnn.AlgorithmProto())
     may_be_convolution = not any(candidate.native for candidate in entry.candidates)
     theirs = _restore(entry, served_candidate(entry), blank, may_be_convolution)

@@ -1,8 +1,9 @@
 """Selects the entries for an XLA file, which may hold each key only once."""
 
+import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic
 
@@ -40,19 +41,18 @@ class _Contender(Generic[E]):
 
 
 def select(
-    sources: Iterable[Environment],
-    entries_of: Callable[[Environment], Iterable[pb.Entry]],
-    new_blocks: Mapping[Environment, Sequence[pb.Selector]],
+    entries: Iterable[tuple[Environment, pb.Entry]],
+    new_blocks: Callable[[Environment], Sequence[pb.Selector]],
 ) -> Selection:
-    """Returns XLA's entries for `sources`. `new_blocks` comes from `blocks_in_new_format`."""
+    """Returns XLA's entries for ours. `new_blocks` comes from `blocks_in_new_format`."""
     selection = Selection()
     legacy: list[_Contender[LegacyEntry]] = []
     new: list[_Contender[NewEntry]] = []
     total = 0
-    for environment in sources:
+    for environment, run in itertools.groupby(entries, key=lambda pair: pair[0]):
         is_legacy, is_new = environments.is_legacy(environment), environments.is_new(environment)
-        blocks = new_blocks.get(environments.successor(environment) or environment, ())
-        for entry in entries_of(environment):
+        blocks = new_blocks(environment)
+        for _, entry in run:
             total += 1
             allowed = conversion.with_blocks(entry, blocks) if blocks else entry
             if is_new and (imported := records.to_new(environment, allowed)) is not None:

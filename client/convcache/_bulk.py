@@ -1,0 +1,84 @@
+"""Reads whole environments in few calls, however many environments there are."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from convcache._core import limits
+from convcache._core.environment import Environment
+from convcache._core.summary import summarize
+from convcache._errors import Error
+from convcache._transport.rpc_client import RpcClient
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+
+class Bulk:
+    """One reading of a namespace. It fetches the environments and their blocks only once."""
+
+    def __init__(self, server: RpcClient) -> None:
+        self._server = server
+        self._blocks: dict[Environment, list[pb.Selector]] = {}
+
+    @property
+    def environments(self) -> list[Environment]:
+        return list(self._has_blocks)
+
+    def blocks(self, environment: Environment) -> list[pb.Selector]:
+        if environment not in self._blocks:
+            has_blocks = self._has_blocks.get(environment)
+            self._blocks[environment] = self._server.blocks(environment) if has_blocks else []
+        return self._blocks[environment]
+
+    def entries(
+        self,
+        environments: Iterable[Environment],
+        where: rpc.EntryFilter | None = None,
+        *,
+        mark_used: bool = False,
+    ) -> Iterator[tuple[Environment, pb.Entry]]:
+        """Yields the entries of each environment in turn. `mark_used` keeps them from `prune`."""
+        return self._server.entries_of_many(list(environments), where, mark_used)
+
+    def first_page(
+        self, environment: Environment, where: rpc.EntryFilter
+    ) -> rpc.ListEntriesResponse:
+        """Returns the first matching entries. A server of version 0.1.0 ignores some filters."""
+        fields = {"filter": where, "page_size": limits.PAGE_ITEMS}
+        page: rpc.ListEntriesResponse = self._server.call(
+            rpc.ListEntriesRequest, environment, **fields
+        )
+        return page
+
+    def with_shapes(self, environment: Environment, problem: pb.Problem) -> list[pb.Problem]:
+        """Returns the stored problems that have the same input and filter shapes."""
+        ours = summarize(problem)
+        if not (ours.input_shape and ours.filter_shape):
+            return []
+        where = rpc.EntryFilter(input_shape=ours.input_shape, filter_shapes=[ours.filter_shape])
+        found = (entry.problem for entry in self.first_page(environment, where).entries)
+        return [p for p in found if _shapes(p) == _shapes(problem)]
+
+    @cached_property
+    def similar_namespace(self) -> str | None:
+        """The namespace that this one is most likely a misspelling of, if any."""
+        with suppress(Error):
+            names = {n.name.lower(): n.name for n in self._server.namespaces(without_counts=True)}
+            for match in difflib.get_close_matches(self._server.namespace.lower(), names, n=1):
+                return names[match]
+        return None
+
+    def describe_empty(self) -> str:
+        """Says that the namespace is empty, and names a similar one if there is one."""
+        similar = self.similar_namespace
+        advice = f". Did you mean {similar!r}?" if similar else ""
+        return f"the namespace {self._server.namespace!r} is empty{advice}"
+
+    @cached_property
+    def _has_blocks(self) -> dict[Environment, bool]:
+        return self._server.may_have_blocks()
+
+
+def _shapes(problem: pb.Problem) -> tuple[list[int], list[int]]:
+    return problem.input.dimensions[:], problem.filter.dimensions[:]

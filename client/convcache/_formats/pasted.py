@@ -1,0 +1,136 @@
+"""Finds problems in what users paste: lines of logs, databases, scripts and error messages."""
+
+import re
+from collections.abc import Callable, Sequence
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.fingerprint import ID_DIGITS
+from convcache._core.problem import Problem
+from convcache._formats import torch_repro
+from convcache._formats.miopen import driver, keys
+from convcache._formats.xla import environments as xla_environments
+from convcache._formats.xla import hashes, instructions
+from convcache._formats.xla.keys import parse_key
+from convcache.v1 import cache_pb2 as pb
+
+Readings = Sequence[Problem]
+"""The keys that one pasted problem may be stored under, since libraries change how they write it.
+
+The first that an environment has is meant. If it has none, the last is.
+"""
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+
+def is_id(text: str) -> bool:
+    return bool(re.fullmatch("[0-9a-fA-F]{4,32}", text.strip()))
+
+
+def is_driver_line(text: str) -> bool:
+    return "MIOpenDriver" in text or bool(re.match(r"(\w+=\S* +)*conv\w*( -|$)", text))
+
+
+def problems_in(text: str) -> list[Problem]:
+    """Returns the problems that a text names. A driver line can name one for each direction."""
+    return [readings[-1] for readings in _readings_in(text, None)]
+
+
+def resolve(
+    given: str | Problem,
+    environment: Environment,
+    is_stored: Callable[[Problem], object],
+    with_shapes: Callable[[pb.Problem], list[pb.Problem]],
+) -> list[Problem]:
+    """Returns the problems that a text or a problem names, under an environment's own keys.
+
+    `with_shapes` returns the environment's problems that have the given one's shapes.
+    """
+    is_xla = xla_environments.is_legacy(environment) or xla_environments.is_new(environment)
+    if isinstance(given, str):
+        found = _readings_in(given, environment)
+    else:
+        found = [_xla_readings(given.variant, environment) if is_xla and given.variant else [given]]
+    problems = [_choose(readings, is_stored) for readings in found]
+    has_key = instructions.is_in(given) if isinstance(given, str) else given.variant
+    if is_xla and not has_key:
+        return [_with_xla_key(problem, environment, with_shapes) for problem in problems]
+    return problems
+
+
+def _readings_in(text: str, environment: Environment | None) -> list[Readings]:
+    """Returns the readings of each problem in a text, as `environment` would store them."""
+    text = _COLOUR.sub("", text)
+    if instructions.is_in(text):
+        return [_xla_readings(text, environment)]
+    # A command that was wrapped with backslashes, or copied with its quotes, is the same command.
+    text = " ".join(re.sub(r"\\\s", " ", text).split()).strip("'\"`")
+    if is_driver_line(text):
+        return driver.parse_line(text)
+    if torch_repro.is_in(text):
+        return [[problem] for problem in torch_repro.parse(text)]
+    for word in re.findall(r"[\w.+-]*\w", text, re.ASCII):
+        word = keys.from_network_config(word) or word
+        if keys.FIND_KEY.fullmatch(word):
+            return [[Problem(keys.parse_key(word))]]
+        if keys.PERF_KEY.fullmatch(word):
+            return [[Problem.opaque(word)]]
+    raise InvalidInputError(
+        f"{text[:100]!r} holds no MIOpen key, such as"
+        " 64-56-56-3x3-64-56-56-32-1x1-1x1-1x1-0-NCHW-FP16-F, no MIOpenDriver line, no XLA"
+        " convolution and no repro from PyTorch"
+    )
+
+
+def _xla_readings(text: str, environment: Environment | None) -> Readings:
+    """Returns the readings of one of XLA's keys, or of a line that holds its instruction."""
+    spellings = instructions.keys_in(text) if instructions.is_in(text) else [text]
+    if environment is None or xla_environments.is_legacy(environment):
+        return [Problem(parse_key(key)) for key in spellings]
+    if not xla_environments.is_new(environment):
+        shapes = parse_key(spellings[-1])
+        if shapes.kind:
+            shapes.variant = ""
+        return [Problem(shapes)]
+    if hashes.is_hash(text):
+        return [Problem.opaque(text)]
+    if not instructions.is_in(text):
+        raise InvalidInputError(
+            f"{environment} has hashes for keys, and convcache can hash only a custom call."
+            " Give the hash, or an id from `convcache list`"
+        )
+    if not hashes.AVAILABLE:
+        raise InvalidInputError(
+            f"{environment} has hashes for keys. To hash one, install convcache's extra 'xla'"
+        )
+    return [Problem.opaque(hashes.of_key(key)) for key in spellings]
+
+
+def _choose(readings: Readings, is_stored: Callable[[Problem], object]) -> Problem:
+    others = readings[:-1] if len(set(readings)) > 1 else ()
+    return next(filter(is_stored, others), readings[-1])
+
+
+def _with_xla_key(
+    given: Problem, environment: Environment, with_shapes: Callable[[pb.Problem], list[pb.Problem]]
+) -> Problem:
+    """Returns the stored problem with these shapes. It needs a search, as XLA's key is in it."""
+    if xla_environments.is_new(environment):
+        raise InvalidInputError(
+            f"{environment} has hashes for keys, so shapes name nothing there. Give the"
+            " custom-call from XLA's log, or an id from `convcache list`"
+        )
+    wanted, found = given.to_proto(), []
+    for stored in with_shapes(given.to_proto()):
+        wanted.variant = stored.variant
+        if stored == wanted:
+            found.append(Problem(wanted))
+    if not found:
+        raise InvalidInputError(
+            f"{environment} has no entry for {given}. XLA may have changed the layout or padded"
+            " the shapes; `convcache list` shows what it compiled"
+        )
+    if len(found) > 1:
+        ids = ", ".join(problem.fingerprint.hex()[:ID_DIGITS] for problem in found)
+        raise InvalidInputError(f"several of XLA's keys have those shapes; choose an id: {ids}")
+    return found[0]

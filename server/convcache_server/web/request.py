@@ -1,0 +1,68 @@
+"""Reads what every page needs from the request: its environments, its page and its fields."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import flask
+
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import environment_to_proto
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+from convcache_server.service import Services
+from convcache_server.store import EnvironmentInfo
+
+T = TypeVar("T")
+
+ROWS = 50
+_MAX_PAGES = 10**7
+
+
+class Pager(NamedTuple):
+    page: int
+    total: int = 0
+
+    @classmethod
+    def requested(cls) -> "Pager":
+        text = flask.request.args.get("page") or "1"
+        if not (re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= _MAX_PAGES):
+            flask.abort(404)
+        return cls(int(text))
+
+    @property
+    def offset(self) -> int:
+        return (self.page - 1) * ROWS
+
+    @property
+    def pages(self) -> int:
+        return max(-(-self.total // ROWS), 1)
+
+
+def visible_environments(services: Services) -> list[EnvironmentInfo]:
+    """Returns the environments that the caller's token covers."""
+    envs = services.browsing.environment_infos()
+    return [env for env in envs if flask.g.grant.covers(env.key.namespace)]
+
+
+def request_fields(env: EnvironmentInfo) -> dict[str, Any]:
+    namespace, environment = env.key
+    return {"namespace": namespace, "environment": environment_to_proto(environment)}
+
+
+def blocks_of(services: Services, env: EnvironmentInfo | None) -> list[pb.Selector]:
+    if env is None:
+        return []
+    return services.catalog.list_blocks(
+        rpc.ListBlocksRequest(**request_fields(env))
+    ).blocks.selectors[:]
+
+
+def field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:
+    """Parses a form field. If it is invalid, adds the message to `errors` and returns None."""
+    text = flask.request.args.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except InvalidInputError as error:
+        errors[name] = str(error)
+        return None

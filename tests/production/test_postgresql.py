@@ -1,0 +1,85 @@
+"""What only PostgreSQL has: a connection pooler, and writers that really run at once."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from datetime import timedelta
+
+import pytest
+
+import convcache
+from convcache import Environment
+from convcache_server.store import open_database
+from support.processes import Server, administer, new_token
+from support.proxies import pgbouncer
+from support.samples import ENV, Tuner, conv, eventually, timed
+
+
+@pytest.mark.parametrize("option", ["", "&prepare_threshold=None"])
+def test_behind_pgbouncer_a_fleet_tunes_once_and_loses_nothing(postgres, connect, cli, option):
+    problems, tune = [conv(n) for n in range(1, 41)], Tuner()
+    with pgbouncer(postgres.new_database()) as pooled:
+        url = pooled + option
+        token = new_token(url, "admin")  # This migrates.
+        with Server(url, "--auth", "token") as one, Server(url, "--auth", "token") as other:
+            workers = [connect(server.address, token=token) for server in (one, other) * 2]
+            with ThreadPoolExecutor(4) as pool:
+                first, *rest = pool.map(lambda w: w.get_or_tune_many(ENV, problems, tune), workers)
+            assert (all(first), rest, len(tune.calls)) == (True, [first] * 3, 40)
+            assert workers[0].block(ENV, timed(1, 1.0).algorithm) == 0
+            assert workers[1].freeze("v1") == 40
+            assert "ERROR" not in one.log + other.log
+        assert "Entries: 80" in administer("copy", postgres.new_database(), "--database", url)
+
+
+def test_prepared_statements_can_be_turned_on(postgres):
+    url = postgres.new_database() + "&prepare_threshold="
+    with closing(open_database(url + "3")) as database, database.read() as connection:
+        assert connection.connection.driver_connection.prepare_threshold == 3
+    assert "must be a number or None" in administer("migrate", "--database", url + "x", status=1)
+
+
+def test_writes_of_every_kind_on_two_replicas_never_deadlock(postgres, connect):
+    url, names = postgres.new_database(), ("a", "b")
+    envs = [Environment("gpu", "library", str(n)) for n in range(3)]
+
+    def work(seed, address):
+        chance = random.Random(seed)
+        caches = [connect(address, namespace=name) for name in names]
+        for step in range(100):
+            cache, env = chance.choice(caches), chance.choice(envs)
+            calls = [
+                *[(cache.record, env, conv(step + 1), [timed(1, 1.0)])] * 3,
+                (cache.block, env, str(step)),
+                (cache.forget, env),
+                (cache.prune, timedelta(seconds=1e-6)),
+                (cache.freeze, chance.choice(("v1", "v2"))),
+                *[(cache.delete_namespace, chance.choice((*names, "v1", "v2")))] * 2,
+            ]
+            method, *arguments = chance.choice(calls)
+            with suppress(convcache.BadRequestError):  # It is empty, or the name is taken.
+                method(*arguments)
+
+    with Server(url) as one, Server(url) as other, ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6), [one.address, other.address] * 3))
+        assert "deadlock" not in one.log + other.log
+
+
+def test_a_write_waits_for_its_namespace_before_it_locks_an_environment(postgres, connect):
+    url = postgres.new_database()
+    with Server(url) as server, closing(open_database(url)) as database:
+        cache = connect(server.address)
+        cache.record(ENV, conv(), [])
+
+        def is_waiting():
+            with database.read() as connection:
+                return connection.exec_driver_sql("SELECT 1 FROM pg_locks WHERE NOT granted").all()
+
+        with ThreadPoolExecutor(1) as pool:
+            with database.write() as connection:  # As DeleteNamespace begins.
+                database.lock_namespace(connection, cache.namespace, shared=False)
+                write = pool.submit(cache.block, ENV, "x")
+                eventually(lambda: is_waiting() or write.done())
+                assert not write.done()
+                connection.exec_driver_sql("SELECT * FROM environments FOR UPDATE NOWAIT")
+            assert write.result() == 0

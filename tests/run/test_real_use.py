@@ -1,0 +1,190 @@
+"""Settings, blocks and broken hosts that must not give a job, or the fleet, a wrong answer."""
+
+import json
+import time
+from datetime import timedelta
+
+import pytest
+
+from convcache._run import miopen_home, settings
+from support import xla
+from support.miopen import FIND_DB, FIND_LINES, KEY, PERF_DB, PERF_LINES, WINNER, write_database
+
+SYSTEM_DB = "gfx90a68.HIP.fdb.txt"
+RUNNER_UP = "ConvBinWinogradRxSf3x2"
+USER = "--version", "3_2_0_abc"
+
+
+def test_what_a_job_pulls_is_not_pruned_but_listing_is_no_use(cli, cache, job, tmp_path):
+    dump = xla.write(tmp_path / "dump.pb", xla.legacy(xla.engine(1)))
+    cli("import", dump, write_database(tmp_path), write_database(tmp_path, SYSTEM_DB))
+    imported = time.time()
+    cli("export", "--output", "-")
+    cache.namespace_stats()
+    job("pass")
+    since = timedelta(seconds=time.time() - imported - 0.1)
+    assert cache.prune(since) == len(FIND_LINES)
+    assert [env.version for env in cache.environments() if env.library == "miopen"] == [USER[1]]
+    assert cli("stats").stdout.count(" - ") > 3
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda command: ([], {"MIOPEN_DEBUG_CONV_WINOGRAD": "Off"}),
+        lambda command: (["env", "MIOPEN_DEBUG_CONV_WINOGRAD=0", *command], {}),
+        lambda command: (["sh", "job.sh", *command], {}),
+    ],
+    ids=["outside", "env", "script"],
+)
+def test_a_restricted_search_is_shared_only_with_its_like(
+    cli, job, start, stand_in, tmp_path, wrap
+):
+    (tmp_path / "job.sh").write_text('export MIOPEN_DEBUG_CONV_WINOGRAD=no\n"$@"')
+    statements = (
+        "time.sleep(0.5)",
+        "find(1, 'Gemm')",
+        f"append({PERF_LINES[0]!r} + '\\n', {PERF_DB!r})",
+    )
+    command, variables = wrap(stand_in(*statements))
+    restricted = job(*statements, command=command, **variables)
+    assert "MIOPEN_DEBUG_CONV_WINOGRAD=0 restricts" in restricted.stderr
+    assert "ufdb" not in cli("export", "--format", "miopen", "--output", "out").stdout
+
+    plain = job("find(1)", f"say((DATABASE / {PERF_DB!r}).exists())")
+    assert plain.said == [["tuned", "ConvFresh"], [True]]
+    assert job("find(1)", MIOPEN_DEBUG_CONV_WINOGRAD="false").said == [["hit", "Gemm"]]
+    assert job("find(1)").said == [["hit", "ConvFresh"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "restricting", "harmless"),
+    [
+        ("MIOPEN_DEBUG_CONV_DIRECT_NAIVE_CONV_FWD", "DISABLED", "1"),
+        ("MIOPEN_DEBUG_3D_CONV_IMPLICIT_GEMM_HIP_FWD_XDLOPS", "0", ""),
+        ("MIOPEN_DEBUG_AMD_WINOGRAD_RXS_F2X3", "false", "on"),
+        ("MIOPEN_DEBUG_GCN_ASM_KERNELS", "0", "1"),
+        ("MIOPEN_DEBUG_FIND_ONLY_SOLVER", "GemmFwdRest", ""),
+        ("MIOPEN_DEBUG_CONVOLUTION_DETERMINISTIC", "1", "0"),
+    ],
+)
+def test_settings_that_restrict_a_search(name, restricting, harmless):
+    assert [each.partition("=")[0] for each in settings.restrictions({name: restricting})] == [name]
+    assert (
+        list(settings.restrictions({name: harmless, "MIOPEN_DEBUG_CONV_IMMED_FALLBACK": "0"})) == []
+    )
+
+
+@pytest.mark.parametrize(
+    ("command", "warning"),
+    [
+        (["env", "MIOPEN_FIND_MODE=NORMAL", "true"], "MIOPEN_FIND_MODE=NORMAL makes"),
+        (
+            ["nice", "sh", "-c", "MIOPEN_FIND_MODE='2' true"],
+            "MIOPEN_FIND_MODE=2 makes MIOpen guess",
+        ),
+        (
+            ["sh", "-c", "export MIOPEN_USER_DB_PATH=$(pwd); true"],
+            "sets MIOPEN_USER_DB_PATH itself",
+        ),
+        (["env", "XLA_FLAGS=--a --b", "true"], "sets XLA_FLAGS itself"),
+        (["sh", "-c", 'XLA_FLAGS="$XLA_FLAGS --a" sleep 0.3'], None),
+    ],
+)
+def test_settings_in_the_command_are_noticed(job, command, warning):
+    *warnings, _summary = job(command=command).stderr.splitlines()
+    assert [warning in each for each in warnings] == [True] * bool(warning)
+
+
+def test_searching_again_for_a_pulled_problem_names_cudnn_benchmark(cli, job, tmp_path):
+    cli("import", write_database(tmp_path))
+    assert "benchmark" not in job("find(32)", "find(1)").stderr
+    retime = f"(DATABASE / FIND_DB).write_text({FIND_LINES[0].replace('0.125', '0.13')!r} + '\\n')"
+    assert "cudnn.benchmark" in job(retime).stderr
+
+
+def test_a_block_or_a_failure_holds_in_the_users_own_lines(cli, job, tmp_path):
+    only = f"{KEY.replace('-32-', '-1-')}=miopenConvolutionFwdAlgoGEMM:{WINNER},1,0,a,b"
+    failing = f"{KEY.replace('-32-', '-2-')}=Crashes:1,0,miopenConvolutionFwdAlgoGEMM"
+    (tmp_path / "own").mkdir()
+    write_database(tmp_path / "own", lines=[FIND_LINES[0], only, failing])
+    cli("block", "--name", WINNER, "--device", "gfx90a68", "--library", "miopen", *USER)
+    cli("record", failing, "--name", "Crashes", "--failed")
+    run = job("find(32)", "find(1)", "find(2)", MIOPEN_USER_DB_PATH=tmp_path / "own")
+    assert run.said == [["hit", RUNNER_UP], ["tuned", "ConvFresh"], ["tuned", "ConvFresh"]]
+    assert "blocked" not in run.stderr
+
+
+@pytest.mark.parametrize(
+    "control",
+    [
+        ["block", "--name", WINNER, "--version", ""],
+        ["block", "--name", WINNER, *USER],
+        ["pin", KEY, "--name", RUNNER_UP, "--version", ""],
+        ["record", KEY, "--name", WINNER, "--failed", "--version", ""],
+    ],
+    ids=["block", "block for users", "pin", "failure"],
+)
+def test_a_control_reaches_a_line_of_the_system_database(cli, job, tmp_path, control):
+    cli(
+        "import", write_database(tmp_path, SYSTEM_DB), write_database(tmp_path, PERF_DB, PERF_LINES)
+    )
+    cli(*control)
+    run = job("find(32)", "say(len((DATABASE / FIND_DB).read_text().splitlines()))")
+    assert run.said == [["hit", RUNNER_UP], [1]]
+    assert run.summary.endswith("pushed 0")
+
+
+def test_a_block_that_cannot_reach_the_system_database_is_named(cli, job, tmp_path):
+    cli("import", write_database(tmp_path, SYSTEM_DB))
+    cli("block", "--name", WINNER)
+    assert "cannot reach MIOpen yet" in job("pass").stderr
+
+
+def test_a_fusion_database_stays_on_its_host(cli, job, tmp_path):
+    name = FIND_DB.replace(".ufdb", ".fusion.ufdb")
+    run = job(f"append('6, 24FP16biasOn=X:0.1,0,fusion\\n', {name!r})")
+    assert (run.summary, "skipped" in run.stderr) == ("pulled 0 entries, pushed 0", False)
+    assert job("say(*os.listdir(DATABASE))").said == [[name]]
+    assert "fusions" in cli("import", write_database(tmp_path, name), status=1).output
+
+
+def test_with_a_networked_home_the_users_database_is_in_the_temporary_folder(tmp_path, monkeypatch):
+    (mounts := tmp_path / "mounts").write_text(
+        "/dev/a / ext4 rw 0 0\nfiler:/h /our\\040homes nfs4 rw 0 0\n"
+        "/dev/b /our\\040homes/ssd xfs rw 0 0\n"
+    )
+    monkeypatch.setattr(miopen_home, "_MOUNTS", mounts)
+
+    def first(**variables):
+        return str(miopen_home.own_databases(variables)[0])
+
+    assert first(HOME="/our homes/ann", TMPDIR="/scratch") == "/scratch/.config/miopen"
+    assert first(HOME="/our homes/ssd/ann") == "/our homes/ssd/ann/.config/miopen"
+    assert first(HOME="/our homes/ann", MIOPEN_USER_DB_PATH="~/db") == "/our homes/ann/db"
+    assert first() == "/tmp/.config/miopen"
+
+
+def test_an_unreadable_home_or_flag_file_costs_only_itself(cli, job, tmp_path):
+    cli("import", write_database(tmp_path))
+    (tmp_path / "home").mkdir()
+    (tmp_path / "home/.config").symlink_to(".config")  # Not even root can read this.
+    run = job("find(32)", XLA_FLAGS="absent.flags")
+    assert run.said == [["hit", WINNER]]
+    assert "without your own database" in run.stderr
+    assert "XLA runs without the cache" in run.stderr
+
+
+def test_results_are_pushed_even_if_they_cannot_be_queued_on_disk(job):
+    run = job("(DATABASE.parents[1] / 'outbox').symlink_to('/dev/full')", "find(1)", "compile(1)")
+    assert "cannot queue results" in run.stderr
+    assert run.summary == "pulled 0 entries, pushed 2"
+
+
+def test_a_misspelt_namespace_is_named(cli, job, namespace, tmp_path):
+    cli("import", write_database(tmp_path))
+    cli("freeze", f"resnet-{namespace}")
+    hint = f"is empty. Did you mean 'resnet-{namespace}'?"
+    assert hint in job("pass", CONVCACHE_NAMESPACE=f"Resent-{namespace}").stderr
+    assert hint in cli("list", namespace=f"resnet_{namespace}", status=1).stderr
+    assert json.loads(cli("stats", "--json").stdout)["entries"] == len(FIND_LINES)
