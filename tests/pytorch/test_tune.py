@@ -167,7 +167,7 @@ def test_what_is_not_tuned_is_listed(serving):
             return self.up(x), self.own(x), self.complex(x.to(torch.complex64))
 
     notes = {row.layer: row.note for row in serving("matmul", Mixed(), X).layers}
-    expected = {"up": "transposed", "own": "its own way", "complex": "type", "": "2 of its"}
+    expected = {"up": "transposed", "own": "its own way", "complex": "type"}
     assert notes.keys() == expected.keys()
     assert all(expected[layer] in note for layer, note in notes.items())
 

@@ -40,6 +40,12 @@ def environment(device: torch.device | str = "cpu") -> Environment:
         }
     else:
         name = torch.cuda.get_device_name(device)
+        if torch.version.hip:  # The name may be just "AMD Radeon Graphics".
+            properties = torch.cuda.get_device_properties(device)
+            tags |= {
+                "arch": properties.gcnArchName,
+                "compute_units": properties.multi_processor_count,
+            }
         tags |= {
             "runtime": torch.version.hip or torch.version.cuda,
             "dnn": backends.cudnn.enabled and backends.cudnn.version(),
@@ -60,6 +66,19 @@ def usable_device(given: torch.device | str) -> torch.device:
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InvalidInputError(f"device is {device}, but torch sees no such GPU")
     return device
+
+
+def convolves_in_tf32(device: torch.device) -> bool:
+    """Returns whether a GPU's default convolution can round to TF32, where that is allowed.
+
+    The setting is on by default, even without cuDNN and on GPUs that have no such mode.
+    """
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        has_tf32 = properties.gcnArchName.startswith(("gfx94", "gfx95"))
+    else:
+        has_tf32 = properties.major >= 8 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
+    return bool(has_tf32 and backends.cudnn.enabled)
 
 
 def float32_precisions(device: torch.device) -> tuple[str, str]:

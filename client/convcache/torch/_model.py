@@ -10,21 +10,21 @@ from torch import nn
 from convcache._client import Client, connect
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
+from convcache._snapshot import Snapshot
 from convcache.torch._hooks.layer import HOOK, Layer
 from convcache.torch._hooks.module import clear_runners, set_advisor, set_runner
-from convcache.torch._hooks.tracing import Trace, trace
-from convcache.torch._report import LayerReport, Report
+from convcache.torch._hooks.tracing import Trace, compiled_modules, is_convolution_module, trace
+from convcache.torch._report import NOT_TUNED, LayerReport, Report
 from convcache.torch._serving import known_runners, serve
 from convcache.torch._unseen import Advisor
 
 _STOCK_HOOKS = {getattr(kind, HOOK) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}
-_NOT_TUNED = "not tuned"
 
 
 def tune(
     model: nn.Module,
     *example_inputs: Any,
-    cache: Client | None = None,
+    cache: Client | Snapshot | None = None,
     max_workspace: int | None = None,
     retune: bool = False,
     progress: bool = False,
@@ -40,7 +40,8 @@ def tune(
         model: The model to change in place.
         example_inputs: The arguments of one call of `model`. Only the layers that it reaches are
             tuned.
-        cache: The client to use. Defaults to `convcache.connect()`.
+        cache: The client to use. Defaults to `convcache.connect()`. With a snapshot from
+            `convcache.load`, nothing is tuned, and what it lacks runs PyTorch's default.
         max_workspace: The limit on the bytes that an algorithm may allocate beyond its output.
         retune: Measure in this process and record the results, even on a hit.
         progress: Draw a progress bar on standard error.
@@ -55,25 +56,31 @@ def tune(
         convcache.Error: The server failed, and `cache` is strict.
     """
     names = {m: name for name, m in checks.instance("model", model, nn.Module).named_modules()}
-    if cache is not None:
+    if isinstance(cache, Snapshot):
+        if retune or suggest:
+            raise InvalidInputError("retune and suggest need a server, and cache is a Snapshot")
+    elif cache is not None:
         checks.instance("cache", cache, Client)
     if any(map(nn.parameter.is_lazy, (*model.parameters(), *model.buffers()))):
         raise InvalidInputError("model has lazy modules; run it once, so that it has its weights")
 
     layers = [m for m in names if isinstance(m, Layer) and getattr(type(m), HOOK) in _STOCK_HOOKS]
+    compiled = compiled_modules(model)
+    layers = [layer for layer in layers if layer not in compiled]
+    filters = [(m.out_channels, m.in_channels // m.groups, *m.kernel_size) for m in layers]
     with connect() if cache is None else nullcontext(cache) as client:
-        found = trace(model, layers, example_inputs, known_runners(client, max_workspace))
+        found = trace(model, layers, example_inputs, known_runners(client, filters, max_workspace))
         calls = [(layer, conv) for layer, conv in found.calls if conv is not None]
         convs = (conv for _, conv in calls)
         served = serve(convs, client, max_workspace, retune=retune, progress=progress)
 
-    advisor = Advisor(client, max_workspace) if suggest else None
+    advisor = Advisor(client, max_workspace) if suggest and isinstance(client, Client) else None
     for layer in layers:
         set_advisor(layer, advisor)
     for layer, conv in calls:
         set_runner(layer, conv, served[conv].runner())
-    rows = [served[conv].report(names[layer]) for layer, conv in calls]
-    return Report((*rows, *_untuned(names, found)))
+    rows = [served[conv].report(names[layer], is_training=layer.training) for layer, conv in calls]
+    return Report((*rows, *_untuned(names, compiled, found)))
 
 
 def restore(model: nn.Module) -> None:
@@ -86,19 +93,24 @@ def restore(model: nn.Module) -> None:
         clear_runners(module)
 
 
-def _untuned(names: dict[nn.Module, str], found: Trace) -> Iterator[LayerReport]:
+def _untuned(
+    names: dict[nn.Module, str], compiled: set[nn.Module], found: Trace
+) -> Iterator[LayerReport]:
     reached = {layer for layer, _ in found.calls}
     for module, name in names.items():
         if isinstance(module, Layer):
-            if (module, None) in found.calls:
-                yield LayerReport(name, _NOT_TUNED, note="its tensors' type or device has no tuner")
+            if module in compiled:
+                note = "it is compiled, and torch.compile chooses its own algorithms"
+                yield LayerReport(name, NOT_TUNED, note=note)
+            elif (module, None) in found.calls:
+                yield LayerReport(name, NOT_TUNED, note="its tensors' type or device has no tuner")
             elif module not in reached:
                 note = "the example inputs do not reach it, or its class convolves in its own way"
-                yield LayerReport(name, _NOT_TUNED, note=note)
-        elif "output_padding" in vars(module):
-            yield LayerReport(name, _NOT_TUNED, note="it is transposed or quantized")
+                yield LayerReport(name, NOT_TUNED, note=note)
+        elif is_convolution_module(module):
+            yield LayerReport(name, NOT_TUNED, note="it is transposed or quantized")
         elif isinstance(module, torch.jit.ScriptModule) and module.original_name.startswith("Conv"):
-            yield LayerReport(name, _NOT_TUNED, note="it is TorchScript")
+            yield LayerReport(name, NOT_TUNED, note="it is TorchScript")
     if found.other_calls:
         note = f"{found.other_calls} of its convolutions ran outside any layer that can be tuned"
-        yield LayerReport("", _NOT_TUNED, note=note)
+        yield LayerReport("", NOT_TUNED, note=note)

@@ -5,6 +5,7 @@ A race has several rounds. In each round, every remaining candidate is timed onc
 
 import json
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -19,8 +20,9 @@ from convcache._core.measurement import Measurement
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._algorithms.workspace import measure_workspace
+from convcache.torch._clock import time_calls
 from convcache.torch._conv import Conv
-from convcache.torch._environment import float32_precisions
+from convcache.torch._environment import convolves_in_tf32, float32_precisions
 from convcache.torch._hooks.layer import Layer, describe
 from convcache.torch._hooks.module import set_runner
 
@@ -29,6 +31,8 @@ _ROUNDS = 15
 _RACE_SECONDS, _MIN_ROUNDS = 5.0, 5
 # A lap repeats its call until the clock's own error does not matter.
 _LAP_SECONDS = 1e-3
+# A disturbed lap is repeated. This many in a row end the race.
+_MAX_DISTURBED_LAPS = 8
 # After each of these rounds, drop candidates whose best lap is this many times the leader's.
 _DROP_RATIO_AFTER_ROUND = {2: 2.0, 4: 1.3}
 # To replace the default, a candidate must save this share of its time, in this share of rounds.
@@ -36,6 +40,14 @@ _MARGIN, _MAJORITY = 0.07, 0.75
 # The largest error allowed, as a share of the largest output.
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _ROUNDED_FLOAT32 = {"tf32": torch.float16, "bf16": torch.bfloat16}
+_OUT_OF_MEMORY = re.compile(
+    "can't allocate memory|out of memory|std::bad_alloc|(_STATUS|FFT)_(\\w+_)?ALLOC(ATION)?_FAILED"
+    "|miopenStatusAllocFailed|rocblas_status_memory_error"
+)
+
+
+class HostBusyError(Exception):
+    """Other processes kept taking the CPU, so the race's times would mislead every other host."""
 
 
 class Comparison(NamedTuple):
@@ -76,7 +88,10 @@ class Entrant:
 
 
 def race(conv: Conv, max_workspace: int | None = None) -> list[Measurement]:
-    """Returns a measurement for the default and for each candidate that applies to `conv`."""
+    """Returns a measurement for the default and for each candidate that applies to `conv`.
+
+    Raises HostBusyError if it cannot get undisturbed times.
+    """
     with torch.no_grad(), torch.autocast(conv.device.type, enabled=False):
         entrants, failures = _check_candidates(conv)
         _run_rounds(entrants, conv.device, max_workspace)
@@ -130,7 +145,9 @@ def _check_candidates(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
             if is_right and kind.allocates_through_torch:
                 entrant.workspace = measure_workspace(entrant.run)
             if is_right and runner.packs:
-                entrant.packing_seconds = _seconds_of(partial(runner.repack, weight), conv.device)
+                entrant.packing_seconds = time_calls(
+                    partial(runner.repack, weight), conv.device
+                ).seconds
         except RuntimeError as error:
             if _is_out_of_memory_or_unsupported(error):
                 continue
@@ -172,17 +189,13 @@ def _run_rounds(entrants: list[Entrant], device: torch.device, max_workspace: in
 
 
 def _run_lap(entrant: Entrant, device: torch.device) -> None:
-    entrant.laps.append(_seconds_of(entrant.run, device, entrant.calls))
-    entrant.calls = math.ceil(_LAP_SECONDS / min(entrant.laps))
-
-
-def _seconds_of(run: Callable[[], object], device: torch.device, calls: int = 1) -> float:
-    _synchronize(device)
-    start = time.perf_counter()
-    for _ in range(calls):
-        run()
-    _synchronize(device)
-    return (time.perf_counter() - start) / calls
+    for _ in range(_MAX_DISTURBED_LAPS):
+        timing = time_calls(entrant.run, device, entrant.calls)
+        if not timing.is_disturbed:
+            entrant.laps.append(timing.seconds)
+            entrant.calls = math.ceil(_LAP_SECONDS / min(entrant.laps))
+            return
+    raise HostBusyError
 
 
 def _clearly_beats(entrant: Entrant, default: Entrant) -> bool:
@@ -190,7 +203,8 @@ def _clearly_beats(entrant: Entrant, default: Entrant) -> bool:
         ours < theirs * (1 - _MARGIN)
         for ours, theirs in zip(entrant.laps, default.laps, strict=False)
     ]
-    return statistics.mean(wins) >= _MAJORITY
+    # Noise only adds time, so a real winner also has the better best lap.
+    return statistics.mean(wins) >= _MAJORITY and min(entrant.laps) < min(default.laps)
 
 
 def _fits(entrant: Entrant, max_workspace: int | None) -> bool:
@@ -218,7 +232,10 @@ def _random_operands(conv: Conv) -> tuple[Tensor, Tensor, Tensor | None]:
 def _tolerance(conv: Conv) -> float:
     if conv.dtype != torch.float32:
         return _TOLERANCES[conv.dtype]
-    return _TOLERANCES[_ROUNDED_FLOAT32.get(float32_precisions(conv.device)[0], torch.float32)]
+    precision, _ = float32_precisions(conv.device)
+    if conv.device.type == "cuda" and not convolves_in_tf32(conv.device):
+        precision = "ieee"
+    return _TOLERANCES[_ROUNDED_FLOAT32.get(precision, torch.float32)]
 
 
 def _is_close(output: Tensor, expected: Tensor, allowed: float) -> bool:
@@ -232,9 +249,4 @@ def _is_out_of_memory_or_unsupported(error: RuntimeError) -> bool:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def _synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from convcache._core.problem import Problem
 
+NOT_TUNED = "not tuned"
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -14,7 +16,7 @@ class LayerReport:
     status: str
     """One of "tuned" (by this call), "cached" and "not tuned"."""
     problem: Problem | None = None
-    """The layer's convolution, or None if it was not tuned."""
+    """The layer's convolution, or None if it has none that can be tuned."""
     algorithm: str = "default"
     """The name of the algorithm that the layer now runs."""
     seconds: float | None = None

@@ -1,23 +1,32 @@
 """Finds each convolution's algorithm: in the cache, or by a race whose results it records."""
 
+import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from convcache._client import Client
-from convcache._core.answer import Answer
+from convcache._core import limits
+from convcache._core.answer import Answer, answer_in, look_up
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
+from convcache._core.geometry import format_shape
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._snapshot import Snapshot
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, usable_device
-from convcache.torch._race import Comparison, is_out_of_memory, race
-from convcache.torch._report import LayerReport
+from convcache.torch._race import Comparison, HostBusyError, is_out_of_memory, race
+from convcache.torch._report import NOT_TUNED, LayerReport
+from convcache.v1.service_pb2 import EntryFilter
+
+# After this many races that other processes disturbed, the remaining problems are only looked up.
+_MAX_BUSY_RACES = 3
+_BUSY = "the host is too busy to time it. Use an idle host, or no more threads than free cores"
 
 
 class Served(NamedTuple):
@@ -25,7 +34,8 @@ class Served(NamedTuple):
 
     conv: Conv
     answer: Answer | None
-    was_tuned: bool
+    was_tuned: bool = False
+    why_not_tuned: str = ""
 
     def runner(self) -> Runner | None:
         """Returns a new runner for the answer, or None to run PyTorch's default."""
@@ -35,64 +45,117 @@ class Served(NamedTuple):
         runner = Runner(CANDIDATES[self.answer.name], self.conv, suits_training=trains)
         return runner if runner.applies() else None
 
-    def report(self, layer: str) -> LayerReport:
+    def report(self, layer: str, *, is_training: bool = False) -> LayerReport:
         answer, problem = self.answer, self.conv.to_problem()
         status = "tuned" if self.was_tuned else "cached"
+        if answer is None and self.why_not_tuned:
+            return LayerReport(layer, NOT_TUNED, problem, note=self.why_not_tuned)
         if answer is None:
             return LayerReport(layer, status, problem, note="nothing that may be served fits")
         if answer.name != DEFAULT and self.runner() is None:
             note = f"the cache serves {answer.name!r}, which cannot run here"
             return LayerReport(layer, status, problem, note=note)
         speedup = Comparison.from_native(answer.native).speedup
-        return LayerReport(layer, status, problem, answer.name, answer.seconds, speedup)
+        is_unused = is_training and answer.name != DEFAULT and not suits_training(answer)
+        note = "in training it runs the default" if is_unused else ""
+        return LayerReport(layer, status, problem, answer.name, answer.seconds, speedup, note)
 
 
 def suits_training(answer: Answer) -> bool:
     return answer.pinned or Comparison.from_native(answer.native).suits_training
 
 
-def known_runners(cache: Client, max_workspace: int | None) -> Callable[[Conv], Runner | None]:
-    """Returns a function that looks up a convolution's runner, and stops after the first miss."""
+def known_runners(
+    cache: Client | Snapshot, filters: Iterable[Sequence[int]], max_workspace: int | None
+) -> Callable[[Conv], Runner | None]:
+    """Returns a function that finds a convolution's runner while the model is being traced.
+
+    Input shapes are not known until the trace reaches them, but filter shapes are. So one call
+    fetches the entries for all the `filters`, in place of one call for each convolution.
+    """
+    shapes = sorted(set(map(format_shape, filters)))
+    where = EntryFilter(filter_shapes=shapes if len(shapes) <= limits.FILTER_SHAPES else ())
     is_warm = True
+
+    @functools.cache
+    def fetched(env: Environment) -> tuple[dict[Problem, Answer | None], bool]:
+        """Returns some answers, and whether they are all that the cache has."""
+        if isinstance(cache, Snapshot) or (page := cache._peek(env, where)) is None:
+            return {}, False
+        answers = {Problem(e.problem): answer_in(look_up(e, max_workspace)) for e in page.entries}
+        return answers, not page.next_page_token
 
     def known_runner(conv: Conv) -> Runner | None:
         nonlocal is_warm
-        if not is_warm:
-            return None
-        where = environment(conv.device)
-        answer = cache.lookup(where, conv.to_problem(), max_workspace=max_workspace)
-        is_warm = answer is not None
-        return Served(conv, answer, was_tuned=False).runner()
+        env, problem = environment(conv.device), conv.to_problem()
+        answers, is_complete = fetched(env)
+        if problem not in answers and is_warm and not is_complete:
+            answers[problem] = cache.lookup(env, problem, max_workspace=max_workspace)
+            is_warm = isinstance(cache, Snapshot) or answers[problem] is not None
+        return Served(conv, answers.get(problem)).runner()
 
     return known_runner
 
 
 def serve(
-    convs: Iterable[Conv], cache: Client, max_workspace: int | None, *, retune: bool, progress: bool
+    convs: Iterable[Conv],
+    cache: Client | Snapshot,
+    max_workspace: int | None,
+    *,
+    retune: bool,
+    progress: bool,
 ) -> dict[Conv, Served]:
-    """Returns the answer for each convolution, tuning those that the cache lacks."""
+    """Returns the answer for each convolution, tuning those that a server lacks."""
     by_device: defaultdict[torch.device, dict[Problem, Conv]] = defaultdict(dict)
     for conv in convs:
         by_device[conv.device][conv.to_problem()] = conv
-    served, tuned = {}, set()
-
+    served = {}
     for device, problems in by_device.items():
-
-        def tune(problem: Problem, convs: dict[Problem, Conv] = problems) -> list[Measurement]:
-            tuned.add(convs[problem])
-            return race(convs[problem], max_workspace)
-
-        answers = cache.get_or_tune_many(
-            environment(device),
-            problems,
-            tune,
-            max_workspace=max_workspace,
-            retune=retune,
-            progress=progress,
+        env, tuned, why_not = environment(device), set[Problem](), "the snapshot lacks it"
+        answers: dict[Problem, Answer | None] = {}
+        if isinstance(cache, Client):
+            answers = _share(cache, env, problems, tuned, max_workspace, retune, progress)
+            why_not = _BUSY
+        rest = [problem for problem in problems if problem not in answers]
+        found = dict(
+            zip(rest, cache.lookup_many(env, rest, max_workspace=max_workspace), strict=True)
         )
-        for conv, answer in zip(problems.values(), answers, strict=True):
-            served[conv] = Served(conv, answer, conv in tuned)
+        for problem, conv in problems.items():
+            answer = answers.get(problem) or found.get(problem)
+            served[conv] = Served(
+                conv, answer, problem in tuned, why_not if problem in found else ""
+            )
     return served
+
+
+def _share(
+    cache: Client,
+    env: Environment,
+    problems: dict[Problem, Conv],
+    tuned: set[Problem],
+    max_workspace: int | None,
+    retune: bool,
+    progress: bool,
+) -> dict[Problem, Answer | None]:
+    """Returns the answers, and fills `tuned`. It leaves out what a busy host could not race."""
+    pending, last = list(problems), None
+
+    def tune(problem: Problem) -> list[Measurement]:
+        nonlocal last
+        results = race(problems[last := problem], max_workspace)
+        tuned.add(problem)
+        return results
+
+    for _ in range(_MAX_BUSY_RACES):
+        try:
+            answers = cache.get_or_tune_many(
+                env, pending, tune, max_workspace=max_workspace, retune=retune, progress=progress
+            )
+        except HostBusyError:  # Nothing is recorded, and the lease passes to another host.
+            pending = [problem for problem in pending if problem != last and problem not in tuned]
+        else:
+            return dict(zip(pending, answers, strict=True))
+    return {}
 
 
 def serve_problems(

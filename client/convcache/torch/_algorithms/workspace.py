@@ -2,13 +2,16 @@
 
 import gc
 import itertools
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import Tensor
 from torch.autograd import profiler_legacy
+
+_CUDA_BLOCK = 512
 
 
 def measure_workspace(run: Callable[[], Tensor]) -> int | None:
@@ -45,4 +48,10 @@ def _profile(run: Callable[[], Tensor]) -> int | None:
         for event in itertools.chain(*threads)
         if str(event.kind()) == "memory_alloc"
     )
-    return int(max(max(itertools.accumulate(changes, initial=0)) - output.nbytes, 0))
+    return workspace_in(changes, output.nbytes, 1 if output.is_cpu else _CUDA_BLOCK)
+
+
+def workspace_in(changes: Iterable[int], output_bytes: int, block: int) -> int:
+    """Returns the peak beyond the output, for an allocator that rounds sizes up to `block`."""
+    peak = max(itertools.accumulate(changes, initial=0))
+    return max(peak - math.ceil(output_bytes / block) * block, 0)

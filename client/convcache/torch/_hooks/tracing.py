@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,7 +26,7 @@ class Trace:
     calls: dict[tuple[Layer, Conv | None], None] = field(default_factory=dict)
     """The layers' calls, in order. The `Conv` is None for a call that cannot be tuned."""
     other_calls: int = 0
-    """How many convolutions ran outside those layers."""
+    """How many convolutions ran outside any convolution layer."""
 
 
 def trace(
@@ -41,12 +42,41 @@ def trace(
     """
     tracer = _Tracer(known_runner)
     inputs = tree_map_only(Tensor, Tensor.clone, inputs)  # A model may change them in place.
-    with torch.no_grad(), preserved_state(model):
+    # A compiled part runs eagerly, so that no compiler builds our hooks into it.
+    eager = torch.compiler.set_stance("force_eager") if compiled_modules(model) else nullcontext()
+    with torch.no_grad(), preserved_state(model), eager:
+        for module in filter(is_convolution_module, model.modules()):
+            vars(module)["forward"] = partial(tracer.uncounted, module.forward)
         for layer in layers:
             vars(layer)[HOOK] = partial(tracer.convolve, layer)
         with tracer:
             model(*inputs)
     return tracer.trace
+
+
+def is_convolution_module(module: nn.Module) -> bool:
+    """Returns whether a module is a convolution layer, even a transposed or quantized one."""
+    return "output_padding" in vars(module) and not isinstance(module, torch.jit.ScriptModule)
+
+
+def compiled_modules(model: nn.Module) -> set[nn.Module]:
+    """Returns the modules that run under `torch.compile`, however it was applied."""
+
+    def is_compiled(module: nn.Module) -> bool:
+        forwards = vars(module).get("forward"), getattr(type(module), "forward", None)
+        return (
+            "_orig_mod" in module._modules
+            or getattr(module, "_compiled_call_impl", None) is not None
+            or any(
+                hasattr(each, "_torchdynamo_orig_callable")
+                and not hasattr(each, "_torchdynamo_disable")
+                for each in forwards
+            )
+        )
+
+    return {
+        inner for module in model.modules() if is_compiled(module) for inner in module.modules()
+    }
 
 
 class _Tracer(TorchFunctionMode):
@@ -60,12 +90,18 @@ class _Tracer(TorchFunctionMode):
         self.trace.other_calls += bool(_CONVOLUTION.match(getattr(func, "__name__", "")))
         return func(*args, **kwargs or {})
 
+    def uncounted(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Runs a layer that has its own row in the report, without counting it as another call."""
+        others = self.trace.other_calls
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.trace.other_calls = others
+
     def convolve(self, layer: Layer, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        conv, others = describe(layer, input, weight, bias), self.trace.other_calls
+        conv = describe(layer, input, weight, bias)
         self.trace.calls[layer, conv] = None
         dispatcher = Dispatcher(layer)
         if conv and (runner := self._known_runner(conv)):
             dispatcher.runners[conv] = runner
-        output = dispatcher(input, weight, bias)
-        self.trace.other_calls = others
-        return output
+        return dispatcher(input, weight, bias)
