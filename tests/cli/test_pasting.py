@@ -122,7 +122,7 @@ def test_int8_is_read_as_the_environment_has_it(cli, tmp_path):
         assert solver in cli("lookup", f"convint8 {FLAGS}").stdout
 
 
-@pytest.mark.parametrize(("flag", "layout"), [("--fil_layout NDHCW", "NDHCW"), ("", "NCDHW")])
+@pytest.mark.parametrize(("flag", "layout"), [("--fil_layout NDCHW", "NDCHW"), ("", "NCDHW")])
 def test_a_3d_key_that_miopen_3_4_did_not_unify_is_found(cli, tmp_path, flag, layout):
     key = f"1-5-9-7-1x1x1-4-5-9-7-2-0x0x0-1x1x1-1x1x1-0-NDHWC-{layout}-NDHWC-FP32-F"
     cli("import", write_database(tmp_path, lines=[f"{key}=Found:1,0,miopenConvolutionFwdAlgoGEMM"]))

@@ -60,7 +60,8 @@ def page(request, proxied, browser):
         page.locator("main").get_by_text(text).locator("visible=true").first.wait_for()
         assert page.evaluate("document.documentElement.scrollWidth") <= width
         if folder := os.environ.get("SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{width}-{''.join(filter(str.isalnum, text))[:30]}.png")
+            name = "".join(filter(str.isalnum, text))[:30]
+            page.screenshot(path=f"{folder}/{width}-{name}.png", full_page=True)
         return True
 
     page.shows = shows
@@ -146,7 +147,7 @@ def test_comparing_shows_every_change(page):
         "The namespace last-week",
         "The namespace default",
     ]
-    assert page.locator("td.lead .tag").all_inner_texts()[-2:] == ["only before", "only after"]
+    assert page.locator("td.lead .changed").all_inner_texts()[-2:] == ["only before", "only after"]
     for text in ("pin added", "workspace 1 MiB (1,048,577 bytes) to 2 MiB", "Blocked Gemm"):
         assert page.shows(text)
 

@@ -60,7 +60,7 @@ def resolve(
 
 def _readings_in(text: str, environment: Environment | None) -> list[Readings]:
     """Returns the readings of each problem in a text, as `environment` would store them."""
-    text = _COLOUR.sub("", text)
+    text = _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # As copied from a web page.
     if instructions.is_in(text):
         return [_xla_readings(text, environment)]
     # A command that was wrapped with backslashes, or copied with its quotes, is the same command.

@@ -204,7 +204,7 @@ def parse_line(line: str) -> list[Sequence[Problem]]:
                 message.filter.filter_layout = FILTER_LAYOUTS[of_filter]
                 message.output.data_layout = DATA_LAYOUTS[of_output]
                 found.append(Problem(message))
-        if not {layout.replace("D", "") for layout in layouts} <= DATA_LAYOUTS.keys():
+        if not {*layouts} <= {"NCHW", "NHWC", "NCDHW", "NDHWC"}:
             # MIOpen 3.4 leaves a layout such as NDHCW in a 3-D key, which makes the key opaque.
             in_key = "-".join(layouts if kind == "forward" else reversed(layouts))
             key = re.sub("(-N[A-Z]+)+", f"-{in_key}", format_key(message) or "", count=1)
