@@ -23,6 +23,7 @@ from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in, is_provisional
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
+from convcache._core.pins import is_pinned
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Suggestion
 from convcache._core.withholding import check_numbered
@@ -342,7 +343,7 @@ class Client:
         """Returns what the server serves for a problem right now, or why it serves nothing.
 
         The arguments are those of `lookup`. Unlike `lookup`, it neither reads nor changes the
-        client's memory.
+        client's memory. The server counts it as a look-up.
 
         Raises:
             Error: The call to the server failed.
@@ -390,7 +391,8 @@ class Client:
             Error: A call to the server failed, during the iteration.
         """
         where = entry_filter(kind, dtype, algorithm, fingerprint_prefix, pinned)
-        return self._server.entries(checks.instance("env", env, Environment), where)
+        found = self._server.entries(checks.instance("env", env, Environment), where)
+        return filter(is_pinned, found) if pinned else found  # Version 0.1.0 ignores this filter.
 
     def blocks(self, env: Environment) -> list[pb.Selector]:
         """Returns the blocks of `env`, each a `cache_pb2.Selector` that `unblock` accepts.

@@ -92,6 +92,28 @@ class TestFailureReports:
             assert connect(source=source).get_or_tune(ENV, conv(), tune) is None
         assert len(tune.calls) == 1
 
+    def test_a_limit_that_never_had_an_answer_hides_no_loss(self, cache):
+        for limit in (100, 0):
+            cache.get_or_tune(ENV, conv(), Tuner(timed(1, 1.0, 50)), max_workspace=limit)
+        cache.record(ENV, conv(), [failed(1)])
+        assert cache.explain(ENV, conv(), max_workspace=100).wants_tuning
+
+    def test_a_pin_hides_no_loss(self, cache):
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        cache.pin(ENV, conv(), sized(5))
+        cache.record(ENV, conv(), [failed(1)])
+        assert not cache.explain(ENV, conv()).wants_tuning
+        cache.unpin(ENV, conv())
+        assert cache.explain(ENV, conv()).wants_tuning
+
+    def test_old_results_do_not_cancel_the_tuning(self, cache, connect, cli):
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        cli("export", "--output", "before")
+        connect(source="other").record(ENV, conv(), [failed(1)])
+        cli("import", "before")
+        cache.record(ENV, conv(), [timed(1, 1.0)])
+        assert cache.explain(ENV, conv()).wants_tuning
+
     def test_an_alternative_spares_the_tuning_unless_it_is_blocked(self, cache):
         cache.record_many(ENV, [(conv(n), [timed(1, 1.0), timed(n, 2.0)]) for n in (2, 3)])
         cache.block(ENV, AlgorithmProto(algo_id=3))
@@ -109,6 +131,22 @@ def test_an_environment_is_listed_only_once_it_holds_something(cache, cli):
         cache.get_or_tune(other := replace(ENV, version="other"), conv(), tune)
     assert len(json.loads(cli("list", "--json").stdout)) == 1
     assert cache.explain(other, conv()).miss == "unknown_environment"
+
+
+def test_a_lease_alone_neither_fills_a_namespace_nor_takes_its_name(
+    each_server, connect, namespace
+):
+    tuning, other = (connect(each_server.address, namespace=namespace + end) for end in "ab")
+    other.record(ENV, conv(), [])
+
+    def tune(_problem):
+        with pytest.raises(ValueError, match="empty"):
+            tuning.freeze(namespace + "c")
+        assert other.freeze(tuning.namespace) == 1
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        tuning.get_or_tune(ENV, conv(), tune)
 
 
 def test_no_max_leases_means_one(stub, where):

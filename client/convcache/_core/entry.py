@@ -57,7 +57,8 @@ def record(
         and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
         and (max_workspace is None or latest.keys() <= stored.keys())
     )
-    had_answer = is_report and _has_answer(entry)
+    answered = _limits_with_an_answer(entry) if is_report else set()
+    untuned = entry.SerializeToString() if _awaits_tuning(entry) else None
 
     for key, measurement in latest.items():
         candidate = stored.get(key)
@@ -71,10 +72,12 @@ def record(
             _copy_description(measurement, candidate)
     rank(entry, ranked_before=len(stored))
 
-    if not is_report:
+    if is_report:
+        if answered - _limits_with_an_answer(entry):
+            entry.ClearField("tuned_under")  # One worker tunes it again.
+    elif not (latest and tuning_seconds is None and entry.SerializeToString() == untuned):
+        # Repeating what was known before a failure, as an import may, is not that tuning.
         note_tuned_under(entry, max_workspace)
-    elif had_answer and not _has_answer(entry):
-        entry.ClearField("tuned_under")  # One worker tunes it again.
     if tuning_seconds:
         entry.tuning_seconds = tuning_seconds
 
@@ -82,7 +85,7 @@ def record(
 def merge(entry: pb.Entry, other: pb.Entry) -> None:
     """Merges `other`, a normalized entry for the same problem, into `entry`."""
     stored = {identity(candidate): candidate for candidate in entry.candidates}
-    has_own_pin = is_pinned(entry)
+    has_own_pin, awaited_tuning = is_pinned(entry), _awaits_tuning(entry)
     for theirs in other.candidates:
         ours = stored.get(identity(theirs))
         if theirs.pinned and has_own_pin and is_only_pinned(theirs):
@@ -97,7 +100,7 @@ def merge(entry: pb.Entry, other: pb.Entry) -> None:
     # An entry with no candidates of its own keeps the order of `other`.
     rank(entry, ranked_before=len(stored) or len(entry.candidates))
 
-    if other.HasField("tuned_under"):
+    if other.HasField("tuned_under") and not (awaited_tuning and _awaits_tuning(entry)):
         for limit in tuned_under(other):
             note_tuned_under(entry, limit)
     entry.tuning_seconds = entry.tuning_seconds or other.tuning_seconds
@@ -162,13 +165,22 @@ def _normalize_sample(sample: pb.Sample) -> None:
         raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
 
 
-def _has_answer(entry: pb.Entry) -> bool:
-    """Returns whether a candidate can be served under the smallest limit that was tuned for."""
-    _, limit = tuned_under(entry)
-    return any(
-        fits(c, limit) and c.withheld != pb.WITHHELD_BLOCKED and not is_failing(c)
-        for c in entry.candidates
-    )
+def _limits_with_an_answer(entry: pb.Entry) -> set[int | None]:
+    """Returns those of the limits that were tuned for under which a tuned candidate is served."""
+    usable = [
+        candidate
+        for candidate in entry.candidates
+        if candidate.withheld != pb.WITHHELD_BLOCKED
+        and not (is_failing(candidate) or is_only_pinned(candidate))
+    ]
+    return {limit for limit in tuned_under(entry) if any(fits(c, limit) for c in usable)}
+
+
+def _awaits_tuning(entry: pb.Entry) -> bool:
+    """Returns whether failures have left an entry with no answer, and nobody has tuned it since."""
+    if entry.HasField("tuned_under") or not any(map(is_failing, entry.candidates)):
+        return False
+    return not _limits_with_an_answer(entry)
 
 
 def _latest_by_candidate(

@@ -23,7 +23,8 @@ def describe_miss(
         case rpc.MISS_UNKNOWN_ENVIRONMENT:
             return f"unknown environment: nothing is recorded for {environment}"
         case rpc.MISS_ALL_WITHHELD:
-            return "all withheld: `convcache show` says why"
+            blocked = sum(c.withheld == pb.WITHHELD_BLOCKED for c in entry.candidates)
+            return f"all withheld: {len(entry.candidates) - blocked:,} failing, {blocked:,} blocked"
         case rpc.MISS_NOTHING_FITS if not entry.candidates:
             return "nothing fits: it was tuned, but no algorithm could run"
         case rpc.MISS_NOTHING_FITS:

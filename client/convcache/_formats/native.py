@@ -102,7 +102,7 @@ def _check_header(fields: dict[str, Any]) -> None:
 
 
 def _parse_object(line: str) -> dict[str, Any]:
-    # Parsed, tiny values take thirty times their size. No entry has more values than bytes.
+    # Limit the count of values before parsing, since a tiny one takes 30 times its size in memory.
     if len(line) > limits.ENTRY_BYTES:
         checks.at_most("the line", sum(map(line.count, ",[{")), limits.ENTRY_BYTES, "values")
     try:

@@ -17,7 +17,7 @@ from convcache.v1 import cache_pb2 as pb
 Readings = Sequence[Problem]
 """The keys that one pasted problem may be stored under, since libraries change how they write it.
 
-The first that an environment has is meant. If it has none, the last is.
+Use the first that the environment has, or else the last.
 """
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")

@@ -124,7 +124,7 @@ class Miopen:
             yield from (self._result(environment, item) for item in self._parse(path, lines))
 
     def _result(self, environment: Environment, item: RecordItem, source: str = "") -> Result:
-        """Files a restricted search apart. A solver's parameters do not depend on the others."""
+        """Puts a restricted search in its own environment. Perf-db lines are never restricted."""
         is_perf = records.is_perf_problem(item.problem)
         return Result(environment if is_perf else self._tagged(environment), item, source)
 

@@ -29,7 +29,7 @@ class Pull(NamedTuple):
 
     lines: Lines
     restricted: dict[str, Lines]
-    """By restriction, what jobs found under it."""
+    """The results of restricted searches, by the value of their tag."""
     system: Lines
     """Lines that replace those of a system database, whose winner must not run."""
     withheld: dict[str, Lines]

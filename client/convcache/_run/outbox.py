@@ -123,7 +123,7 @@ class Outbox:
         if not request.items:
             return []
         environment = environment_from_proto(request.environment)
-        if not request.source.startswith(FILE_SOURCE):  # The job did not pick what it inherited.
+        if not request.source.startswith(FILE_SOURCE):  # The job only inherited those.
             self._warn_of_blocked_picks(environment, request.items)
         try:
             return refusals(self._cache._record_batch(environment, request.items, request.source))

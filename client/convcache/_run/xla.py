@@ -89,7 +89,7 @@ class Xla:
         if before in (None, self._stamp):
             return
         try:
-            # XLA rewrites its dump in place, so what we read may be the halves of two.
+            # XLA rewrites its dump in place, so what we read may mix the old dump and the new.
             entries = reading.read_dump(self._dump)
             if stamp(self._dump) != before:
                 raise InvalidInputError("is still being written")

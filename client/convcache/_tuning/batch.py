@@ -168,10 +168,10 @@ class TuningBatch:
 
     def _measure(self, key: bytes) -> rpc.RecordTuningRequest:
         problem = self.pending[key]
-        self.counters.add(tuned=1)
         start = time.perf_counter()
         results = self.tune(problem)
         item = record_item(problem, [] if results is None else results)  # It may be a generator.
+        self.counters.add(tuned=1)
         return self.fail_open.server.request(
             rpc.RecordTuningRequest,
             self.environment,

@@ -28,7 +28,7 @@ class Leases:
     ) -> dict[bytes, rpc.LeaseResult]:
         server = self._fail_open.server
         lookup = server.lookup_request(self._environment, fingerprints, self._limit)
-        lookup.repeated = True  # A look-up came first, and a worker that waits saves no time.
+        lookup.repeated = True  # The first look-up counted the time saved. Waiting saves none.
         request = rpc.AcquireLeasesRequest(lookup=lookup, holder=self.holder, max_leases=max_leases)
         # Waits out a restart: workers that gave up now would each tune alone, and disagree.
         response: rpc.AcquireLeasesResponse = server.send(request, wait_for_ready=True)

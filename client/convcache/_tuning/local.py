@@ -43,7 +43,7 @@ class LocalEntries:
             return self._locks.setdefault(key, threading.RLock())
 
     def note_asked(self, environment: Environment, fingerprints: Iterable[bytes]) -> bool:
-        """Notes that the job needs these problems. Returns whether it may have needed any before.
+        """Marks problems as requested. Returns whether any may have been requested earlier.
 
         A process would tune a problem only once, so only its first hit saves time.
         """

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-# A timing is disturbed if its threads waited for a core, in total, for this share of it.
+# A timing is disturbed if any thread waited for a core for this share of its duration.
 _MAX_WAIT = 0.1
 
 
@@ -36,7 +36,7 @@ def time_calls(run: Callable[[], object], device: torch.device, calls: int = 1) 
         return Timing(measure(time.thread_time) / calls)
     before = _waits()
     seconds = measure(time.perf_counter)
-    waited = sum(wait - before.get(thread, 0) for thread, wait in _waits().items())
+    waited = max((wait - before.get(thread, 0) for thread, wait in _waits().items()), default=0)
     return Timing(seconds / calls, waited > _MAX_WAIT * seconds)
 
 

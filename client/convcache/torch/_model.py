@@ -56,6 +56,8 @@ def tune(
         convcache.Error: The server failed, and `cache` is strict.
     """
     names = {m: name for name, m in checks.instance("model", model, nn.Module).named_modules()}
+    if max_workspace is not None:
+        max_workspace = checks.integer("max_workspace", max_workspace)
     if isinstance(cache, Snapshot):
         if retune or suggest:
             raise InvalidInputError("retune and suggest need a server, and cache is a Snapshot")

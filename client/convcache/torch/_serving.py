@@ -111,7 +111,11 @@ def serve(
         by_device[conv.device][conv.to_problem()] = conv
     served = {}
     for device, problems in by_device.items():
-        env, tuned, why_not = environment(device), set[Problem](), "the snapshot lacks it"
+        env, tuned, why_not = (
+            environment(device),
+            set[Problem](),
+            "the snapshot has nothing for it that fits",
+        )
         answers: dict[Problem, Answer | None] = {}
         if isinstance(cache, Client):
             answers = _share(cache, env, problems, tuned, max_workspace, retune, progress)

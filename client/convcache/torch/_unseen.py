@@ -86,7 +86,7 @@ class _GuessRunner(Runner):
     _is_new, _has_failed = True, False
 
     def learn_from(self, name: str, race: Answer | None) -> None:
-        """Sets `suits_training`. Packing for each call is trusted only if it won `race`."""
+        """Allows use in training only if the algorithm won `race` with its packing time counted."""
         if self.packs:
             self.suits_training = bool(race and race.name == name and suits_training(race))
 

@@ -63,7 +63,7 @@ class Comparisons:
         stop = start + page_size_of(request)
         request.page_token, request.page_size = "", 0
         key = listing_id, request.SerializeToString(deterministic=True)
-        # Most callers want only the first page, so the rest is ordered for the second.
+        # The first page sorts only its own rows. The second computes the full order, and keeps it.
         comparison = self._unfinished.pop(key, None) or self.compare(
             request, None if start else stop
         )

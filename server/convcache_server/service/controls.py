@@ -4,7 +4,7 @@ from functools import partial
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up, served_candidate
-from convcache._core.pins import pin, unpin
+from convcache._core.pins import is_pinned, pin, unpin
 from convcache._core.withholding import as_block, check_selector, is_blocked, withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -31,7 +31,8 @@ class Controls:
         key, response = key_of(request.problem), rpc.UnpinResponse()
         with self._store.writing_if_known(env_key_of(request)) as contents:
             if contents and (editor := Editor(contents, [key])).entries:
-                response.was_pinned = editor.edit(key, request.problem, unpin)
+                response.was_pinned = is_pinned(editor.entries[key])
+                editor.edit(key, request.problem, unpin)
                 editor.save()
         return response
 

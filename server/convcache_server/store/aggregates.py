@@ -67,7 +67,7 @@ class Change(NamedTuple):
 
 class Aggregates(EnvironmentRows):
     def groups(self, search: Search) -> list[Group]:
-        """Counts entries by kind, type and winner. The search's three do not filter them."""
+        """Counts entries by kind, type and winner, ignoring the search's filters on those."""
         by = entries.c["kind", "dtype", "winner"]
         rest = search._replace(kind="", dtype="", algorithm="")
         # The index holds only a hash of the algorithm, so read the name from one row of each group.

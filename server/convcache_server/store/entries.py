@@ -30,7 +30,7 @@ _SIZES = (
     .order_by(entries.c.fingerprint)
     .limit(sa.bindparam("count"))
 )
-# Each has one lower bound, since SQLite seeks by only one.
+# Two queries, because SQLite uses only one lower bound for an index seek.
 _SIZES_AFTER = _SIZES.where(entries.c.fingerprint > sa.bindparam("start"))
 _SIZES_FROM = _SIZES.where(entries.c.fingerprint >= sa.bindparam("start"))
 _SET_REVISION = environments.update().where(environments.c.id == ENVIRONMENT_ID)

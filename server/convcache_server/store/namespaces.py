@@ -47,6 +47,9 @@ def freeze(
     frozen_by = connection.scalar(sa.select(namespaces.c.frozen_by).where(target))
     if request_id and frozen_by == request_id:
         return count_entries(connection, name)
+    connection.execute(
+        environments.delete().where(environments.c.namespace_id == target_id, ~IS_LISTED)
+    )
     if _lock_environments(connection, name):
         raise InvalidInputError(f"name {name!r} is taken by a namespace")
     originals = _lock_environments(connection, source)
@@ -76,7 +79,7 @@ def delete(connection: sa.Connection, name: str) -> int:
 
 
 def _lock_environments(connection: sa.Connection, name: str) -> list[sa.Row[Any]]:
-    query = sa.select(environments).join(namespaces).where(namespaces.c.name == name)
+    query = sa.select(environments).join(namespaces).where(namespaces.c.name == name, IS_LISTED)
     return list(
         connection.execute(query.order_by(environments.c.id).with_for_update(of=environments))
     )

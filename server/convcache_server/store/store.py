@@ -115,7 +115,7 @@ class Store:
 
     @contextmanager
     def _write(self, namespace: str, *, whole: str | None = None) -> Iterator[sa.Connection]:
-        """Opens a transaction that shares `namespace` with other writers, and has `whole` alone.
+        """Opens a transaction with a shared lock on `namespace`, and an exclusive one on `whole`.
 
         Every write locks namespaces first, by name, and then environments, by id. With one order
         of locks, writes cannot deadlock.

@@ -28,7 +28,6 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._display.units import format_age, format_seconds, format_size
-from convcache._formats.xla.environments import LIBRARY as XLA
 from convcache.v1 import cache_pb2 as pb
 
 _TABLE_ROWS = 50
@@ -62,7 +61,8 @@ def list_(
     dtype = DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else ""
     checks.text("--algorithm", algorithm)
     environment = where.one(cache)
-    if environment.library == XLA and (numbered := parse_numbered(algorithm)):
+    numbered = parse_numbered(algorithm)
+    if numbered and not next(cache.entries(environment, algorithm=algorithm), None):
         algorithm = describe_algorithm(numbered)
     entries = cache.entries(
         environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned

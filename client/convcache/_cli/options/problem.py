@@ -48,7 +48,7 @@ class ProblemArgument:
     """The problems named on the command line, or an id for the server to resolve."""
 
     problems: list[Problem]
-    """As they read with no environment in mind."""
+    """The problems as parsed, before they are matched to an environment's keys."""
     entry_id: str = ""
     text: str = ""
 
