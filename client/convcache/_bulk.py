@@ -1,6 +1,7 @@
 """Reads whole environments in few calls, however many environments there are."""
 
 import difflib
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -12,6 +13,8 @@ from convcache._errors import Error
 from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+_NUMBER = re.compile(r"\d+")
 
 
 class Bulk:
@@ -57,7 +60,7 @@ class Bulk:
         if not (ours.input_shape and ours.filter_shape):
             return []
         where = rpc.EntryFilter(input_shape=ours.input_shape, filter_shapes=[ours.filter_shape])
-        found = (entry.problem for entry in self.first_page(environment, where).entries)
+        found = (entry.problem for _, entry in self.entries([environment], where))
         return [p for p in found if _shapes(p) == _shapes(problem)]
 
     @cached_property
@@ -65,8 +68,11 @@ class Bulk:
         """The namespace that this one is most likely a misspelling of, if any."""
         with suppress(Error):
             names = {n.name.lower(): n.name for n in self._server.namespaces(without_counts=True)}
-            for match in difflib.get_close_matches(self._server.namespace.lower(), names, n=1):
-                return names[match]
+            ours = self._server.namespace.lower()
+            for match in difflib.get_close_matches(ours, names, n=1):
+                # The next of a numbered series is no misspelling.
+                if match == ours or _NUMBER.sub("0", match) != _NUMBER.sub("0", ours):
+                    return names[match]
         return None
 
     def describe_empty(self) -> str:

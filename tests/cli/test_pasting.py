@@ -49,6 +49,12 @@ def keys(text):
         ),
         (f"MIOPEN_TF32_OVERRIDE=1 MIOpenDriver conv {FLAGS} -M 1", f"{STEM}-NCHW-FP32-F"),
         (f"MIOPEN_TF32_OVERRIDE=0 MIOpenDriver conv {FLAGS}", f"{STEM}-NCHW-FP32-F"),
+        (f"MIOPEN_TF32_OVERRIDE=1 MIOPEN_TF32_OVERRIDE=0 conv {FLAGS}", f"{STEM}-NCHW-FP32-F"),
+        *(
+            (f"{launcher}MIOpenDriver conv {flag} {FLAGS} -M 0", f"{STEM}-NCHW-FP32-F_cxTF32")
+            for launcher in ("", "rocprof --stats ./bin/")
+            for flag in ("-C $(pwd -P)/c", "-d data(1).bin", '-d "a; b.bin"', "-i `nproc --all`")
+        ),
         (f"conv -& 3 '-~' 1 -\\& 1 -# 1 -N 1 -J 1 -Q 1 -d x.bin {FLAGS}", f"{STEM}-NCHW-FP32-F"),
         (f"convint8 {FLAGS}", f"{STEM}-NCHW-INT8INT8INT32-F"),
         (f"conv {FLAGS} -I nhwc -f Nhwc -O nhwc", f"{STEM}-{NHWC}-FP32-F"),
@@ -79,6 +85,7 @@ def keys(text):
             "4-5-9-7-1x3x3-8-5-9-7-2-0x1x1-1x1x1-1x1x1-0-NDHWC-NDHWC-NDHWC-BF16-W_g2",
         ),
         (REPRO, f"{STEM}-NCHW-FP16-F_g2"),
+        (REPRO.replace("[3, 3]", "(3, 3)"), f"{STEM}-NCHW-FP16-F_g2"),
         (REPRO + ".to(memory_format=torch.channels_last)", f"{STEM}-{NHWC}-FP16-F_g2"),
     ],
 )
@@ -90,6 +97,8 @@ def test_a_repro_that_runs_backward_names_three_problems():
     assert [key[-4] for key in keys(REPRO + "out.backward(torch.randn_like(out))")] == [*"FBW"]
     with pytest.raises(ValueError, match=r"torch\.unsupported"):
         problems_in(REPRO.replace("torch.half", "torch.unsupported"))
+    with pytest.raises(ValueError, match="padding must be in numbers"):
+        problems_in(REPRO.replace("[1, 1, 0]", "'same'", 1))
 
 
 @pytest.mark.parametrize(
@@ -178,10 +187,11 @@ class TestXla:
             [f"E alarm.cc:65] Trying algorithm eng11{{k2=1}} for conv {xla.KEY} is taking a while"],
             [f"Conv: {xla.KEY}\nwas slow"],
             [f"INTERNAL: All algorithms tried for {as_logged(xla.KEY)} failed."],
+            [f"hlo: {json.dumps(xla.KEY)}"],
             ["--variant", xla.KEY],
             ["--variant", as_logged(xla.KEY)],
         ],
-        ids=["alarm", "two lines", "error", "key", "instruction"],
+        ids=["alarm", "two lines", "error", "text dump", "key", "instruction"],
     )
     def test_an_instruction_names_its_entry(self, cli, words):
         assert "28{k2=3}" in cli("lookup", *words).stdout

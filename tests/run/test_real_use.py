@@ -33,9 +33,9 @@ def test_what_a_job_pulls_is_not_pruned_but_listing_is_no_use(cli, cache, job, t
     [
         lambda command: ([], {"MIOPEN_DEBUG_CONV_WINOGRAD": "Off"}),
         lambda command: (["env", "MIOPEN_DEBUG_CONV_WINOGRAD=0", *command], {}),
-        lambda command: (["sh", "job.sh", *command], {}),
+        lambda command: (["sh", "-c", ". ./job.sh", "sh", *command], {}),
     ],
-    ids=["outside", "env", "script"],
+    ids=["outside", "env", "sourced"],
 )
 def test_a_restricted_search_is_shared_only_with_its_like(
     cli, job, start, stand_in, tmp_path, wrap
@@ -57,6 +57,32 @@ def test_a_restricted_search_is_shared_only_with_its_like(
     assert job("find(1)").said == [["hit", "ConvFresh"]]
 
 
+def test_a_scripts_restriction_is_known_before_the_pull(job, stand_in, tmp_path):
+    (tmp_path / "job.sh").write_text(
+        '# MIOPEN_DEBUG_CONV_FFT=0\nMIOPEN_DEBUG_CONV_GEMM=0 "$@"\nMIOPEN_DEBUG_CONV_GEMM=1 true'
+    )
+    command = ["sh", "job.sh", *stand_in("find(1, 'Direct')")]
+    assert [job(command=command).said for _ in "12"] == [[["tuned", "Direct"]], [["hit", "Direct"]]]
+    assert job("find(1)", MIOPEN_DEBUG_CONV_GEMM="0").said == [["hit", "Direct"]]
+    assert job("find(1)").said == [["tuned", "ConvFresh"]]
+
+
+def test_a_command_selects_a_restricted_search_only_by_its_tag(cli, job):
+    job("find(1, 'Gemm')", MIOPEN_DEBUG_CONV_FFT="0")
+    assert "--tag restricted=MIOPEN_DEBUG_CONV_FFT=0" in cli("list", status=1).stderr
+    cli("block", "--name", "Gemm", "--device", "gfx90a68", "--library", "miopen", *USER)
+    job("find(1, 'Gemm')")
+    assert job("find(1)").said == [["hit", "ConvSlow"]]
+    assert "ConvSlow" in cli("list").stdout
+    assert "Gemm" in cli("list", "--tag", "restricted=MIOPEN_DEBUG_CONV_FFT=0").stdout
+
+
+def test_a_winner_of_unknown_workspace_costs_only_itself(cli, job, tmp_path):
+    cli("import", write_database(tmp_path))
+    cli("record", KEY, "--name", "ConvDirectNaiveConvFwd", "--time", "1ns")
+    assert job("find(32)").said == [["hit", WINNER]]
+
+
 @pytest.mark.parametrize(
     ("name", "restricting", "harmless"),
     [
@@ -70,9 +96,10 @@ def test_a_restricted_search_is_shared_only_with_its_like(
 )
 def test_settings_that_restrict_a_search(name, restricting, harmless):
     assert [each.partition("=")[0] for each in settings.restrictions({name: restricting})] == [name]
-    assert (
-        list(settings.restrictions({name: harmless, "MIOPEN_DEBUG_CONV_IMMED_FALLBACK": "0"})) == []
-    )
+    others = "CONV_IMMED_FALLBACK", "CONV_PRECISE_ROCBLAS_TIMING", "AMD_ROCM_METADATA_ENFORCE"
+    assert not [
+        *settings.restrictions({name: harmless} | {f"MIOPEN_DEBUG_{x}": "0" for x in others})
+    ]
 
 
 @pytest.mark.parametrize(
@@ -89,6 +116,7 @@ def test_settings_that_restrict_a_search(name, restricting, harmless):
         ),
         (["env", "XLA_FLAGS=--a --b", "true"], "sets XLA_FLAGS itself"),
         (["sh", "-c", 'XLA_FLAGS="$XLA_FLAGS --a" sleep 0.3'], None),
+        (["sh", "-c", 'XLA_FLAGS="${XLA_FLAGS} --xla_gpu_autotune_level=0" true'], "level=0 makes"),
     ],
 )
 def test_settings_in_the_command_are_noticed(job, command, warning):
@@ -141,6 +169,13 @@ def test_a_block_that_cannot_reach_the_system_database_is_named(cli, job, tmp_pa
     assert "cannot reach MIOpen yet" in job("pass").stderr
 
 
+def test_a_block_that_leaves_a_system_line_empty_is_named(cli, job, tmp_path):
+    only = write_database(tmp_path, SYSTEM_DB, [FIND_LINES[0].split(";")[0]])
+    cli("import", only, write_database(tmp_path, PERF_DB, PERF_LINES))
+    cli("block", "--name", WINNER, *USER)
+    assert "may still run a blocked" in job("pass").stderr
+
+
 def test_a_fusion_database_stays_on_its_host(cli, job, tmp_path):
     name = FIND_DB.replace(".ufdb", ".fusion.ufdb")
     run = job(f"append('6, 24FP16biasOn=X:0.1,0,fusion\\n', {name!r})")
@@ -188,3 +223,8 @@ def test_a_misspelt_namespace_is_named(cli, job, namespace, tmp_path):
     assert hint in job("pass", CONVCACHE_NAMESPACE=f"Resent-{namespace}").stderr
     assert hint in cli("list", namespace=f"resnet_{namespace}", status=1).stderr
     assert json.loads(cli("stats", "--json").stdout)["entries"] == len(FIND_LINES)
+
+
+def test_the_next_numbered_namespace_is_no_misspelling(cli, job, namespace, tmp_path):
+    cli("import", write_database(tmp_path), namespace=f"{namespace}-week-22")
+    assert "Did you mean" not in job("pass", CONVCACHE_NAMESPACE=f"{namespace}-week-23").stderr

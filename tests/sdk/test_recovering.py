@@ -175,6 +175,8 @@ def test_the_algorithm_of_an_answer_with_only_a_name_selects_nothing(cache, cli)
         [[timed(1, 9.0), timed(2, 1.0)], [timed(1, 1.01)], [timed(1, None)]],
         [[timed(1, 1.0), timed(2, 2.0)], [failed(1)]],
         [[failed(1)], [timed(1, 1.0, workspace=5)]],
+        [[Measurement(AlgorithmProto(algo_id=1), name="n", seconds=1.0)], [failed(1)]],
+        [[failed(1)], [Measurement(AlgorithmProto(algo_id=1), name="n", seconds=1.0)]],
     ],
 )
 def test_repeating_a_record_of_several_items_for_one_problem_changes_nothing(

@@ -111,11 +111,15 @@ def keep_last_runs(items: Sequence[Sequence[pb.Measurement]]) -> None:
 
     Otherwise each item would undo the one before it, and a retry would change the entry again.
     """
-    last = _latest_by_candidate((run for item in items for run in item), {})
-    for item in items:
-        for run in item:
-            if run.outcome != pb.OUTCOME_OUT_OF_MEMORY and run != (final := last[identity(run)]):
-                run.CopyFrom(final)
+    runs = [run for item in items for run in item if run.outcome != pb.OUTCOME_OUT_OF_MEMORY]
+    worked = {identity(run): run for run in runs if run.outcome != pb.OUTCOME_FAILED}
+    for run in runs:
+        if (key := _candidate_key(run, worked)) != identity(run):
+            run.name = worked[key].name  # A failure that was reported by its config.
+    last = _latest_by_candidate(runs, {})
+    for run in runs:
+        if run != (final := last[identity(run)]):
+            run.CopyFrom(final)
 
 
 def check_tuning_seconds(seconds: float) -> float:
@@ -189,23 +193,33 @@ def _latest_by_candidate(
     """Returns the measurement that counts for each candidate: normally the last one given."""
     latest: dict[Identity, pb.Measurement] = {}
     for measurement in measurements:
-        key, outcome = identity(measurement), measurement.outcome
-        if outcome == pb.OUTCOME_FAILED and key not in stored:
-            # A job reports a failure by the config that it ran. A config has no name, so find the
-            # one candidate with that algorithm.
-            same = [k for k, c in stored.items() if (algorithm_identity(c) or _NO_NUMBER) == key]
-            key = same[0] if len(same) == 1 else key
-            # A candidate with only native bytes is served as algo_id -1, which identifies nothing.
-            if measurement.native in stored and measurement.algorithm.algo_id == NO_ALGO_ID:
-                key = measurement.native
+        if measurement.outcome == pb.OUTCOME_OUT_OF_MEMORY:
+            continue
+        key = identity(measurement)
+        if measurement.outcome == pb.OUTCOME_FAILED and key not in stored:
+            key = _candidate_key(measurement, stored)
             if key in stored and algorithm_identity(measurement) == _NO_NUMBER:
                 measurement.ClearField("algorithm")
-        if outcome == pb.OUTCOME_OUT_OF_MEMORY:
-            continue
         earlier = latest.get(key)
         if earlier is None or _is_untimed_success(earlier) or not _is_untimed_success(measurement):
             latest[key] = measurement
     return latest
+
+
+def _candidate_key(
+    run: pb.Measurement, known: Mapping[Identity, pb.Candidate | pb.Measurement]
+) -> Identity:
+    """Returns the identity of the candidate that a run belongs to."""
+    key = identity(run)
+    if run.outcome != pb.OUTCOME_FAILED or key in known:
+        return key
+    # A candidate with only native bytes is served as algo_id -1, which identifies nothing.
+    if run.native in known and run.algorithm.algo_id == NO_ALGO_ID:
+        return run.native
+    # A job reports a failure by the config that it ran. A config has no name, so find the one
+    # candidate with that algorithm.
+    same = [k for k, each in known.items() if (algorithm_identity(each) or _NO_NUMBER) == key]
+    return same[0] if len(same) == 1 else key
 
 
 def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) -> bool:

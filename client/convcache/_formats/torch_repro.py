@@ -6,8 +6,10 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 
 _DATA = re.compile(r"torch\.randn\( ?\[(?P<shape>[\d, ]+)\] ?, ?dtype ?= ?torch\.(?P<dtype>\w+)")
-_LAYER = re.compile(r"nn\.Conv[123]d\( ?\d+ ?, ?(?P<filters>\d{1,18}) ?,(?P<options>[^()]*)\)")
-_OPTION = re.compile(r"(\w+) ?= ?(\[[\d, ]*\]|\d+)")
+_LAYER = re.compile(
+    r"nn\.Conv[123]d\( ?\d+ ?, ?(?P<filters>\d{1,18}) ?,(?P<options>(?:[^()]|\([^()]*\))*)\)"
+)
+_OPTION = re.compile(r"(\w+) ?= ?([\[(][^\])]*.|[^,]*)")
 _DTYPES = {
     **dict.fromkeys(("half", "float16"), "f16"),
     **dict.fromkeys(("float", "float32"), "f32"),
@@ -37,12 +39,18 @@ def parse(text: str) -> list[Problem]:
     if len(input) < 3:
         raise InvalidInputError("the repro's data needs a batch, channels and a spatial size")
 
+    def option(name: str, default: str) -> list[int]:
+        value = options.get(name, default)
+        if not re.fullmatch(r"[\[( ]*\d[\d, ]*[\])]?", value):
+            raise InvalidInputError(f"the repro's {name} must be in numbers, not {value[:40]}")
+        return _numbers(value)
+
     def spatial(name: str, default: str) -> list[int]:
         # Older releases print three numbers, whatever the rank.
-        numbers, rank = _numbers(options.get(name, default)), len(input) - 2
+        numbers, rank = option(name, default), len(input) - 2
         return numbers * rank if len(numbers) == 1 else numbers[:rank]
 
-    [groups, *_] = _numbers(options.get("groups", "1")) or [0]
+    [groups, *_] = option("groups", "1")
     kinds = ["forward", "backward_data", "backward_filter"] if ".backward(" in text else ["forward"]
     return [
         Problem.convolution(

@@ -71,7 +71,11 @@ def pull(
         result.withheld[names.file_names(user)[0]][_EVERY_KEY] = blocked
         if system in known:
             for entry in _overridden(cache, system, cache.blocks(user)):
-                add_line(result.system, user, entry)
+                if not add_line(result.system, user, entry):
+                    warn(
+                        f"MIOpen may still run a blocked or failing solver: {system} has a problem"
+                        " with no other. `convcache list` shows it"
+                    )
 
     covered = {replace(user, version="") for user in users}
     for each in found:
@@ -84,10 +88,12 @@ def pull(
     return result
 
 
-def add_line(lines: Lines, environment: Environment, entry: pb.Entry) -> None:
+def add_line(lines: Lines, environment: Environment, entry: pb.Entry) -> bool:
+    """Adds an entry's line. Returns False if it has none that MIOpen can use."""
     name, line = records.format_line(entry, *names.file_names(environment))
     if line is not None:
         lines.setdefault(name, []).append(line)
+    return line is not None
 
 
 def user_environment(file_name: str) -> Environment | None:

@@ -15,9 +15,13 @@ _FLAG = re.compile(r"""--(\w+)(?:=(?:"([^"]*)"|'([^']*)'|(\S*)))?""")
 _OFF = ("", "0", "false", "no", "off", "disable", "disabled")
 # Each of these, if false, keeps some solvers out of a search.
 _SOLVER_SWITCH = re.compile(
-    r"MIOPEN_DEBUG_(?!CONV_IMMED)(?:(?:\w+_)?CONV_\w+|AMD_\w+|\w+_KERNELS|OPENCL_CONVOLUTIONS)"
+    r"MIOPEN_DEBUG_(?!CONV_IMMED|CONV_PRECISE|AMD_ROCM_METADATA)"
+    r"(?:(?:\w+_)?CONV_\w+|AMD_\w+|\w+_KERNELS|OPENCL_CONVOLUTIONS)"
 )
 _ASSIGNMENT = re.compile(r"""\b(MIOPEN_\w+|XLA_FLAGS)=("[^"]*"|'[^']*'|\$\([^)]*\)|[^\s;&|]*)""")
+_SHELL = re.compile(r"#!.*\b(?:ba|da|k|z)?sh\b")
+_COMMENT = re.compile(r"(?m)(?:^|\s)#.*")
+_MAX_SCRIPT = 2**16
 _MAX_TAG = 900
 _REMOTE_LAUNCHERS = ("srun", "mpirun", "mpiexec")
 
@@ -68,14 +72,16 @@ class Settings:
 
     def observe_inside(self, variables: Mapping[str, str]) -> None:
         """Takes variables that were set after ours, and so may replace them."""
+        theirs = dict(variables)
         for name, text in self.ours.items():
-            value = variables.get(name, text)
-            if text not in value and not re.search(rf"\$\{{?{name}\b", value):
+            ours = rf"{re.escape(text)}|\$\{{{name}\b[^}}]*\}}|\${name}\b"
+            theirs[name], kept = re.subn(ours, "", variables.get(name, text))
+            if not kept:
                 self._warn(
                     f"the job sets {name} itself, which turns the cache off. Set it before"
                     " `convcache run` instead"
                 )
-        self.observe({k: v for k, v in variables.items() if k not in self.ours})
+        self.observe(theirs)
 
     @property
     def restriction(self) -> str:
@@ -86,16 +92,16 @@ class Settings:
         return text
 
 
-def assigned_in(command: Sequence[str]) -> dict[str, str]:
-    """Returns the variables that a command sets, as through `env` or `sh -c`."""
-    found = {}
+def assigned_in(command: Sequence[str]) -> Iterator[dict[str, str]]:
+    """Yields each variable that a command sets: through `env`, `sh -c` or a script that it names.
+
+    Reading a script shows its settings before the pull, and those of a process too short to see.
+    """
     for word in command:
         name, _, value = word.partition("=")
-        if name == "XLA_FLAGS":  # As an argument of `env`, it has spaces and no quotes.
-            found[name] = value
-        else:
-            found.update((k, v.strip("'\"")) for k, v in _ASSIGNMENT.findall(word))
-    return found
+        if name == "XLA_FLAGS" and value.startswith("-"):  # For `env`, it has no quotes.
+            yield {name: value}
+        yield from ({k: v.strip("'\"")} for k, v in _ASSIGNMENT.findall(_script(word) or word))
 
 
 def restrictions(variables: Mapping[str, str]) -> Iterator[str]:
@@ -142,6 +148,17 @@ def warnings(variables: Mapping[str, str]) -> Iterator[str]:
                 f"--{name} makes JAX ignore the cache from 0.11.2. Earlier releases use any cached"
                 " algorithm, deterministic or not: give such jobs a namespace of their own"
             )
+
+
+def _script(path: str) -> str:
+    """Returns a shell script without its comments, or an empty string for any other path."""
+    with suppress(OSError):
+        if Path(path).is_file():  # Reading a pipe would take the job's input.
+            with Path(path).open(errors="replace") as file:
+                text = file.read(_MAX_SCRIPT)
+            if path.endswith(".sh") or _SHELL.match(text):
+                return _COMMENT.sub("", text)
+    return ""
 
 
 def _is_on(value: str) -> bool:

@@ -58,8 +58,9 @@ def wrap(
     with ExitStack() as cleanup:
         sync, variables, watched = None, dict(os.environ), settings.Settings(warn)
         with warn_on_error("the job runs without the cache"):
-            watched.observe(variables)
-            watched.observe(assigned := settings.assigned_in(command))
+            assigned = list(settings.assigned_in(command))
+            for each in (variables, *assigned):
+                watched.observe(each)
             if warning := settings.launcher_warning(command):
                 warn(warning)
             is_jax, entry_versions = installed_xla(command[0])
@@ -76,7 +77,8 @@ def wrap(
             outbox = Outbox(claimed.shared / "outbox", cache, default_source(), warn)
             starting = Sync(cache, frameworks, outbox, warn)
             sync, variables = starting, starting.begin(matcher.matches, variables)
-            watched.observe_inside(assigned)
+            for each in assigned:
+                watched.observe_inside(each)
 
         try:
             job = Job(command, variables)

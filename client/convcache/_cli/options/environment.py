@@ -14,6 +14,7 @@ from convcache._cli.output import warn
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
 from convcache._display.text import printable
+from convcache._formats.miopen.names import RESTRICTED
 from convcache._formats.xla.environments import is_on
 
 _MAX_LISTED = 20
@@ -48,7 +49,11 @@ class EnvironmentFilter:
 
     def one(self, cache: Client) -> Environment:
         """Returns the matching environment. Raises if there is none, or several."""
-        found = self.all(cache)
+        matching = self.all(cache)
+        # A job's setting makes these, and must not change what an operator's command selects.
+        found = [e for e in matching if RESTRICTED in self.tags or RESTRICTED not in e.tags]
+        if not found:
+            raise NoEnvironmentError(f"only restricted searches match; choose:{_listing(matching)}")
         if self.version is not None and (exact := self._exact()) in found:
             return exact
         if len(found) > 1:

@@ -12,11 +12,13 @@ from convcache.v1 import dnn_pb2 as dnn
 
 # The driver's command, and the flags that follow it.
 _COMMAND = re.compile(
-    r"(?:MIOpenDriver\S* |^(?:\w+=\S* )*)(?P<name>[A-Za-z]\w*)"
+    r"(?:MIOpenDriver\S* |^(?!.*MIOpenDriver\S* conv)(?:\w+=\S* )*)(?P<name>[A-Za-z]\w*)"
     r"(?P<flags>(?: (?:[-'\"|;&#<>]|\d>).*)?)$"
 )
 # What a shell keeps from the driver. Some flags are punctuation too, as in `-&` and `-#`.
 _REDIRECTION = re.compile(r"(?:(?<= )[\d&])?(?<!-)(?:>>?|<)(?:&[\d-]| ?[^\s|;&]+)")
+# One word to a shell, whatever it holds: a quoted path, or a command's output.
+_ONE_WORD = re.compile(r"""(?<= )(?:"[^"-][^"]*"|'[^'-][^']*')(?!\S)|\$?\([^()]*\)|`[^`]*`""")
 _END_OF_COMMAND = re.compile(r"(?<![-\\])(?:[|;&)]|(?<= )#)")
 
 _COMMANDS = {
@@ -26,9 +28,8 @@ _COMMANDS = {
     "convbfp16": "bf16",
     "convint8": "s8",
 }
-_TF32_BY_DEFAULT = re.compile(
-    r"""\bMIOPEN_TF32_OVERRIDE=['"]?(?i:1|true|on|yes|enabled?)\b""", re.ASCII
-)
+_TF32_OVERRIDE = re.compile(r"""\bMIOPEN_TF32_OVERRIDE=['"]?(\w*)""")
+_ON = ("1", "true", "on", "yes", "enable", "enabled")
 
 # The flags that shape a problem, each with its letter and its default.
 _FLAGS = {
@@ -109,10 +110,14 @@ _KINDS = {
 class _Flags:
     def __init__(self, text: str) -> None:
         self._values = {flag: default for flag, (_, default) in _FLAGS.items()}
+        text = _ONE_WORD.sub(lambda word: re.sub(r"""[^\w'"]""", "_", word[0]), text)
         text = _END_OF_COMMAND.split(_REDIRECTION.sub(" ", text))[0]
         words = re.sub(r"""['"\\]""", "", text).split()
         if len(words) % 2:
-            raise InvalidInputError("in a MIOpenDriver line, each flag takes one value")
+            raise InvalidInputError(
+                "in a MIOpenDriver line, each flag takes one value. Give one command, without its"
+                " output"
+            )
         for spelling, value in zip(words[::2], words[1::2], strict=True):
             if spelling not in SPELLINGS:
                 raise InvalidInputError(
@@ -170,7 +175,8 @@ def parse_line(line: str) -> list[Sequence[Problem]]:
     directions = checks.integer("--forw", flags.number("forw"), maximum=7) or 7
     groups = checks.integer("--group_count", flags.number("group_count"), minimum=1)
     math_type, before = flags.choice("math_type", "-1", "0", "1"), line[: match.start("name")]
-    allows_tf32 = math_type == "0" or (math_type == "-1" and _TF32_BY_DEFAULT.search(before))
+    *_, override = "", *_TF32_OVERRIDE.findall(before)
+    allows_tf32 = math_type == "0" or (math_type == "-1" and override.lower() in _ON)
 
     from_a_log = "LogCmd" in before or "MIOpen(" in before
     layouts = flags.layouts(from_a_log)

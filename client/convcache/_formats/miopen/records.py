@@ -93,7 +93,8 @@ def format_perf_line(entry: pb.Entry) -> str | None:
 
 def format_find_line(entry: pb.Entry) -> str | None:
     """Returns a find-db line that makes MIOpen pick the served solver, or None if none can."""
-    key, served = format_key(entry.problem), served_candidate(entry)
+    # Any limit passes over a candidate whose workspace is unknown.
+    key, served = format_key(entry.problem), served_candidate(entry, checks.INT64_MAX)
     if key is None or served is None or not _is_usable(served):
         return None
     # MIOpen picks the lowest time in the line, so leave out candidates as fast as the served one.

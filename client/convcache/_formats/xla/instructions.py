@@ -24,6 +24,8 @@ def is_in(text: str) -> bool:
 
 def keys_in(text: str) -> list[str]:
     """Returns the key as it was printed, which old releases store, and then with sorted JSON."""
+    if 'custom_call_target=\\"' in text:  # It was copied from a string, as in a text dump.
+        text = re.sub(r"""\\(["'\\])""", r"\1", text)
     if not (call := _CALL.search(text)):
         raise InvalidInputError("XLA's custom-call lacks its result's shape; give the whole line")
     operands, end = _value(text, call.end() - 1)
