@@ -41,3 +41,11 @@ def test_suggestions_beat_a_guess_that_ignores_the_shape():
     assert done.returncode == 0, done.stderr
     blind, ours = map(float, re.findall(r"mean slowdown (\S+)", done.stdout))
     assert ours - 1 < (blind - 1) / 2
+
+
+@pytest.mark.slow
+def test_the_scaling_benchmark_runs_under_its_cap():
+    if not shutil.which("prlimit"):
+        pytest.skip("needs prlimit")
+    done = run(sys.executable, ROOT / "benchmarks/scaling.py", "--scale", 0.01, "--only", "wanted")
+    assert done.stdout.startswith("1 and 10 XLA environments"), done.stderr
