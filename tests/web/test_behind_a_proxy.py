@@ -129,6 +129,7 @@ def test_paging_filtering_and_going_back(page):
     page.goto(page.url.partition("#")[0] + "&page=3")
     assert page.shows("now has only 1 page")
     page.go_back(wait_until="commit")
+    assert page.shows("padding=1x1")  # Chromium cannot go back from a page that is not yet active.
     page.go_back(wait_until="commit")
     assert page.shows("160 entries")
     assert not page.get_by_label("Pinned").is_checked()
