@@ -32,11 +32,17 @@ def test_behind_pgbouncer_a_fleet_tunes_once_and_loses_nothing(postgres, connect
         assert "Entries: 80" in administer("copy", postgres.new_database(), "--database", url)
 
 
-def test_prepared_statements_can_be_turned_on(postgres):
-    url = postgres.new_database() + "&prepare_threshold="
-    with closing(open_database(url + "3")) as database, database.read() as connection:
-        assert connection.connection.driver_connection.prepare_threshold == 3
-    assert "must be a number or None" in administer("migrate", "--database", url + "x", status=1)
+def test_statements_are_prepared_on_a_direct_connection_or_as_the_url_says(postgres):
+    def thresholds(url):
+        with closing(open_database(url)) as database, database.read() as r, database.write() as w:
+            return {each.connection.driver_connection.prepare_threshold for each in (r, w)}
+
+    url, option = postgres.new_database(), "&prepare_threshold="
+    assert (thresholds(url), thresholds(f"{url}{option}None")) == ({5}, {None})
+    with pgbouncer(url) as pooled:
+        assert (thresholds(pooled), thresholds(f"{pooled}{option}3")) == ({None}, {3})
+    refusal = administer("migrate", "--database", f"{url}{option}x", status=1)
+    assert "must be a number or None" in refusal
 
 
 def test_writes_of_every_kind_on_two_replicas_never_deadlock(postgres, connect):

@@ -20,6 +20,7 @@ _WAIT_SECONDS = 30
 _LOCK_SECONDS = 10
 _STALL_SECONDS = 30
 _READERS = 12
+_PREPARE_THRESHOLD = 5  # psycopg's default.
 _DISK_FULL, _READ_ONLY = "53100", "25006"  # SQLSTATEs.
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
@@ -240,7 +241,6 @@ class PostgreSQL(Database):
         # Without these, a call would wait many minutes for a host that has vanished.
         timeouts = {"connect_timeout": "5", "tcp_user_timeout": "15000", "keepalives_idle": "15"}
         query = {**timeouts, **url.query}
-        # Prepared statements belong to one connection, so they collide behind a transaction pooler.
         threshold = str(query.pop("prepare_threshold", "")).lower()
         if not (threshold.isdecimal() or threshold in ("", "none")):
             raise StartupError("in the database's URL, prepare_threshold must be a number or None")
@@ -255,6 +255,9 @@ class PostgreSQL(Database):
                 "PostgreSQL needs the extra 'postgres'."
                 " In a checkout of convcache, run: pip install '.[postgres]'"
             ) from None
+        if not threshold:
+            sa.event.listen(self._writer, "connect", self._prepare_unless_pooled)
+            sa.event.listen(self._reader, "connect", self._prepare_unless_pooled)
         sa.event.listen(self._writer, "begin", self._limit_waits)
         sa.event.listen(self._writer, "handle_error", self._disconnect_from_standby)
 
@@ -288,6 +291,15 @@ class PostgreSQL(Database):
 
     def _begin_snapshot(self, connection: sa.Connection) -> None:
         connection.execution_options(isolation_level="REPEATABLE READ")
+
+    @staticmethod
+    def _prepare_unless_pooled(connection: Any, _record: object) -> None:
+        """Turns prepared statements on for a direct connection. Behind a pooler they collide."""
+        # A pooler announces a made-up process id, since it has no single backend.
+        [backend] = connection.execute("SELECT pg_backend_pid()").fetchone()
+        connection.rollback()
+        if backend == connection.info.backend_pid:
+            connection.prepare_threshold = _PREPARE_THRESHOLD
 
     @staticmethod
     def _disconnect_from_standby(context: sa.engine.ExceptionContext) -> None:
