@@ -20,6 +20,7 @@ from pathlib import Path
 import convcache
 from convcache import Client, Environment, Measurement, Problem
 from convcache._formats.xla import environments, records, writing
+from convcache._session import Session
 from convcache._xla import autotuning_pb2 as xla
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from servers import convcache_server
@@ -80,7 +81,7 @@ def pulled_environments(
 ) -> tuple[str, ...]:
     for number in range(count):
         environment, item = records.to_item(_xla_entry(f"{number:016x}", 0))
-        cache._record_batch(environment, [item], "host")
+        Session.of(cache).record_batch(environment, [item], "host")
     return *CONVCACHE, "run", "--folder", str(folder), *options, "true"
 
 

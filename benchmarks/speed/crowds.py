@@ -9,14 +9,13 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import convcache
 from convcache import Measurement, Problem
-from convcache._transport.rpc_client import RpcClient
 from speed.data import ENVIRONMENT
 from speed.imports import import_command
 from speed.sides import Ours, Redis
@@ -80,7 +79,7 @@ def importing(address: str, path: Path) -> Iterator[None]:
     command = import_command(address, path, namespace)
     with (
         subprocess.Popen(command, stdout=subprocess.DEVNULL) as process,
-        closing(RpcClient(address, namespace, timeout=60)) as watcher,
+        convcache.connect(address, namespace=namespace, timeout=60) as watcher,
     ):
         try:
             while process.poll() is None and not watcher.environments():

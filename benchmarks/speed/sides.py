@@ -9,6 +9,7 @@ import redis
 
 import convcache
 from convcache import Measurement, Problem
+from convcache._session import Session
 from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
 from convcache.v1.service_pb2 import GetStatsRequest
 from convcache_server.store import open_database
@@ -49,7 +50,7 @@ class Ours:
 
     def wait_for_statistics(self) -> None:
         """Waits until the server has marked that many entries as used."""
-        self.cache._server.send_long(GetStatsRequest())
+        Session.of(self.cache).server.send_long(GetStatsRequest())
 
 
 class Redis:

@@ -5,16 +5,27 @@ import re
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from typing import NamedTuple
 
 from convcache._core import limits
-from convcache._core.environment import Environment, environment_from_proto
+from convcache._core.environment import (
+    Environment,
+    environment_from_proto,
+    environment_order,
+    environment_to_proto,
+)
 from convcache._core.summary import summarize
 from convcache._errors import Error
-from convcache._transport.rpc_client import Listed, RpcClient
+from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
 _NUMBER = re.compile(r"\d+")
+
+
+class _Listed(NamedTuple):
+    has_blocks: bool
+    cursor: str
 
 
 class Bulk:
@@ -38,11 +49,14 @@ class Bulk:
 
     def history(self, environment: Environment | None, prefix: str) -> Iterator[rpc.Event]:
         """Yields the events of the problems whose fingerprints start with `prefix`."""
-        return self._server.history(environment, prefix)
+        request = self._server.request(
+            rpc.ListHistoryRequest, environment, fingerprint_prefix=prefix
+        )
+        return (event for page in self._server.pages(request) for event in page.events)
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         if environment not in self._blocks:
-            has_blocks = environment in self._listed and self._listed[environment].may_have_blocks
+            has_blocks = environment in self._listed and self._listed[environment].has_blocks
             self._blocks[environment] = self._server.blocks(environment) if has_blocks else []
         return self._blocks[environment]
 
@@ -53,8 +67,21 @@ class Bulk:
         *,
         mark_used: bool = False,
     ) -> Iterator[tuple[Environment, pb.Entry]]:
-        """Yields the entries of each environment in turn. `mark_used` keeps them from `prune`."""
-        return self._server.entries_of_many(list(environments), where, mark_used)
+        """Yields the entries of each environment in turn. Small environments share a call.
+
+        `mark_used` keeps the entries from `prune`.
+        """
+        server, wanted, done = self._server, list(environments), 0
+        while done < len(wanted):
+            first, *others = wanted[done : done + 1 + limits.MORE_ENVIRONMENTS]
+            described = map(environment_to_proto, others)
+            fitting = next(limits.batches(described, pb.Environment.ByteSize), [])
+            fields = {"filter": where, "mark_used": mark_used, "more_environments": fitting}
+            for page in server.pages(server.request(rpc.ListEntriesRequest, first, **fields)):
+                yield from ((first, entry) for entry in page.entries)
+            for other, listing in zip(others, page.more, strict=False):
+                yield from ((other, entry) for entry in listing.entries)
+            done += 1 + len(page.more)
 
     def follow(
         self, environment: Environment, cursor: str, is_over: Callable[[], bool]
@@ -73,30 +100,24 @@ class Bulk:
         """Has the server count look-ups that were made in a copy of its entries."""
         self._server.lookup(environment, keys, limit, will_tune=would_tune)
 
-    def first_page(
-        self, environment: Environment, where: rpc.EntryFilter
-    ) -> rpc.ListEntriesResponse:
-        """Returns the first matching entries. A server of version 0.1.0 ignores some filters."""
-        fields = {"filter": where, "page_size": limits.PAGE_ITEMS}
-        page: rpc.ListEntriesResponse = self._server.call(
-            rpc.ListEntriesRequest, environment, **fields
-        )
-        return page
-
     def with_shapes(self, environment: Environment, problem: pb.Problem) -> list[pb.Problem]:
         """Returns the stored problems that have the same input and filter shapes."""
         ours = summarize(problem)
         if not (ours.input_shape and ours.filter_shape):
             return []
         where = rpc.EntryFilter(input_shape=ours.input_shape, filter_shapes=[ours.filter_shape])
-        found = (entry.problem for _, entry in self.entries([environment], where))
-        return [p for p in found if _shapes(p) == _shapes(problem)]
+        return [entry.problem for _, entry in self.entries([environment], where)]
+
+    def namespaces(self, *, without_counts: bool = False) -> list[rpc.NamespaceInfo]:
+        """Returns every namespace that the token covers, sorted."""
+        pages = self._server.pages(rpc.ListNamespacesRequest(without_counts=without_counts))
+        return sorted((each for page in pages for each in page.namespaces), key=lambda n: n.name)
 
     @cached_property
     def similar_namespace(self) -> str | None:
         """The namespace that this one is most likely a misspelling of, if any."""
         with suppress(Error):
-            names = {n.name.lower(): n.name for n in self._server.namespaces(without_counts=True)}
+            names = {n.name.lower(): n.name for n in self.namespaces(without_counts=True)}
             ours = self._server.namespace.lower()
             for match in difflib.get_close_matches(ours, names, n=1):
                 # The next of a numbered series is no misspelling.
@@ -111,13 +132,16 @@ class Bulk:
         return f"the namespace {self._server.namespace!r} is empty{advice}"
 
     @property
-    def _listed(self) -> dict[Environment, Listed]:
+    def _listed(self) -> dict[Environment, _Listed]:
         return self._listing[0]
 
     @cached_property
-    def _listing(self) -> tuple[dict[Environment, Listed], list[str]]:
-        return self._server.listed()
-
-
-def _shapes(problem: pb.Problem) -> tuple[list[int], list[int]]:
-    return problem.input.dimensions[:], problem.filter.dimensions[:]
+    def _listing(self) -> tuple[dict[Environment, _Listed], list[str]]:
+        """The environments, sorted, and the blocked sources."""
+        found: dict[Environment, _Listed] = {}
+        blocked_sources: list[str] = []
+        for page in self._server.pages(self._server.request(rpc.ListEnvironmentsRequest, None)):
+            blocked_sources += page.blocked_sources
+            facts = map(_Listed, page.has_blocks, page.cursors)
+            found.update(zip(map(environment_from_proto, page.environments), facts, strict=True))
+        return {each: found[each] for each in sorted(found, key=environment_order)}, blocked_sources

@@ -2,8 +2,7 @@
 
 import os
 import socket
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from convcache._arguments import (
@@ -12,22 +11,20 @@ from convcache._arguments import (
     problem_list,
     record_items,
 )
+from convcache._bulk import Bulk
 from convcache._core import checks, limits
-from convcache._core.answer import Answer, is_provisional
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment
 from convcache._core.problem import Problem
-from convcache._core.suggestion import Suggestion
-from convcache._errors import refusals
-from convcache._memory import MemoryKey
+from convcache._core.suggestion import Suggestion, suggestion_from_proto
+from convcache._errors import Error, refusals
 from convcache._operations import Operations
-from convcache._stats import Counters, Stats
+from convcache._session import Session
+from convcache._stats import Stats
 from convcache._transport.credentials import Credentials, PathArgument
-from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning.batch import Tune, TuningBatch
-from convcache._tuning.local import LocalEntries
-from convcache._tuning.progress import progress_bar
 from convcache._tuning.turn import Turn
 from convcache._tuning.wanted import Worker
 from convcache.v1 import service_pb2 as rpc
@@ -97,7 +94,7 @@ def connect(
         credentials,
         compression,
     )
-    return Client(server, checks.text("source", source or default_source()), strict)
+    return Client(Session(server, checks.text("source", source or default_source()), strict=strict))
 
 
 def default_source() -> str:
@@ -115,18 +112,10 @@ class Client(Operations):
     Unpickling a client creates a new one with the same settings.
     """
 
-    def __init__(self, server: RpcClient, source: str, strict: bool) -> None:
-        self._source = source
-        self._counters = Counters()
-        self._fail_open = FailOpen(server, self._counters, strict=strict)
-        self._local = LocalEntries()
-        super().__init__(server, self._fail_open.misses)
-        weakref.finalize(self, self._fail_open.abandon)
-
     @property
     def stats(self) -> Stats:
         """This client's counts of hits, misses and errors so far."""
-        return self._counters.snapshot()
+        return self._session.counters.snapshot()
 
     def lookup(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
@@ -144,14 +133,14 @@ class Client(Operations):
         Raises:
             Error: The server failed, and the client is strict.
         """
-        memory_key = env, check_env_and_limit(env, max_workspace)
+        session, limit = self._session, check_env_and_limit(env, max_workspace)
         if type(problem) is Problem and (
-            answer := self._memory.peek(memory_key, problem.fingerprint)
+            answer := session.memory.peek((env, limit), problem.fingerprint)
         ):
-            self._counters.add_hit()
+            session.counters.add_hit()
             return answer
         checks.instance("problem", problem, Problem)
-        return self._look_up(memory_key, [problem])[0]
+        return session.look_up(env, [problem], limit, want_misses=True)[0]
 
     def lookup_many(
         self, env: Environment, problems: Iterable[Problem], *, max_workspace: int | None = None
@@ -160,8 +149,8 @@ class Client(Operations):
 
         The other arguments and the errors are those of `lookup`.
         """
-        memory_key = env, check_env_and_limit(env, max_workspace)
-        return self._look_up(memory_key, problem_list(problems))
+        limit = check_env_and_limit(env, max_workspace)
+        return self._session.look_up(env, problem_list(problems), limit, want_misses=True)
 
     def suggest(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
@@ -181,9 +170,18 @@ class Client(Operations):
             Error: The server failed, and the client is strict.
         """
         limit = check_env_and_limit(env, max_workspace)
-        checks.instance("problem", problem, Problem)
-        call = partial(self._server.suggest, env, problem, limit)
-        return self._fail_open.call_optional(call) or []
+        asked = [checks.instance("problem", problem, Problem).to_proto()]
+
+        def call() -> list[Suggestion]:
+            response = self._server.call(
+                rpc.SuggestRequest, env, problems=asked, max_workspace=limit
+            )
+            [result] = response.results
+            if result.HasField("error"):
+                raise Error(f"the convcache server refused the problem: {result.error.message}")
+            return [suggestion_from_proto(each, problem) for each in result.suggestions]
+
+        return self._session.fail_open.call_optional(call) or []
 
     def get_or_tune(
         self,
@@ -238,7 +236,7 @@ class Client(Operations):
         if not callable(tune):
             raise InvalidInputError("tune must be a function of one problem")
         how = TuningBatch.retune if retune else TuningBatch.share
-        answers = self._resolve(env, problems, tune, limit, how, progress=progress)
+        answers = self._session.get_or_tune(env, problems, tune, limit, how, progress=progress)
         return [answers[problem.fingerprint] for problem in problems]
 
     def tune_wanted(
@@ -268,20 +266,20 @@ class Client(Operations):
         limit = check_env_and_limit(env, max_workspace)
         if not callable(tune):
             raise InvalidInputError("tune must be a function of one problem")
-        self._misses.flush()
+        self._session.fail_open.misses.flush()
         worker = Worker(
-            fail_open=self._fail_open,
-            source=self._source,
+            fail_open=self._session.fail_open,
+            source=self._session.source,
             environment=env,
             limit=limit,
             tune=tune,
             follow=bool(follow),
         )
         try:
-            with self._changing(env):
+            with self._session.changing(env):
                 worker.run()
         finally:
-            self._counters.add(tuned=worker.tuned)
+            self._session.counters.add(tuned=worker.tuned)
         return worker.tuned
 
     def record(
@@ -322,30 +320,36 @@ class Client(Operations):
         limit = check_env_and_limit(env, max_workspace)
         items, invalid = record_items(pairs)
         for key, item in items:
-            self._local.add_failures((env, key), item.measurements)
+            self._session.local.add_failures((env, key), item.measurements)
         committed, refused = True, []
-        with self._changing(env, [key for key, _ in items]):
+        with self._session.changing(env, [key for key, _ in items]):
             for batch in limits.write_batches((item for _, item in items), rpc.RecordItem.ByteSize):
-                request = self._server.record_request(env, batch, self._source, limit)
-                if response := self._fail_open.write(request):
+                request = self._server.request(
+                    rpc.RecordRequest,
+                    env,
+                    items=batch,
+                    source=self._session.source,
+                    max_workspace=limit,
+                )
+                if response := self._session.fail_open.write(request):
                     refused += refusals(response.results)
                 else:
                     committed = False
-        self._counters.add(errors=len(refused))
+        self._session.counters.add(errors=len(refused))
         for refusal in refused:
-            self._fail_open.refused(refusal)
+            self._session.fail_open.refused(refusal)
         if invalid:
             raise invalid
         return committed and not refused
 
     def refresh(self) -> None:
         """Clears the client's memory of answers, so that look-ups go to the server again."""
-        self._memory.clear()
-        self._local.clear()
+        self._session.memory.clear()
+        self._session.local.clear()
 
     def close(self) -> None:
         """Tries once more to send queued results, then disconnects. It also runs at exit."""
-        self._fail_open.close()
+        self._session.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -358,92 +362,30 @@ class Client(Operations):
         reconnect = partial(
             connect,
             namespace=server.namespace,
-            source=self._source,
+            source=self._session.source,
             timeout=server.timeout,
-            strict=self._fail_open.strict,
+            strict=self._session.fail_open.strict,
             compression=server.compression,
             **server.credentials.arguments(),
         )
         return reconnect, (server.address,)
 
-    def _turn(self, env: Environment, problem: Problem) -> Turn:
-        """Returns the calls with which `convcache run` has its job tune a problem once."""
-        return Turn(self._fail_open, self._source, env, problem.fingerprint)
+    # Only `_run` calls the rest.
 
-    def _get_or_tune_some(
-        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
-    ) -> dict[Problem, Answer | None]:
-        """Returns the answers that take no wait. It tunes at most one problem, the first it may."""
-        how = TuningBatch.step if tune else TuningBatch.look_up
-        found = self._resolve(env, problems, tune or (lambda _: None), limit, how)
-        return {each: found[each.fingerprint] for each in problems if each.fingerprint in found}
+    def _turn(self, env: Environment, problem: Problem) -> Turn:
+        return Turn(self._session.fail_open, self._session.source, env, problem.fingerprint)
 
     def _missed(self, env: Environment, problem: Problem) -> None:
-        """Puts a problem on the wanted list, without waiting."""
-        self._misses.add(env, [problem])
+        self._session.fail_open.misses.add(env, [problem])
 
-    def _peek(self, env: Environment, where: rpc.EntryFilter) -> rpc.ListEntriesResponse | None:
-        """Returns the first page of matching entries. It fails open, and counts no hit or miss."""
-        return self._fail_open.call(partial(self._bulk().first_page, env, where), problems=0)
+    def _bulk(self) -> Bulk:
+        return self._session.bulk()
 
-    def _resolve(
+    def _record_batch(
         self,
         env: Environment,
-        problems: list[Problem],
-        tune: Tune,
-        limit: int | None,
-        how: Callable[[TuningBatch], None],
-        *,
-        progress: bool = False,
-    ) -> dict[bytes, Answer | None]:
-        pending = {problem.fingerprint: problem for problem in problems}
-        known = self._memory.recall((env, limit), () if how is TuningBatch.retune else pending)
-        answers: dict[bytes, Answer | None] = {}
-        for key, answer in known.items():
-            if not is_provisional(answer):
-                answers[key] = answer
-                del pending[key]
-        self._counters.add(hits=len(answers))
-
-        if pending:
-            with progress_bar("tuning", len(pending), shown=progress) as advance:
-                tuning = TuningBatch(
-                    fail_open=self._fail_open,
-                    memory=self._memory,
-                    local=self._local,
-                    counters=self._counters,
-                    source=self._source,
-                    environment=env,
-                    limit=limit,
-                    tune=tune,
-                    pending=pending,
-                    answers=answers,
-                    on_answer=advance,
-                )
-                how(tuning)
-        return answers
-
-    def _look_up(self, memory_key: MemoryKey, problems: list[Problem]) -> list[Answer | None]:
-        keys = [problem.fingerprint for problem in problems]
-        known = self._memory.recall(memory_key, keys)
-        missing = dict.fromkeys(keys)
-        for key in known:
-            del missing[key]
-        answers = self._fetch(memory_key, list(missing), problems) if missing else {}
-        answers |= known
-        self._counters.add(hits=len(answers))
-        return list(map(answers.get, keys))
-
-    def _fetch(
-        self, memory_key: MemoryKey, keys: list[bytes], problems: list[Problem]
-    ) -> dict[bytes, Answer]:
-        environment, limit = memory_key
-        with self._memory.fetching(memory_key) as keep:
-            call = partial(self._server.answers, environment, keys, limit)
-            answers = self._fail_open.call(call, problems=len(keys)) or []
-            found = keep({k: answer for k, answer in zip(keys, answers, strict=False) if answer})
-        if misses := len(answers) - len(found):
-            self._counters.add(misses=misses)
-            missed = set(keys).difference(found)
-            self._misses.add(environment, {p for p in problems if p.fingerprint in missed})
-        return found
+        items: Iterable[rpc.RecordItem],
+        source: str,
+        limit: int | None = None,
+    ) -> list[rpc.WriteResult]:
+        return self._session.record_batch(env, items, source, limit)

@@ -1,8 +1,10 @@
 """The part of the client for operators: inspecting the cache, and its controls."""
 
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import nullcontext
 from datetime import timedelta
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -12,19 +14,20 @@ from convcache._arguments import (
     problem_list,
     selector,
 )
-from convcache._bulk import Bulk
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment
-from convcache._core.pins import is_pinned
+from convcache._core.environment import (
+    Environment,
+    environment_from_proto,
+    environment_order,
+    environment_to_proto,
+)
 from convcache._core.problem import Problem
-from convcache._core.sources import Source, has_source, summarize_sources
+from convcache._core.sources import Source, summarize_sources
 from convcache._core.withholding import check_numbered
 from convcache._explanation import Explanation, explain
-from convcache._memory import Memory
-from convcache._transport.misses import MissReporter
-from convcache._transport.rpc_client import RpcClient
+from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -32,9 +35,8 @@ from convcache.v1 import service_pb2 as rpc
 class Operations:
     """The methods of `Client` that never fail open."""
 
-    def __init__(self, server: RpcClient, misses: MissReporter) -> None:
-        self._server, self._misses = server, misses
-        self._memory = Memory()
+    def __init__(self, session: Session) -> None:
+        self._session, self._server = session, session.server
 
     @property
     def address(self) -> str:
@@ -58,10 +60,10 @@ class Operations:
             Error: The call to the server failed.
         """
         limit = check_env_and_limit(env, max_workspace)
-        key = checks.instance("problem", problem, Problem).fingerprint
+        key = _key_of(problem)
         [result] = self._server.lookup(env, [key], limit)
         entry = next(self.entries(env, fingerprint_prefix=key.hex()), None)
-        alike = [] if entry else self._bulk().with_shapes(env, problem.to_proto())
+        alike = [] if entry else self._session.bulk().with_shapes(env, problem.to_proto())
         return explain(result, entry, env, limit, problem.to_proto(), alike)
 
     def environments(self) -> list[Environment]:
@@ -70,7 +72,7 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        return self._server.environments()
+        return self._session.bulk().environments
 
     def entries(
         self,
@@ -102,10 +104,10 @@ class Operations:
             Error: A call to the server failed, during the iteration.
         """
         where = entry_filter(kind, dtype, algorithm, fingerprint_prefix, pinned, source)
-        found = self._server.entries(checks.instance("env", env, Environment), where)
-        # Version 0.1.0 ignores these two filters.
-        found = filter(is_pinned, found) if pinned else found
-        return (entry for entry in found if has_source(entry, source)) if source else found
+        pages = self._server.pages(
+            self._server.request(rpc.ListEntriesRequest, _checked(env), filter=where)
+        )
+        return (entry for page in pages for entry in page.entries)
 
     def blocks(self, env: Environment) -> list[pb.Selector]:
         """Returns the blocks of `env`, each a `cache_pb2.Selector` that `unblock` accepts.
@@ -113,7 +115,7 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        return self._server.blocks(checks.instance("env", env, Environment))
+        return self._server.blocks(_checked(env))
 
     def namespaces(self) -> list[rpc.NamespaceInfo]:
         """Returns the `name`, `entries` and `frozen` of each namespace that the token covers.
@@ -121,7 +123,7 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        return self._server.namespaces()
+        return self._session.bulk().namespaces()
 
     def namespace_stats(self) -> rpc.GetStatsResponse:
         """Returns the server's counts of entries, hits, misses and time saved, by environment.
@@ -131,7 +133,11 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        return self._server.stats()
+        pages = list(self._server.pages(rpc.GetStatsRequest(namespace=self.namespace)))
+        rows = [row for page in pages for row in page.environments]
+        rows.sort(key=lambda row: environment_order(environment_from_proto(row.environment)))
+        unknown = pages[0].unknown_environment_misses
+        return rpc.GetStatsResponse(environments=rows, unknown_environment_misses=unknown)
 
     def diff(
         self,
@@ -169,7 +175,23 @@ class Operations:
             raise InvalidInputError("both sides are the same")
         if limit is not None:
             limit = checks.integer("limit", limit, minimum=1)
-        return self._server.diff(before, after, to_namespace, bool(only_changed_winners), limit)
+        request = rpc.DiffRequest(
+            before=_diff_side(self.namespace, before),
+            after=_diff_side(to_namespace, after),
+            only_changed_winners=bool(only_changed_winners),
+            every_change=True,
+            page_size=min(limit or limits.PAGE_ITEMS, limits.PAGE_ITEMS),
+        )
+        merged: rpc.DiffResponse = self._server.send_long(request)  # The first page has the counts.
+        while merged.next_page_token and (limit is None or len(merged.differences) < limit):
+            request.page_token = merged.next_page_token
+            page = self._server.send_long(request)
+            merged.differences.extend(page.differences)
+            merged.next_page_token = page.next_page_token
+        merged.ClearField("next_page_token")
+        if limit is not None:
+            del merged.differences[limit:]
+        return merged
 
     def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> Answer | None:
         """Makes one candidate the answer to a problem, wherever it fits and is not withheld.
@@ -187,8 +209,9 @@ class Operations:
             BadRequestError: Several candidates match, or none does and none can be added.
             Error: The call to the server failed.
         """
-        with self._changing(env, [checks.instance("problem", problem, Problem).fingerprint]):
-            return answer_in(self._server.pin(env, problem, selector(algorithm)))
+        with self._session.changing(_checked(env), [_key_of(problem)]):
+            fields = {"problem": problem.to_proto(), "selector": selector(algorithm)}
+            return answer_in(self._server.call(rpc.PinRequest, env, **fields).result)
 
     def unpin(self, env: Environment, problem: Problem) -> bool:
         """Removes the pin of `problem` in `env`. Returns whether there was one.
@@ -198,8 +221,10 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        with self._changing(env, [checks.instance("problem", problem, Problem).fingerprint]):
-            return self._server.unpin(env, problem)
+        with self._session.changing(_checked(env), [_key_of(problem)]):
+            return bool(
+                self._server.call(rpc.UnpinRequest, env, problem=problem.to_proto()).was_pinned
+            )
 
     def block(self, env: Environment, algorithm: str | Message) -> int:
         """Stops an algorithm from being served in an environment, in present and future entries.
@@ -216,8 +241,8 @@ class Operations:
             ValueError: The algorithm comes from an answer that has a name but no number.
             Error: The call to the server failed.
         """
-        check_numbered(selector(algorithm))
-        return self._block(env, algorithm).entries_with_no_alternative
+        check_numbered(blocked := selector(algorithm))
+        return self._session.block(_checked(env), blocked).entries_with_no_alternative
 
     def unblock(self, env: Environment, algorithm: str | Message) -> bool:
         """Removes a block from `env`. Returns whether there was one.
@@ -227,8 +252,10 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        with self._changing(env):
-            return self._server.unblock(env, selector(algorithm))
+        with self._session.changing(_checked(env)):
+            return bool(
+                self._call_long(rpc.UnblockRequest, env, selector=selector(algorithm)).was_blocked
+            )
 
     def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
         """Deletes entries, pinned ones included, and returns how many. Blocks stay.
@@ -241,11 +268,14 @@ class Operations:
             Error: A call to the server failed.
         """
         if problems is None:
-            with self._changing(env):
-                return self._server.forget(env, None)
+            with self._session.changing(_checked(env)):
+                return int(self._call_long(rpc.ForgetRequest, env, everything=True).entries)
         problems = problem_list(problems)
-        with self._changing(env, [problem.fingerprint for problem in problems]):
-            return self._server.forget(env, map(Problem.to_proto, problems))
+        batches = limits.write_batches(map(Problem.to_proto, problems), pb.Problem.ByteSize)
+        with self._session.changing(_checked(env), [problem.fingerprint for problem in problems]):
+            return sum(
+                self._server.call(rpc.ForgetRequest, env, problems=b).entries for b in batches
+            )
 
     def prune(
         self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
@@ -264,8 +294,9 @@ class Operations:
         seconds = checks.instance("unused_for", unused_for, timedelta).total_seconds()
         if seconds <= 0:
             raise InvalidInputError("unused_for must be above 0")
-        envs = self.environments() if env is None else [checks.instance("env", env, Environment)]
-        return sum(self._server.prune(each, seconds, dry_run) for each in envs)
+        envs = self.environments() if env is None else [_checked(env)]
+        fields = {"unused_seconds": seconds, "dry_run": dry_run}
+        return sum(self._call_long(rpc.PruneRequest, each, **fields).entries for each in envs)
 
     def freeze(self, name: str) -> int:
         """Copies this namespace into a new read-only one, `name`. Returns the number of entries.
@@ -274,7 +305,8 @@ class Operations:
             BadRequestError: This namespace is empty, or `name` exists.
             Error: The call to the server failed.
         """
-        return self._server.freeze(checks.required_text("name", name))
+        fields = {"name": checks.required_text("name", name), "request_id": uuid.uuid4().hex}
+        return int(self._call_long(rpc.FreezeRequest, None, **fields).entries)
 
     def delete_namespace(self, name: str) -> int:
         """Deletes the namespace `name`, even if it is frozen. Returns how many entries it had.
@@ -282,10 +314,9 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        count = self._server.delete_namespace(checks.required_text("name", name))
-        if name == self.namespace:
-            self._memory.clear()
-        return count
+        request = rpc.DeleteNamespaceRequest(namespace=checks.required_text("name", name))
+        with self._session.changing(None) if name == self.namespace else nullcontext():
+            return int(self._server.send_long(request).entries)
 
     def sources(self, env: Environment | None = None) -> list[Source]:
         """Returns who has recorded in `env`, or else in the namespace, the most suspect first.
@@ -295,8 +326,8 @@ class Operations:
         Raises:
             Error: A call to the server failed.
         """
-        bulk = self._bulk()
-        envs = bulk.environments if env is None else [checks.instance("env", env, Environment)]
+        bulk = self._session.bulk()
+        envs = bulk.environments if env is None else [_checked(env)]
         return summarize_sources((entry for _, entry in bulk.entries(envs)), bulk.blocked_sources)
 
     def forget_source(
@@ -317,15 +348,22 @@ class Operations:
             Error: The call to the server failed.
         """
         fields = {"source": checks.required_text("name", name), "dry_run": bool(dry_run)}
-        return self._remove_samples(rpc.ForgetSourceRequest, env, fields)
+        env = env if env is None else _checked(env)
+        with nullcontext() if dry_run else self._session.changing(env):
+            removal: rpc.Removal = self._call_long(rpc.ForgetSourceRequest, env, **fields).removal
+            return removal
 
     def block_source(self, name: str) -> rpc.Removal:
         """Forgets the source `name` in the whole namespace, and keeps it out until it is unblocked.
 
         The result and the errors are those of `forget_source`.
         """
-        fields = {"source": checks.required_text("name", name)}
-        return self._remove_samples(rpc.BlockSourceRequest, None, fields)
+        source = checks.required_text("name", name)
+        with self._session.changing(None):
+            removal: rpc.Removal = self._call_long(
+                rpc.BlockSourceRequest, None, source=source
+            ).removal
+            return removal
 
     def unblock_source(self, name: str) -> bool:
         """Lets the source `name` record again. Returns whether it was blocked.
@@ -350,9 +388,9 @@ class Operations:
         Raises:
             Error: A call to the server failed, during the iteration.
         """
-        env = env if env is None else checks.instance("env", env, Environment)
-        key = b"" if problem is None else checks.instance("problem", problem, Problem).fingerprint
-        return self._server.history(env, key.hex())
+        env = env if env is None else _checked(env)
+        key = b"" if problem is None else _key_of(problem)
+        return self._session.bulk().history(env, key.hex())
 
     def wanted(
         self, env: Environment, *, like_version: str | None = None, limit: int = 1000
@@ -372,12 +410,12 @@ class Operations:
                 that are equally near.
             Error: The call to the server failed.
         """
-        checks.instance("env", env, Environment)
+        _checked(env)
         version = (
             like_version if like_version is None else checks.text("like_version", like_version)
         )
         limit = min(checks.integer("limit", limit, minimum=1), limits.WANTED_PROBLEMS)
-        self._misses.flush()
+        self._session.fail_open.misses.flush()
         return self._server.wanted(env, limit, like_version=version)
 
     def want(self, env: Environment, problems: Iterable[Problem] | Mapping[Problem, int]) -> None:
@@ -388,59 +426,20 @@ class Operations:
         """
         counts = problems if isinstance(problems, Mapping) else {}
         asks = [(p, checks.integer("asks", counts.get(p, 1), 1)) for p in problem_list(problems)]
-        self._server.want(checks.instance("env", env, Environment), asks, durable=True)
+        self._server.want(_checked(env), asks, durable=True)
 
-    def _bulk(self) -> Bulk:
-        """Returns a reader of whole environments, for the commands and the PyTorch tuner."""
-        return Bulk(self._server)
+    def _call_long(self, kind: type[Message], env: Environment | None, **fields: Any) -> Any:
+        return self._server.send_long(self._server.request(kind, env, **fields))
 
-    def _remove_samples(
-        self, kind: type[Message], env: Environment | None, fields: Mapping[str, object]
-    ) -> rpc.Removal:
-        env = env if env is None else checks.instance("env", env, Environment)
-        try:
-            removal: rpc.Removal = self._server.send_long(
-                self._server.request(kind, env, **fields)
-            ).removal
-            return removal
-        finally:
-            if not fields.get("dry_run"):
-                self._memory.clear(env)
 
-    # The commands report more of a write than the public methods return, so they call these three.
-    # None of them fails open.
+def _checked(env: Environment) -> Environment:
+    return checks.instance("env", env, Environment)
 
-    def _record_batch(
-        self,
-        env: Environment,
-        items: Iterable[rpc.RecordItem],
-        source: str,
-        max_workspace: int | None = None,
-    ) -> list[rpc.WriteResult]:
-        """Records one of `limits.write_batches` as `source`. Returns each item's result."""
-        with self._changing(env):
-            return self._server.record(env, items, checks.text("source", source), max_workspace)
 
-    def _merge_batch(self, env: Environment, entries: Iterable[pb.Entry]) -> list[rpc.WriteResult]:
-        """Merges one of `limits.write_batches` of whole entries. Returns each entry's result."""
-        with self._changing(env):
-            return self._server.merge(env, entries)
+def _key_of(problem: Problem) -> bytes:
+    return checks.instance("problem", problem, Problem).fingerprint
 
-    def _block(self, env: Environment, algorithm: str | Message) -> rpc.BlockResponse:
-        with self._changing(env):
-            return self._server.block(env, selector(algorithm))
 
-    @contextmanager
-    def _changing(self, env: Environment, keys: list[bytes] | None = None) -> Iterator[None]:
-        """Wraps a write, and afterwards drops the answers that it may have changed from memory.
-
-        A write that fails may still have been committed, so they are dropped then too.
-        """
-        checks.instance("env", env, Environment)
-        try:
-            yield
-        finally:
-            if keys is None:
-                self._memory.clear(env)
-            else:
-                self._memory.drop(env, keys)
+def _diff_side(namespace: str, env: Environment | None) -> rpc.DiffRequest.Side:
+    described = environment_to_proto(env) if env else None
+    return rpc.DiffRequest.Side(namespace=namespace, environment=described)

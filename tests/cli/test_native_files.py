@@ -2,13 +2,12 @@ import json
 import os
 import re
 import uuid
-from contextlib import closing
 
 import pytest
 
+import convcache
 from convcache import Environment, Measurement, Problem
 from convcache._formats import files
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from support.samples import ENV, ROOT, conv, timed
 
@@ -33,7 +32,7 @@ def filled(connect):
 @pytest.fixture
 def contents(server):
     def contents(namespace):
-        with closing(RpcClient(server.address, namespace, 60)) as connection:
+        with convcache.connect(server.address, namespace=namespace, timeout=60) as connection:
             return {env: list(connection.entries(env)) for env in connection.environments()}
 
     return contents

@@ -17,7 +17,6 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 import convcache
 from convcache._arguments import record_item
 from convcache._core.environment import environment_to_proto
-from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from convcache_server.errors import DatabaseUnavailableError
@@ -65,7 +64,7 @@ def test_twenty_kills_lose_no_acknowledged_write(request, database_url, connect,
             for writer in writers:
                 writer.result()
             server.start()
-        with closing(RpcClient(server.address, namespace, 60)) as connection:
+        with convcache.connect(server.address, namespace=namespace, timeout=60) as connection:
             stored = [
                 (e.problem.input.data_type, c.algorithm.algo_id)
                 for e in connection.entries(ENV)
@@ -145,7 +144,7 @@ def test_a_reply_lost_after_the_commit_and_then_a_retry_counts_once(
     each_server, connect, namespace
 ):
     def stored():
-        with closing(RpcClient(each_server.address, namespace, 60)) as connection:
+        with convcache.connect(each_server.address, namespace=namespace, timeout=60) as connection:
             return list(connection.entries(ENV))
 
     with FaultyRelay(each_server.address) as relay:

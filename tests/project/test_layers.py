@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import convcache
+from convcache._session import Session
 from support.processes import run
 from support.samples import ROOT
 
@@ -18,10 +19,10 @@ CLIENT = {
     "_formats": "_core _xla",
     "_transport": "_core _errors _forks _signals _stats",
     "_tuning": "_core _arguments _errors _forks _memory _stats _transport",
-    "_run": "Client _bulk _client _core _display _errors _formats torch._tuning",
-    "_cli": "Client _arguments _client _core _display _errors _formats _run"
+    "_run": "Client _bulk _client _core _display _errors _formats _session torch._tuning",
+    "_cli": "Client _arguments _client _core _display _errors _formats _run _session"
     " torch._searcher torch._serving",
-    "torch": "_client _core _errors _forks _processor _signals _snapshot _tuning",
+    "torch": "_client _core _errors _forks _processor _session _signals _snapshot _tuning",
     "torch._algorithms": "_core torch._conv",
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
@@ -91,6 +92,23 @@ def test_commands_build_no_requests():
     ]
     building = {p.name for p in paths if re.search(r"Request\(|\._server\b", p.read_text())}
     assert building == {"outbox.py"}  # Its files are serialized requests.
+
+
+@pytest.mark.parametrize("part", ["_cli", "torch", "tensorflow.py"])
+def test_nothing_outside_the_sdk_uses_a_clients_private_names(part):
+    client = convcache.connect()
+    private = {name for each in (client, Session.of(client)) for name in dir(each)}
+    private = {name for name in private if re.match("_[a-z]", name)}
+    assert "_session" in private
+    root = ROOT / "client/convcache" / part
+    uses = [
+        f"{path.name}: {ast.unparse(node)}"
+        for path in (root.rglob("*.py") if root.is_dir() else [root])
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.Attribute) and node.attr in private
+        if ast.unparse(node.value) != "self"
+    ]
+    assert uses == []
 
 
 def test_only_the_store_has_sql():

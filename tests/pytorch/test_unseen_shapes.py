@@ -11,6 +11,7 @@ torch = pytest.importorskip("torch", reason="needs PyTorch")
 from torch import nn
 
 from convcache import Measurement, Problem
+from convcache._session import Session
 from convcache.torch import environment, restore, tune
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._race import Comparison
@@ -128,7 +129,7 @@ def test_a_shape_that_came_in_an_outage_is_asked_about_later(
     teach(cache, 16, "im2col")
     tune(layer, image(16), cache=cache, suggest=True)
     with monkeypatch.context() as outage:
-        outage.setattr(cache._fail_open, "_can_read", False)
+        outage.setattr(Session.of(cache).fail_open, "_can_read", False)
         assert ran(layer, 20) == []
     assert ran(layer, 20) == then
 

@@ -12,6 +12,7 @@ from convcache._cli import output
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._formats.xla import reading
+from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
 from support import xla
 from support.miopen import FIND_DB, KEY
@@ -57,7 +58,7 @@ def test_small_environments_share_a_call(each_server, connect, sent, monkeypatch
         cache.record_many(env, [(conv(n + 1), []) for n in range(size)])
     cache.block(blocked := next(iter(sizes)), "x")
     sent.clear()
-    bulk = cache._bulk()
+    bulk = Session.of(cache).bulk()
     assert Counter(env for env, _ in bulk.entries(bulk.environments)) == sizes
     assert [env for env in sizes if bulk.blocks(env)] == [blocked]
     assert len(sent) <= 8

@@ -47,11 +47,11 @@ def test_a_pin_and_its_reverse(cache):
     assert served(cache, 1) == [1]
 
 
-def test_a_pin_on_what_the_entry_lacks(cache, connection):
+def test_a_pin_on_what_the_entry_lacks(cache):
     with pytest.raises(ValueError, match="no candidate fft") as refusal:
         cache.pin(ENV, conv(1), "fft")
     assert isinstance(refusal.value, convcache.Error)
-    assert connection.environments() == []
+    assert cache.environments() == []
     cache.pin(ENV, conv(1), AlgorithmProto(algo_id=9, workspace_size={"value": 5}))
     assert cache.lookup(ENV, conv(1)).workspace == 5
 
@@ -91,7 +91,7 @@ def test_a_failure_report_withholds(connect):
     assert served(job, 1) == [2]
 
 
-def test_forgetting(cache, connection):
+def test_forgetting(cache):
     for env in (ENV, OTHER):
         cache.record_many(env, [(conv(n), RESULTS) for n in (1, 2, 3)])
     assert served(cache, 1, 2, 3) == [1, 1, 1]
@@ -100,7 +100,7 @@ def test_forgetting(cache, connection):
     assert served(cache, 1, 2, 3) == [None, 1, 1]
     assert [cache.forget(ENV), cache.forget(ENV)] == [2, 0]
     assert served(cache, 2) == [None]
-    assert connection.environments() == [OTHER]
+    assert cache.environments() == [OTHER]
 
 
 def test_blocks_outlast_forgetting(cache):

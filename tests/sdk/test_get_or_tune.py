@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from convcache import Problem, Stats
+from convcache._session import Session
 from convcache._transport.fail_open import FailOpen
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import open_database
@@ -120,7 +121,9 @@ def test_an_outage_does_not_undo_what_others_had_tuned(connect, sqlite_url):
 
 def test_a_worker_that_cannot_write_yet_still_takes_what_others_tune(connect, monkeypatch):
     problems, cache = [conv(n) for n in range(1, 6)], connect(strict=False)
-    monkeypatch.setattr(FailOpen, "can_write", property(lambda self: self is not cache._fail_open))
+    monkeypatch.setattr(
+        FailOpen, "can_write", property(lambda self: self is not Session.of(cache).fail_open)
+    )
 
     def tune(_):
         connect().record_many(ENV, [(p, [timed(9, 1.0)]) for p in problems[1:]])

@@ -9,6 +9,7 @@ import grpc
 import pytest
 
 import convcache
+from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from support.faults import FaultyRelay
@@ -59,10 +60,10 @@ def test_an_open_stream_keeps_the_deadline(server, connect, count):
         cache.record(ENV, conv(), [timed(7, 1.0)])
         problems = [convcache.Problem.opaque(str(n)) for n in range(count)]
         assert served(cache) == 7
-        relay.fault, cache._server.timeout = "silent", 2
+        relay.fault, Session.of(cache).server.timeout = "silent", 2
         with pytest.raises(convcache.UnavailableError, match="did not answer within 2 s"):
             cache.lookup_many(ENV, problems)
-        relay.fault, cache._server.timeout = None, 60
+        relay.fault, Session.of(cache).server.timeout = None, 60
         assert served(cache) == 7
         cache.close()
 
@@ -81,7 +82,9 @@ def test_a_restart_between_two_look_ups_shows_no_error(sqlite_url, connect):
         )
         assert server.process.wait() == 0
         server.start()
-        cache._server.send(cache._server.probe(), wait_for_ready=True)  # Until it reconnects.
+        Session.of(cache).server.send(
+            Session.of(cache).server.probe(), wait_for_ready=True
+        )  # Until it reconnects.
         assert served(cache) == 7
         assert "Traceback" not in server.log
 

@@ -6,6 +6,7 @@ import pytest
 
 import convcache
 from convcache import Problem
+from convcache._session import Session
 from convcache.v1.service_pb2 import Removal
 from support.samples import ENV, Tuner, algo_id, conv, timed
 
@@ -72,7 +73,7 @@ def test_a_block_keeps_it_out_of_every_kind_of_write_until_it_is_lifted(cache, c
     for source in ("broken", "sha256:34cd@broken"):
         with pytest.raises(convcache.Error, match="the source 'broken' is blocked"):
             connect(source=source).record(replace(ENV, device="new"), conv(1), ABSURD)
-    cache._merge_batch(ENV, [entry])
+    Session.of(cache).merge_batch(ENV, [entry])
     assert algo_id(broken.get_or_tune(ENV, conv(1), Tuner(*ABSURD))) == 2
     assert algo_id(broken.get_or_tune(ENV, conv(4), Tuner(*ABSURD), retune=True)) == 1
     with pytest.raises(convcache.ForbiddenError, match="is blocked"):

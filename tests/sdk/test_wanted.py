@@ -14,6 +14,7 @@ import convcache
 from convcache._core import limits
 from convcache._core.environment import environment_to_proto
 from convcache._display.trust import describe_want
+from convcache._session import Session
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning import wanted
 from convcache.v1 import service_pb2 as rpc
@@ -56,7 +57,10 @@ def test_misses_come_first_the_most_asked_first_and_then_what_one_source_timed(c
 def test_a_miss_in_an_unknown_environment_is_listed_and_does_not_create_it(cache, connect):
     (job := connect()).lookup(NEW, conv(1))
     assert eventually(lambda: listed(cache, NEW)) == [(1, "missed", 1)]
-    assert (cache.environments(), cache._bulk().environments_with_misses()) == ([], [NEW])
+    assert (cache.environments(), Session.of(cache).bulk().environments_with_misses()) == (
+        [],
+        [NEW],
+    )
     assert job.explain(NEW, conv(1)).miss == "unknown_environment"
 
 
@@ -171,7 +175,8 @@ def test_a_killed_workers_problem_goes_to_another(sqlite_url, connect, namespace
         "import convcache, sys, time\n"
         f"cache = convcache.connect(sys.argv[1], namespace={namespace!r})\n"
         "tune = lambda _: print(flush=True) or time.sleep(600)\n"
-        "cache.tune_wanted(cache._bulk().environments_with_misses()[0], tune)"
+        "[wanted] = convcache._session.Session.of(cache).bulk().environments_with_misses()\n"
+        "cache.tune_wanted(wanted, tune)"
     )
     with Server(sqlite_url, "--lease-seconds", "1") as server:
         (cache := connect(server.address)).want(ENV, [conv(1), conv(2)])

@@ -11,7 +11,6 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
 import convcache
-from convcache._transport.rpc_client import RpcClient
 from convcache_server.store import open_database
 from support.processes import SERVER, Server, fail_to_serve, plain_channel
 from support.samples import ENV, conv, eventually, timed
@@ -49,8 +48,8 @@ def test_a_stop_finishes_calls_under_way_and_saves_statistics(
         assert "Traceback" not in server.log
 
         server.start()
-        with closing(RpcClient(server.address, namespace, 60)) as connection:
-            stats = connection.stats()
+        with convcache.connect(server.address, namespace=namespace, timeout=60) as connection:
+            stats = connection.namespace_stats()
         assert (stats.environments[0].entries, stats.unknown_environment_misses) == (1, 1)
 
 

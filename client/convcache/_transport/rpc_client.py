@@ -1,28 +1,20 @@
 """Builds the service's requests, splits them into batches, and follows pages."""
 
 import functools
-import itertools
 import time
-import uuid
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
 from convcache._core import checks, limits
 from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import (
-    Environment,
-    environment_from_proto,
-    environment_order,
-    environment_to_proto,
-)
+from convcache._core.environment import Environment, environment_to_proto
 from convcache._core.fingerprint import FINGERPRINT_VERSION
 from convcache._core.problem import Problem
 from convcache._core.reply import Reply
-from convcache._core.suggestion import Suggestion, suggestion_from_proto
-from convcache._errors import Error, UnreachableError
+from convcache._errors import UnreachableError
 from convcache._transport.credentials import Credentials
 from convcache._transport.replicas import Patience, Replicas, split_address
 from convcache.v1 import cache_pb2 as pb
@@ -37,13 +29,8 @@ _RECONNECT_SECONDS = 0.25
 _as_proto = functools.lru_cache(64)(environment_to_proto)
 
 
-class Listed(NamedTuple):
-    may_have_blocks: bool
-    cursor: str
-
-
 class RpcClient:
-    """The RPCs of one namespace, as methods. Every failure raises `Error`. Thread-safe."""
+    """Sends requests about one namespace. Every failure raises `Error`. Thread-safe."""
 
     def __init__(
         self,
@@ -178,149 +165,9 @@ class RpcClient:
             size = min(2 * len(answered), limits.BATCH_ITEMS)
         return results
 
-    def suggest(
-        self, environment: Environment, problem: Problem, max_workspace: int | None
-    ) -> list[Suggestion]:
-        asked = {"problems": [problem.to_proto()], "max_workspace": max_workspace}
-        [result] = self.call(rpc.SuggestRequest, environment, **asked).results
-        if result.HasField("error"):
-            raise Error(f"the convcache server refused the problem: {result.error.message}")
-        return [suggestion_from_proto(each, problem) for each in result.suggestions]
-
-    def record_request(
-        self,
-        environment: Environment,
-        items: Iterable[rpc.RecordItem],
-        source: str,
-        max_workspace: int | None,
-    ) -> rpc.RecordRequest:
-        return self.request(
-            rpc.RecordRequest, environment, items=items, source=source, max_workspace=max_workspace
-        )
-
-    def record(
-        self,
-        environment: Environment,
-        items: Iterable[rpc.RecordItem],
-        source: str,
-        max_workspace: int | None,
-    ) -> list[rpc.WriteResult]:
-        request = self.record_request(environment, items, source, max_workspace)
-        return list(self.send(request).results)
-
-    def merge(self, environment: Environment, entries: Iterable[pb.Entry]) -> list[rpc.WriteResult]:
-        return list(self.call(rpc.MergeEntriesRequest, environment, entries=entries).results)
-
-    def entries(
-        self, environment: Environment, where: rpc.EntryFilter | None = None
-    ) -> Iterator[pb.Entry]:
-        for page in self.pages(self.request(rpc.ListEntriesRequest, environment, filter=where)):
-            yield from page.entries
-
-    def entries_of_many(
-        self, environments: Sequence[Environment], where: rpc.EntryFilter | None, mark_used: bool
-    ) -> Iterator[tuple[Environment, pb.Entry]]:
-        """Yields the entries of each environment in turn. Small environments share a call."""
-        done = 0
-        while done < len(environments):
-            first, *others = environments[done : done + 1 + limits.MORE_ENVIRONMENTS]
-            fitting = next(limits.batches(map(_as_proto, others), pb.Environment.ByteSize), [])
-            fields = {"filter": where, "mark_used": mark_used, "more_environments": fitting}
-            for page in self.pages(self.request(rpc.ListEntriesRequest, first, **fields)):
-                yield from ((first, entry) for entry in page.entries)
-            for other, listing in zip(others, page.more, strict=False):
-                yield from ((other, entry) for entry in listing.entries)
-            done += 1 + len(page.more)
-
-    def environments(self) -> list[Environment]:
-        return list(self.listed()[0])
-
-    def listed(self) -> tuple[dict[Environment, Listed], list[str]]:
-        """Returns the environments, sorted, and the blocked sources."""
-        found: dict[Environment, Listed] = {}
-        blocked_sources: list[str] = []
-        for page in self.pages(rpc.ListEnvironmentsRequest(namespace=self.namespace)):
-            blocked_sources += page.blocked_sources
-            # Version 0.1.0 says neither.
-            has_blocks = page.has_blocks or itertools.repeat(True)
-            facts = map(Listed, has_blocks, page.cursors or itertools.repeat(""))
-            found.update(zip(map(environment_from_proto, page.environments), facts, strict=False))
-        return {each: found[each] for each in sorted(found, key=environment_order)}, blocked_sources
-
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         pages = self.pages(self.request(rpc.ListBlocksRequest, environment))
         return [block for page in pages for block in page.blocks.selectors]
-
-    def stats(self) -> rpc.GetStatsResponse:
-        pages = list(self.pages(rpc.GetStatsRequest(namespace=self.namespace)))
-        rows = [row for page in pages for row in page.environments]
-        rows.sort(key=lambda row: environment_order(environment_from_proto(row.environment)))
-        unknown = pages[0].unknown_environment_misses
-        return rpc.GetStatsResponse(environments=rows, unknown_environment_misses=unknown)
-
-    def namespaces(self, *, without_counts: bool = False) -> list[rpc.NamespaceInfo]:
-        pages = self.pages(rpc.ListNamespacesRequest(without_counts=without_counts))
-        return sorted((each for page in pages for each in page.namespaces), key=lambda n: n.name)
-
-    def diff(
-        self,
-        before: Environment | None,
-        after: Environment | None,
-        to_namespace: str,
-        only_changed_winners: bool,
-        limit: int | None,
-    ) -> rpc.DiffResponse:
-        """Returns the first page's counts, with the differences of every page up to `limit`."""
-        side = rpc.DiffRequest.Side
-        request = rpc.DiffRequest(
-            before=side(
-                namespace=self.namespace, environment=_as_proto(before) if before else None
-            ),
-            after=side(namespace=to_namespace, environment=_as_proto(after) if after else None),
-            only_changed_winners=only_changed_winners,
-            every_change=True,
-            page_size=min(limit or limits.PAGE_ITEMS, limits.PAGE_ITEMS),
-        )
-        merged: rpc.DiffResponse = self.send_long(request)
-        while merged.next_page_token and (limit is None or len(merged.differences) < limit):
-            request.page_token = merged.next_page_token
-            page = self.send_long(request)
-            merged.differences.extend(page.differences)
-            merged.next_page_token = page.next_page_token
-        merged.ClearField("next_page_token")
-        if limit is not None:
-            del merged.differences[limit:]
-        return merged
-
-    def pin(
-        self, environment: Environment, problem: Problem, selector: pb.Selector
-    ) -> rpc.LookupResult:
-        response: rpc.PinResponse = self.call(
-            rpc.PinRequest, environment, problem=problem.to_proto(), selector=selector
-        )
-        return response.result
-
-    def unpin(self, environment: Environment, problem: Problem) -> bool:
-        return bool(self.call(rpc.UnpinRequest, environment, problem=problem.to_proto()).was_pinned)
-
-    def block(self, environment: Environment, selector: pb.Selector) -> rpc.BlockResponse:
-        request = self.request(rpc.BlockRequest, environment, selector=selector)
-        response: rpc.BlockResponse = self.send_long(request)
-        return response
-
-    def unblock(self, environment: Environment, selector: pb.Selector) -> bool:
-        request = self.request(rpc.UnblockRequest, environment, selector=selector)
-        return bool(self.send_long(request).was_blocked)
-
-    def forget(self, environment: Environment, problems: Iterable[pb.Problem] | None) -> int:
-        """Deletes the entries of `problems`, or with None every entry. Returns how many."""
-        if problems is None:
-            request = self.request(rpc.ForgetRequest, environment, everything=True)
-            return int(self.send_long(request).entries)
-        return sum(
-            self.call(rpc.ForgetRequest, environment, problems=batch).entries
-            for batch in limits.write_batches(problems, pb.Problem.ByteSize)
-        )
 
     def want(
         self, environment: Environment, asks: Iterable[tuple[Problem, int]], *, durable: bool
@@ -343,23 +190,3 @@ class RpcClient:
         return list(
             self.send_long(self.request(rpc.ListWantedRequest, environment, **fields)).wanted
         )
-
-    def history(self, environment: Environment | None, prefix: str) -> Iterator[rpc.Event]:
-        request = self.request(rpc.ListHistoryRequest, environment, fingerprint_prefix=prefix)
-        return (event for page in self.pages(request) for event in page.events)
-
-    def prune(self, environment: Environment, unused_seconds: float, dry_run: bool) -> int:
-        request = self.request(
-            rpc.PruneRequest, environment, unused_seconds=unused_seconds, dry_run=dry_run
-        )
-        return int(self.send_long(request).entries)
-
-    def freeze(self, name: str) -> int:
-        request = rpc.FreezeRequest(
-            namespace=self.namespace, name=name, request_id=uuid.uuid4().hex
-        )
-        return int(self.send_long(request).entries)
-
-    def delete_namespace(self, name: str) -> int:
-        request = rpc.DeleteNamespaceRequest(namespace=name)
-        return int(self.send_long(request).entries)

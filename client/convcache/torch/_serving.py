@@ -15,6 +15,7 @@ from convcache._core.environment import Environment
 from convcache._core.geometry import format_shape
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._session import Session
 from convcache._snapshot import Snapshot
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
@@ -22,7 +23,7 @@ from convcache.torch._conv import Conv
 from convcache.torch._environment import device_or_default, environment
 from convcache.torch._race import Comparison, HostBusyError, is_out_of_memory, race
 from convcache.torch._report import NOT_TUNED, LayerReport
-from convcache.v1.service_pb2 import EntryFilter
+from convcache.v1.service_pb2 import EntryFilter, ListEntriesRequest
 
 # After this many races that other processes disturbed, the remaining problems are only looked up.
 _MAX_BUSY_RACES = 3
@@ -97,7 +98,11 @@ def known_runners(
     @functools.cache
     def fetched(env: Environment) -> tuple[dict[Problem, Answer | None], bool]:
         """Returns some answers, and whether they are all that the cache has."""
-        if isinstance(cache, Snapshot) or (page := cache._peek(env, where)) is None:
+        if isinstance(cache, Snapshot):
+            return {}, False
+        session, fields = Session.of(cache), {"filter": where, "page_size": limits.PAGE_ITEMS}
+        first_page = functools.partial(session.server.call, ListEntriesRequest, env, **fields)
+        if (page := session.fail_open.call(first_page, problems=0)) is None:
             return {}, False
         answers = {Problem(e.problem): answer_in(look_up(e, max_workspace)) for e in page.entries}
         return answers, not page.next_page_token

@@ -16,12 +16,11 @@ import torch
 from torch import Tensor
 
 from convcache import _forks
-from convcache._client import Client
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
 from convcache._signals import raise_if_from_a_handler
-from convcache._snapshot import Snapshot
+from convcache.torch._cache import TuningCache
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, settings
 from convcache.torch._race import FAULTS, HostBusyError, is_out_of_memory, race
@@ -44,16 +43,18 @@ class Tuner:
     """An `_override.Chooser`. `on_event` hears of each hit, miss, late hit, search and change."""
 
     def __init__(
-        self, cache: Client | Snapshot, budget: float, max_workspace: int | None, suggest: bool
+        self,
+        cache: TuningCache,
+        budget: float,
+        max_workspace: int | None,
+        advisor: Advisor | None = None,
     ) -> None:
         self.shapes: dict[object, Shape] = {}
         self.on_event: Callable[[str], None] = lambda _: None
         self._cache, self._budget, self._limit = cache, budget, max_workspace
-        self._advisor = (
-            Advisor(cache, self._limit) if suggest and isinstance(cache, Client) else None
-        )
+        self._advisor = advisor
         self._by_call: dict[object, Shape | None] = {}
-        self._tunes = isinstance(cache, Client) and budget > 0
+        self._tunes = budget > 0
         self._environments: dict[object, Environment] = {}
         self._queue: set[Shape] = set()
         self._warned: set[str] = set()
@@ -106,7 +107,7 @@ class Tuner:
         key = self._environments[place], conv, is_steady
         if key in self.shapes or len(self.shapes) >= _MAX_SHAPES:
             return self.shapes.get(key)
-        if isinstance(self._cache, Client) and _forks.grpc_is_inherited():
+        if not self._cache.is_reachable():
             return None  # As in a DataLoader's worker, which cannot reach the server.
         shape, began = (
             Shape(conv, key[0], is_steady, self._on_recurrence, self._warn),
@@ -123,19 +124,19 @@ class Tuner:
 
     def _look_up(self, shape: Shape) -> bool:
         cache, where, problem = self._cache, shape.environment, shape.problem
-        if isinstance(cache, Client) and self._tunes:
-            found = cache._get_or_tune_some(where, [problem], None, self._limit)
-            if not found:
-                cache._missed(where, problem)
+        if self._tunes:
+            found = cache.get_or_tune_some(where, [problem], None, self._limit)
         else:
-            answer = cache.lookup(where, problem, max_workspace=self._limit)
+            answer = cache.look_up(where, problem, self._limit)
             found = {problem: answer} if answer else {}
             shape.give_up("the cache has nothing for it, and this job tunes nothing")
         if found:
             shape.settle(Served(shape.conv, found[problem]), 0)
-        elif self._advisor:
+            return True
+        cache.want(where, problem)
+        if self._advisor:
             shape.use(*self._advisor.guess(shape.conv))
-        return bool(found)
+        return False
 
     def _forget_rare_shapes(self) -> None:
         self._by_call = {}
@@ -153,7 +154,8 @@ class Tuner:
             if shape not in self._queue:
                 self._queue.add(shape)
                 self._last_news, self._ask_at = time.monotonic(), min(self._ask_at, self._tune_at)
-            if time.monotonic() >= self._ask_at and not _cannot_race(shape.conv.device):
+            is_due = time.monotonic() >= self._ask_at
+            if is_due and self._cache.is_reachable() and not _cannot_race(shape.conv.device):
                 self._work_off_queue(shape)
         finally:
             self._tuning.release()
@@ -177,8 +179,7 @@ class Tuner:
             return race(raced.conv, self._limit)
 
         try:
-            assert isinstance(self._cache, Client)
-            found = self._cache._get_or_tune_some(
+            found = self._cache.get_or_tune_some(
                 like.environment, list(shapes), tune if may_tune else None, self._limit
             )
             for problem, answer in found.items():
@@ -223,4 +224,4 @@ def _cannot_race(device: torch.device) -> bool:
     is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     # The older `vmap`, which `is_grads_batched` uses, allows no random numbers.
     is_batched = torch._C._dispatch_tls_is_dispatch_key_included("VmapMode")
-    return is_capturing or is_batched or _forks.grpc_is_inherited()
+    return is_capturing or is_batched

@@ -6,11 +6,14 @@ from contextlib import AbstractContextManager
 from convcache._client import Client, connect
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
+from convcache._session import Session
 from convcache._snapshot import Snapshot
 from convcache.torch import _override
+from convcache.torch._cache import ServerCache, SnapshotCache
 from convcache.torch._report import LiveReport, Report
 from convcache.torch._serving import check_options
 from convcache.torch._tuner import Tuner
+from convcache.torch._unseen import Advisor
 
 
 def tuning(
@@ -39,15 +42,18 @@ def tuning(
         convcache.Error: Raised by a convolution, if the server failed and `cache` is strict.
     """
     limit = check_options(cache, max_workspace, suggest=suggest)
+    budget = _checked(budget)
+    if isinstance(cache, Snapshot):
+        return _Tuning(Tuner(SnapshotCache(cache), 0, limit), None)
     client = connect() if cache is None else cache
-    return _Tuning(
-        Tuner(client, _checked(budget), limit, suggest), client if cache is None else None
-    )
+    advisor = Advisor(client, limit) if suggest else None
+    tuner = Tuner(ServerCache(Session.of(client)), budget, limit, advisor)
+    return _Tuning(tuner, client if cache is None else None)
 
 
 def tune_until_exit(budget: float, on_event: Callable[[str], None]) -> None:
     """Serves every convolution from now on, for `convcache run --tune-torch`."""
-    tuner = Tuner(connect(), _checked(budget), max_workspace=None, suggest=False)
+    tuner = Tuner(ServerCache(Session.of(connect())), _checked(budget), max_workspace=None)
     tuner.on_event = on_event
     _override.add(tuner)
 
@@ -59,7 +65,7 @@ def _checked(budget: float) -> float:
 
 
 class _Tuning(AbstractContextManager[Report]):
-    def __init__(self, tuner: Tuner, own_client: Client | Snapshot | None) -> None:
+    def __init__(self, tuner: Tuner, own_client: Client | None) -> None:
         self._tuner, self._own_client = tuner, own_client
 
     def __enter__(self) -> Report:
@@ -68,5 +74,5 @@ class _Tuning(AbstractContextManager[Report]):
 
     def __exit__(self, *_: object) -> None:
         _override.remove(self._tuner)
-        if isinstance(self._own_client, Client):
+        if self._own_client:
             self._own_client.close()

@@ -28,6 +28,7 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._display.units import format_age, format_seconds, format_size
+from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
 _TABLE_ROWS = 50
@@ -96,7 +97,7 @@ def environments(as_json: bool) -> None:
     """List the namespace's environments, with their blocks."""
     cache = open_cache()
     found: list[dict[str, Any]] = []
-    bulk = cache._bulk()
+    bulk = Session.of(cache).bulk()
     for row in cache.namespace_stats().environments:
         environment = environment_from_proto(row.environment)
         blocks = list(map(describe_selector, bulk.blocks(environment)))

@@ -18,6 +18,7 @@ from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
 from convcache._display.changes import BlockChange, block_changes, other_changes
 from convcache._display.units import format_ratio, format_seconds, plural
+from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
 
 _TABLE_ROWS = 20
@@ -73,7 +74,7 @@ def diff(
         before = _Side(cache, first)
         after = _Side(other, _second_side(other, first, changes, dict(to_tags)))
     elif empty := next((each for each in (cache, other) if not each.environments()), None):
-        raise InvalidInputError(empty._bulk().describe_empty())
+        raise InvalidInputError(Session.of(empty).bulk().describe_empty())
 
     if limit is None:
         limit = 0 if as_json else _TABLE_ROWS
@@ -114,7 +115,7 @@ def _second_side(
 
 
 def _block_changes(before: _Side, after: _Side) -> list[BlockChange]:
-    old, new = before.cache._bulk(), after.cache._bulk()
+    old, new = Session.of(before.cache).bulk(), Session.of(after.cache).bulk()
     pairs = [(each, each) for each in dict.fromkeys(old.environments + new.environments)]
     if before.environment and after.environment:
         pairs = [(before.environment, after.environment)]

@@ -21,6 +21,7 @@ from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.selection import select
+from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
 EntriesOf = Callable[[Environment], Iterator[pb.Entry]]
@@ -81,7 +82,9 @@ def export(
     if format_ != "native" and where.library is None:
         where = replace(where, library=format_)
     has_only_blocks = (
-        where.is_empty and (bulk := cache._bulk()).blocked_sources and not bulk.environments
+        where.is_empty
+        and (bulk := Session.of(cache).bulk()).blocked_sources
+        and not bulk.environments
     )
     environments = [] if has_only_blocks else where.all(cache)
     if format_ == "miopen" and names.RESTRICTED not in where.tags:
@@ -105,7 +108,7 @@ def export(
             elif format_ == "miopen":
                 written, skipped = _export_miopen(environments, entries_of, path, force)
             else:
-                bulk = cache._bulk()
+                bulk = Session.of(cache).bulk()
                 entries = progress.track(bulk.entries(environments), total=total, task_id=task)
                 selection = select(entries, blocks_in_new_format(bulk.environments, bulk.blocks))
                 written, skipped = export_xla(selection, path, xla_format)
@@ -127,7 +130,7 @@ def export(
 def _export_native(
     cache: Client, environments: list[Environment], entries_of: EntriesOf, path: Path
 ) -> Counter[Path]:
-    bulk = cache._bulk()
+    bulk = Session.of(cache).bulk()
 
     # Blocks go first, so that an import never serves a blocked algorithm, even briefly, and does
     # not have to rewrite the entries that it has just stored.

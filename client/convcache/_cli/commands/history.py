@@ -24,6 +24,7 @@ from convcache._cli.options.problem import (
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
 from convcache._display import trust
+from convcache._session import Session
 from convcache.v1.service_pb2 import Event
 
 _TABLE_ROWS = 50
@@ -72,7 +73,7 @@ def _events_of(cache: Client, named: ProblemArgument, where: EnvironmentFilter) 
     else:
         problems = named.all(cache, environment) if environment else named.problems
         prefixes = [problem.fingerprint.hex() for problem in problems]
-    each = (cache._bulk().history(environment, prefix) for prefix in prefixes)
+    each = (Session.of(cache).bulk().history(environment, prefix) for prefix in prefixes)
     merged = heapq.merge(*each, key=lambda event: -event.time.ToMilliseconds())
     return _matching((event for event, _ in groupby(merged)), where)
 

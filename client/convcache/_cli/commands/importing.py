@@ -25,6 +25,7 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
+from convcache._session import Session
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem, WriteResult
 
@@ -152,7 +153,7 @@ def _record(
     concurrency: int = 1,
 ) -> None:
     def write(batch: list[RecordLine]) -> list[WriteResult]:
-        return cache._record_batch(environment, (line.item for line in batch), source)
+        return Session.of(cache).record_batch(environment, (line.item for line in batch), source)
 
     def counted() -> Iterator[RecordLine]:
         for line in lines:
@@ -165,7 +166,7 @@ def _record(
 
 
 def _import_native(cache: Client, report: Report, lines: Lines) -> None:
-    blocked, stripped = cache._bulk().blocked_sources, Counter[str]()
+    blocked, stripped = Session.of(cache).bulk().blocked_sources, Counter[str]()
 
     def good_lines() -> Iterator[native.EntryLine]:
         for line in native.read(lines):
@@ -178,14 +179,14 @@ def _import_native(cache: Client, report: Report, lines: Lines) -> None:
                 continue
             report.environments[line.environment] = None
             if isinstance(line, native.BlockLine):
-                cache._block(line.environment, line.block)
+                Session.of(cache).block(line.environment, line.block)
             else:
                 report.opaque += line.entry.problem.kind == dnn.INVALID
                 stripped.update(name for name in blocked if has_source(line.entry, name))
                 yield line
 
     def write(batch: list[native.EntryLine]) -> list[WriteResult]:
-        return cache._merge_batch(batch[0].environment, (line.entry for line in batch))
+        return Session.of(cache).merge_batch(batch[0].environment, (line.entry for line in batch))
 
     batches = (
         batch

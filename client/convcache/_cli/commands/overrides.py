@@ -22,6 +22,7 @@ from convcache._cli.options.problem import (
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_algorithm, describe_selector
 from convcache._core.withholding import as_block, check_numbered
+from convcache._session import Session
 
 
 @click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
@@ -96,7 +97,7 @@ def block(
             f"A block ignores the math type, so this blocks {describe_selector(selector)} both with"
             " and without tensor ops. To avoid only one of them, report it with `record --failed`."
         )
-    response = cache._block(environment, selector)
+    response = Session.of(cache).block(environment, selector)
     matching, stranded = response.matching_entries, response.entries_with_no_alternative
     output.report(
         f"Blocked {describe_selector(selector)} in {environment}. It is a candidate in"

@@ -21,6 +21,7 @@ from convcache._core.measurement import Measurement
 from convcache._core.summary import describe_candidate
 from convcache._errors import refusals
 from convcache._formats.miopen.names import LIBRARY as MIOPEN
+from convcache._session import Session
 
 
 @click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
@@ -58,7 +59,9 @@ def record(
         algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
     )
     problem = named.one(cache, environment)
-    results = cache._record_batch(environment, [record_item(problem, [run])], source, max_workspace)
+    results = Session.of(cache).record_batch(
+        environment, [record_item(problem, [run])], source, max_workspace
+    )
     for refusal in refusals(results):
         raise refusal
 

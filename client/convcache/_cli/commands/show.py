@@ -26,6 +26,7 @@ from convcache._display.explanation import describe_nearest, describe_tuning, st
 from convcache._display.text import printable
 from convcache._display.units import format_seconds, format_size
 from convcache._formats.native import to_json
+from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
 _BAR_WIDTH = 20
@@ -59,7 +60,9 @@ def show(
     for problem in problems:
         if problem not in found:
             message = problem.to_proto()
-            nearest = describe_nearest(message, cache._bulk().with_shapes(environment, message))
+            nearest = describe_nearest(
+                message, Session.of(cache).bulk().with_shapes(environment, message)
+            )
             output.warn(f"{problem}: not tuned in {environment}{nearest}")
     if len(found) < len(problems):
         raise SystemExit(1)

@@ -12,6 +12,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.sources import summarize_sources
 from convcache._display.trust import describe_deviation, describe_removal
 from convcache._display.units import format_seconds
+from convcache._session import Session
 from convcache.v1.service_pb2 import Removal
 
 
@@ -24,7 +25,7 @@ def sources(where: EnvironmentFilter, as_json: bool) -> None:
     It reads every entry of every matching environment.
     """
     cache = open_cache()
-    bulk = cache._bulk()
+    bulk = Session.of(cache).bulk()
     entries = bulk.entries(bulk.environments if where.is_empty else where.all(cache))
     found = summarize_sources((entry for _, entry in entries), bulk.blocked_sources)
     if as_json:
@@ -77,7 +78,7 @@ def unblock_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
     _refuse_environment(where)
     cache = open_cache()
     if not cache.unblock_source(name):
-        blocked = ", ".join(cache._bulk().blocked_sources) or "none"
+        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
         raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
     output.report(f"Unblocked the source {name!r}.", {"was_blocked": True}, as_json)
 

@@ -14,6 +14,7 @@ from convcache._core.environment import environment_order
 from convcache._display.trust import REASONS, describe_want
 from convcache._display.units import plural
 from convcache._formats.miopen.driver_lines import format_line
+from convcache._session import Session
 from convcache.v1.service_pb2 import Wanted
 
 _TABLE_ROWS = 50
@@ -94,7 +95,7 @@ def _environments(
         had = {tag for each in older.all(cache) for tag in each.tags.items()}
         old = replace(older, tags=dict(where.tags.items() & had)).one(cache)
         return [replace(old, version=where.version or "", tags={**old.tags, **where.tags})]
-    known = {*cache.environments(), *cache._bulk().environments_with_misses()}
+    known = {*cache.environments(), *Session.of(cache).bulk().environments_with_misses()}
     return sorted(filter(where.matches, known), key=environment_order)
 
 

@@ -16,6 +16,7 @@ from convcache._core.environment import Environment, environment_from_proto
 from convcache._display.text import printable
 from convcache._formats.miopen.names import RESTRICTED
 from convcache._formats.xla.environments import is_on
+from convcache._session import Session
 
 _MAX_LISTED = 20
 
@@ -109,7 +110,7 @@ class EnvironmentFilter:
 
 
 def describe_empty(cache: Client) -> str:
-    text = cache._bulk().describe_empty()
+    text = Session.of(cache).bulk().describe_empty()
     return text if text.endswith("?") else f"{text}; `convcache import` fills it"
 
 

@@ -17,6 +17,7 @@ from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._formats import pasted
 from convcache._formats.miopen.driver import SPELLINGS
+from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
 PROBLEM_HELP = """\
@@ -56,7 +57,7 @@ class ProblemArgument:
         """Returns the problems. A driver line can name one for each direction."""
         if not self.entry_id:
             is_stored = functools.partial(find_entry, cache, environment)
-            alike = functools.partial(cache._bulk().with_shapes, environment)
+            alike = functools.partial(Session.of(cache).bulk().with_shapes, environment)
             given = self.text or self.problems[0]
             return pasted.resolve(given, environment, is_stored, alike)
         matching = cache.entries(environment, fingerprint_prefix=self.entry_id)
