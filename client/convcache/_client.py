@@ -109,7 +109,8 @@ class Client(Operations):
     forms) fail open: when the server fails they log a warning and carry on, unless the client is
     strict. All other methods raise `Error`. An invalid argument always raises `ValueError`.
 
-    Unpickling a client creates a new one with the same settings.
+    Unpickling a client creates a new one with the same settings. A token from
+    $CONVCACHE_TOKEN is not pickled: the new client reads that variable again.
     """
 
     @property

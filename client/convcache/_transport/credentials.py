@@ -17,6 +17,14 @@ _SWITCHES = {
     **dict.fromkeys(("0", "false", "no", "off", ""), False),
 }
 _TLS_DETAILS = "tls_ca", "tls_cert", "tls_key", "tls_server_name"
+_NOT_A_PATH = "a PEM text given in place of a path"
+
+
+class _Secret(str):
+    """A string that stays out of reprs, and so out of tracebacks that show local variables."""
+
+    def __repr__(self) -> str:
+        return "'<hidden>'"
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,7 @@ class Credentials:
     tls_server_name: str = ""
     unclear: tuple[tuple[str, str], ...] = ()
     """The switches that are neither true nor false. Nothing is sent while there is one."""
+    token_is_from_variable: bool = False
 
     @classmethod
     def resolve(cls, **given: PathArgument | bool | None) -> "Credentials":
@@ -53,23 +62,34 @@ class Credentials:
             if word.strip().lower() not in _SWITCHES:
                 unclear.append((name, word))
 
-        details = {name: text(name) for name in _TLS_DETAILS}
+        # A private key that was given as text, by mistake, must not reach a message or a pickle.
+        details = {
+            name: _NOT_A_PATH if "-----" in text(name) else text(name) for name in _TLS_DETAILS
+        }
         if given.get("tls") is not None and not (switches["tls"] or unclear):
             # The argument overrides the variables, but must not silently cancel another argument.
             if clash := next((name for name in details if given.get(name)), None):
                 raise InvalidInputError(f"{clash} needs TLS, but tls is false")
             details = dict.fromkeys(details, "")
+        # A token that was read from a file often ends in a newline.
+        token = _Secret(text("token").strip())
         return cls(
-            text("token").strip(),  # A token that was read from a file often ends in a newline.
+            token,
             switches["cleartext_token"],
             switches["tls"] or any(details.values()),
             **details,
             unclear=tuple(unclear),
+            token_is_from_variable=token == os.environ.get("CONVCACHE_TOKEN", "").strip(),
         )
 
     def arguments(self) -> dict[str, Any]:
-        """Returns the arguments of `connect` that give these credentials in any process."""
+        """Returns the arguments of `connect` that give these credentials in any process.
+
+        They go into pickles, and so into checkpoints. A token that $CONVCACHE_TOKEN holds is
+        therefore left out, and the other process reads its own variable.
+        """
         arguments = asdict(self)
+        arguments["token"] = None if arguments.pop("token_is_from_variable") else str(self.token)
         unclear = dict(arguments.pop("unclear"))
         return arguments | unclear
 
@@ -89,7 +109,7 @@ class Credentials:
                 f"not sending the convcache token to {target} in clear text. Turn TLS on"
                 " (CONVCACHE_TLS=1, or CONVCACHE_TLS_CA), or allow it (CONVCACHE_CLEARTEXT_TOKEN=1)"
             )
-        return (("authorization", f"Bearer {self.token}"),)
+        return (("authorization", _Secret(f"Bearer {self.token}")),)
 
     def pems(self) -> tuple[bytes | None, bytes | None, bytes | None] | None:
         """Returns the contents of the CA, key and certificate files, or None without TLS."""
@@ -106,9 +126,7 @@ def _read_pem(path: str) -> bytes | None:
     try:
         content = Path(path).read_bytes()
     except OSError as error:
-        # The path is left out if it looks like the key itself.
-        shown = "a PEM text given in place of a path" if "-----" in path else path
-        raise Error(f"cannot read {shown}, for TLS: {error.strerror}") from None
+        raise Error(f"cannot read {path}, for TLS: {error.strerror}") from None
     if b"-----BEGIN" not in content:
         raise Error(f"{path} is not a PEM file, as TLS needs")
     return content
