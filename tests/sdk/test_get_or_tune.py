@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from convcache import Problem, Stats
+from convcache import Environment, Problem, Stats
 from convcache._session import Session
 from convcache._transport.fail_open import FailOpen
 from convcache.v1.dnn_pb2 import AlgorithmProto
@@ -173,6 +173,16 @@ def test_the_time_saved_is_what_tune_really_took(connect, cli):
     assert (stats["entries"], stats["hits"], stats["misses"]) == (1, 3, 1)
     assert shown["entry"]["tuning_seconds"] >= took[0]
     assert stats["seconds_saved"] == pytest.approx(3 * shown["entry"]["tuning_seconds"])
+
+
+def test_time_is_saved_in_each_of_two_environments_that_differ_only_in_tags(connect):
+    environments = [Environment("cpu", "test", tags={"threads": n}) for n in "18"]
+    for cache in (connect(), connect()):
+        for env in environments:
+            cache.get_or_tune(env, conv(), Tuner())
+    took = [next(cache.entries(env)).tuning_seconds for env in environments]
+    assert min(took) > 0
+    assert [row.seconds_saved for row in cache.namespace_stats().environments] == took
 
 
 def test_a_progress_bar_is_optional(cache, capsys):

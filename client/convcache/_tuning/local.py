@@ -27,7 +27,7 @@ class LocalEntries:
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Key, bytes] = OrderedDict()
-        self._asked: set[int] = set()
+        self._asked: set[Key] = set()
         self.after_fork()
         _forks.watch(self)
 
@@ -47,7 +47,7 @@ class LocalEntries:
 
         A process would tune a problem only once, so only its first hit saves time.
         """
-        asked = {hash((environment, fingerprint)) for fingerprint in fingerprints}
+        asked = {(environment, fingerprint) for fingerprint in fingerprints}
         with self._lock:
             if len(self._asked) > CAPACITY:
                 return True
