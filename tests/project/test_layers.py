@@ -23,7 +23,7 @@ CLIENT = {
     "_cli": "Client _arguments _client _core _display _errors _formats _run _session"
     " torch._searcher torch._serving",
     "torch": "_client _core _errors _forks _processor _session _signals _snapshot _tuning",
-    "torch._algorithms": "_core torch._conv",
+    "torch._algorithms": "_core _signals torch._conv torch._faults",
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
 SERVER = {

@@ -15,7 +15,7 @@ from torch import nn
 import convcache
 import convcache.torch
 from convcache._core import limits
-from convcache.torch import _clock, _environment, _race, _serving
+from convcache.torch import _clock, _environment, _faults, _race, _serving
 from convcache.torch._algorithms.workspace import workspace_in
 
 CPU = torch.device("cpu")
@@ -141,7 +141,7 @@ def test_a_compiled_part_is_not_reported_as_tuned(serving, how):
     ],
 )
 def test_a_librarys_allocation_error_is_no_failure_of_the_algorithm(message, is_memory):
-    assert _race.is_out_of_memory(RuntimeError(message)) == is_memory
+    assert _faults.is_out_of_memory(RuntimeError(message)) == is_memory
 
 
 def test_the_allocators_rounding_of_the_output_is_no_workspace():

@@ -4,6 +4,7 @@ import signal
 import threading
 import time
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,10 +16,11 @@ from torch import nn
 
 import convcache
 from convcache import Measurement, Problem
-from convcache.torch import _shape, _tuner, environment, tune, tuning
+from convcache.torch import _layouts, _race, _shape, _tuner, environment, tune, tuning
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
-from convcache.torch._race import Comparison, HostBusyError
+from convcache.torch._faults import HostBusyError
+from convcache.torch._race import Comparison
 from support.processes import Server, new_token
 
 IM2COL = [Measurement(name="im2col", seconds=1, workspace=0)]
@@ -129,14 +131,31 @@ def raised(request):
     return request.param
 
 
-@pytest.fixture
-def interrupt(raised):
+@pytest.fixture(params=["takes any", "deletes its arguments", "uninstalls itself", "is an object"])
+def interrupt(request, raised):
     """Has a signal's handler raise, as PyTorch's does when a DataLoader's worker is killed."""
 
-    def handler(*_):
+    def takes_any(*_):
         raise raised("a worker was killed")
 
-    before = signal.signal(signal.SIGUSR1, handler)
+    def deletes(number, frame, *, uninstalls=False):
+        if uninstalls:
+            signal.signal(number, signal.SIG_IGN)
+        del number, frame
+        takes_any()
+
+    class Handler:
+        def __call__(self, *arguments):
+            del arguments
+            takes_any()
+
+    handlers = {
+        "takes any": takes_any,
+        "deletes its arguments": deletes,
+        "uninstalls itself": partial(deletes, uninstalls=True),
+        "is an object": Handler(),
+    }
+    before = signal.signal(signal.SIGUSR1, handlers[request.param])
     yield lambda *_: signal.raise_signal(signal.SIGUSR1)
     signal.signal(signal.SIGUSR1, before)
 
@@ -317,58 +336,102 @@ def test_with_a_readers_token_it_tunes_here_within_its_budget(connect, sqlite_ur
     assert (raced, column(report, "algorithm")) == ([8], ["im2col", "default"])
 
 
+def run_out_of_memory(*_):
+    """Raises what the CPU's allocator does, which is no `torch.OutOfMemoryError`."""
+    torch.empty(2**60)
+
+
+def raising(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
 @pytest.mark.parametrize(
-    ("error", "attempts", "note"),
+    ("fail", "note"),
     [
-        (HostBusyError(), 3, "too busy"),
-        (torch.OutOfMemoryError(), 3, "no room"),
-        (ZeroDivisionError(), 3, "ZeroDivisionError"),
+        (raising(HostBusyError()), "too busy"),
+        (run_out_of_memory, "no room"),
+        (raising(ZeroDivisionError()), "ZeroDivisionError"),
     ],
 )
 def test_a_race_that_ends_early_stores_nothing_and_frees_its_lease(
-    cache, layer, clock, monkeypatch, caplog, error, attempts, note
+    cache, layer, clock, monkeypatch, caplog, fail, note
 ):
-    def race(*_):
-        errors.append(error)
-        raise error
-
-    errors = []
-    monkeypatch.setattr(_tuner, "race", race)
+    attempts = []
+    monkeypatch.setattr(_tuner, "race", lambda *_: fail(attempts.append(1)))
     with tuning(cache=cache, budget=1) as report:
         for clock.now in range(10):
             layer(image())
-    assert (len(errors), len(caplog.records)) == (attempts, 1)
+    assert (len(attempts), len(caplog.records)) == (3, 1)
     assert note in report.layers[0].note
     assert cache.get_or_tune(environment(), problem(), lambda _: IM2COL).name == "im2col"
 
 
-@pytest.mark.parametrize(("error", "tries"), [(torch.OutOfMemoryError(), 2), (IndexError(), 1)])
+def test_tune_leaves_a_layer_untuned_if_its_race_has_no_room(cache, layer, monkeypatch):
+    monkeypatch.setattr(_race, "run_rounds", run_out_of_memory)
+    monkeypatch.setattr(_layouts, "run_rounds", run_out_of_memory)
+    report = tune(layer, image(), cache=cache, race_layouts=True)
+    assert (column(report, "status"), report.layout) == (["not tuned"], "")
+    assert column(report, "note") == ["there is no room for a race"]
+    assert cache.environments() == []
+
+
+@pytest.fixture(params=["tuning", "tune"])
+def serve_im2col(request, cache, layer):
+    """Returns a context in which `layer` is served im2col, by one of the two ways in."""
+    cache.record(environment(), problem(), IM2COL)
+    if request.param == "tuning":
+        return tuning(cache=cache)
+    tune(layer, image(), cache=cache)
+    return nullcontext()
+
+
+@pytest.mark.parametrize(
+    ("fail", "is_final"),
+    [
+        (run_out_of_memory, False),
+        (raising(torch.OutOfMemoryError()), False),
+        (raising(MemoryError()), False),
+        (raising(IndexError()), True),
+    ],
+)
 def test_an_algorithm_that_raises_gives_way_to_the_default(
-    cache, layer, runs, monkeypatch, error, tries
+    serve_im2col, layer, runs, monkeypatch, caplog, fail, is_final
+):
+    monkeypatch.setattr(CANDIDATES["forward"]["im2col"], "run", fail)
+    expected = torch.conv2d(x := image(), layer.weight, layer.bias, padding=1)
+    with serve_im2col:
+        assert all(torch.equal(layer(x), expected) for _ in range(2))
+    assert (len(runs), len(caplog.records)) == ((1, 1) if is_final else (2, 0))
+
+
+def test_what_a_failed_algorithm_allocated_is_free_when_the_default_runs(
+    serve_im2col, layer, monkeypatch
 ):
     def fail(*_):
-        raise error
-
-    cache.record(environment(), problem(), IM2COL)
-    monkeypatch.setattr(CANDIDATES["forward"]["im2col"], "run", fail)
-    expected = layer(x := image())
-    with tuning(cache=cache):
-        assert all(torch.equal(layer(x), expected) for _ in range(2))
-    assert len(runs) == tries
-
-
-def test_what_a_failed_algorithm_allocated_is_free_when_the_default_runs(cache, layer, monkeypatch):
-    def fail(*_):
         allocated.add(scratch := torch.empty(1))
-        raise torch.OutOfMemoryError(len(scratch))
+        run_out_of_memory(scratch)
 
-    cache.record(environment(), problem(), IM2COL)
     allocated, left = weakref.WeakSet(), []
     monkeypatch.setattr(CANDIDATES["forward"]["im2col"], "run", fail)
     monkeypatch.setattr(Conv, "run_default", lambda _, x, *__: left.append(len(allocated)) or x + 0)
-    with tuning(cache=cache):
+    with serve_im2col:
         layer(image())
     assert left == [0]
+
+
+def test_what_a_signal_handler_raises_reaches_a_job_whose_algorithm_is_running(
+    serve_im2col, layer, monkeypatch, interrupt, raised, runs
+):
+    with serve_im2col:
+        with monkeypatch.context() as patch:
+            patch.setattr(CANDIDATES["forward"]["im2col"], "run", interrupt)
+            with pytest.raises(raised, match="a worker was killed"):
+                layer(image())
+        layer(image())
+    assert runs == ["im2col"] * 2
 
 
 def test_a_fault_of_ours_leaves_a_convolution_to_pytorch(cache, layer, monkeypatch, caplog):

@@ -217,6 +217,7 @@ def test_what_a_signal_handler_raises_during_a_call_reaches_the_job(script, kind
         import signal, socket
 
         def handler(number, frame):
+            del number, frame
             raise {kind}("a worker was killed")
 
         signal.signal(signal.SIGALRM, handler)
@@ -229,6 +230,25 @@ def test_what_a_signal_handler_raises_during_a_call_reaches_the_job(script, kind
             print(repr(error))
     """)
     assert (done.stdout, done.stderr) == (f"{kind}('a worker was killed')\n", "")
+
+
+def test_so_does_what_it_raises_while_the_client_starts_a_thread(script):
+    done = script("""
+        import signal
+
+        def handler(*_):
+            threading.Thread.start = start
+            raise RuntimeError("a worker was killed")
+
+        signal.signal(signal.SIGALRM, handler)
+        start = threading.Thread.start
+        threading.Thread.start = lambda _: signal.raise_signal(signal.SIGALRM)
+        try:
+            seconds(convcache.connect(timeout=60))
+        except RuntimeError as error:
+            print(error)
+    """)
+    assert done.stdout == "a worker was killed\n"
 
 
 @pytest.mark.parametrize("threads", [0, 1, 2])

@@ -24,10 +24,9 @@ from convcache._errors import (
     UnavailableError,
     UnreachableError,
 )
-from convcache._signals import raise_if_from_a_handler
 from convcache._transport.credentials import Credentials
 from convcache._transport.replicas import Patience
-from convcache._transport.streams import LookupStream, Stream
+from convcache._transport.streams import ChannelClosedError, LookupStream, NoThreadError, Stream
 from convcache.v1 import service_pb2 as rpc
 
 # Every call is safe to repeat. One deadline covers all attempts.
@@ -69,10 +68,6 @@ Stub = dict[str, Callable[..., Any]]
 """The service's methods, by name."""
 
 
-class _NoThreadError(UnavailableError):
-    """A stream needs threads, which a unary call does not."""
-
-
 class Channel:
     """A thread-safe gRPC channel that connects at its first call."""
 
@@ -108,7 +103,7 @@ class Channel:
         has_begun = False
         if time.monotonic() >= self._unary_until:
             # If the stream breaks later, the caller asks again, and perhaps another replica.
-            with suppress(grpc.RpcError, _NoThreadError):
+            with suppress(grpc.RpcError, NoThreadError):
                 for response in self._listen("AwaitLeases", request, timeout, patience):
                     has_begun = True
                     yield response
@@ -127,6 +122,8 @@ class Channel:
         except grpc.RpcError as error:
             if not has_begun:
                 raise self._translate(error, timeout, was_closed=False) from error
+        except NoThreadError:
+            raise UnavailableError("this process cannot start the threads of a stream") from None
 
     def _listen(
         self, method: str, request: Message, timeout: float, patience: Patience
@@ -158,7 +155,7 @@ class Channel:
                 if lookups:
                     lookups.close()
                 lookups = self._lookups = LookupStream(self._opener("LookupStream"))
-            with suppress(grpc.RpcError, _NoThreadError), self._stream_errors(timeout):
+            with suppress(grpc.RpcError, NoThreadError), self._stream_errors(timeout):
                 try:
                     return lookups.exchange(request, timeout)
                 except Exception:
@@ -181,22 +178,20 @@ class Channel:
             yield
         except queue.Empty:
             raise self._late(timeout) from None
-        except (grpc.RpcError, ValueError) as error:
-            raise_if_from_a_handler(error)
-            if self._open is None or isinstance(error, ValueError):
+        except (grpc.RpcError, ChannelClosedError) as error:
+            if self._open is None or isinstance(error, ChannelClosedError):
                 raise UnavailableError(_CLOSED) from error
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 self._unary_until = time.monotonic() + _UNARY_SECONDS
             elif error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 self._unary_until = self.crowded_until = time.monotonic() + _CROWDED_SECONDS
             raise
-        except RuntimeError as error:
-            raise_if_from_a_handler(error)
-            # gRPC could not start a thread, and closing its channel would wait for that thread.
+        except NoThreadError:
+            # Closing the channel would wait for the thread that never started.
             with self._lock:
                 _forks.keep_forever(self._open)
                 self._open, self._unary_until = None, time.monotonic() + _UNARY_SECONDS
-            raise _NoThreadError(str(error)) from error
+            raise
 
     def _call(self, request: Message, timeout: float, deadline: float, wait_for_ready: bool) -> Any:
         metadata, stub = self._credentials.metadata(self._address), self._stub()
@@ -213,7 +208,8 @@ class Channel:
         except grpc.RpcError as error:
             raise self._translate(error, timeout, self._has_closed(stub)) from error
         except ValueError as error:
-            raise_if_from_a_handler(error)
+            if not self._has_closed(stub):
+                raise  # It is not gRPC's. A signal handler of the job may have raised it.
             raise UnavailableError(_CLOSED) from error
 
     def close(self) -> None:

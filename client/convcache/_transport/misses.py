@@ -11,6 +11,7 @@ from convcache._core import limits
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._errors import Error
+from convcache._signals import try_to_start
 from convcache._transport.rpc_client import RpcClient
 
 _FIRST_SECONDS, _EVERY_SECONDS = 0.1, 5.0
@@ -39,8 +40,7 @@ class MissReporter:
                 wait = max(self._next_at - time.monotonic(), _FIRST_SECONDS)
                 self._timer = threading.Timer(wait, self.flush)
                 self._timer.name, self._timer.daemon = "convcache-misses", True
-                with suppress(RuntimeError):  # The interpreter is exiting, and flushes next.
-                    self._timer.start()
+                try_to_start(self._timer)  # If it cannot, `close` flushes.
 
     def flush(self, *, send: bool = True) -> None:
         """Sends what is waiting, or drops it. It returns once no report is under way."""

@@ -13,10 +13,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from convcache._signals import try_to_start
+
 IDLE_SECONDS = 1.0
 # A new stream goes to the next replica, which spreads the load, and lets a connection expire.
 _OLDEST_SECONDS = 30
 _CHECK_SECONDS = _FORK_SECONDS = 0.1
+
+
+class ChannelClosedError(Exception):
+    """Another thread closed the channel before the call began."""
+
+
+class NoThreadError(Exception):
+    """gRPC could not start a thread that a stream needs. A unary call needs none."""
 
 
 class Stream:
@@ -29,9 +39,7 @@ class Stream:
         self.thread = threading.Thread(target=self._pump, args=[open_call], daemon=True)
 
     def start(self) -> None:
-        try:
-            self.thread.start()
-        except RuntimeError:  # The interpreter is exiting, or is out of threads.
+        if not try_to_start(self.thread):
             self._responses.put(None)
 
     def receive(self, timeout: float) -> Any:
@@ -63,6 +71,11 @@ class Stream:
                 self._call.cancel()
             for response in self._call:
                 self._responses.put(response)
+        # These two get types of their own, since a signal handler may raise the same in the caller.
+        except ValueError:
+            self._responses.put(ChannelClosedError())
+        except RuntimeError:
+            self._responses.put(NoThreadError())
         except Exception as error:
             self._responses.put(error)
         finally:

@@ -44,7 +44,7 @@ def _waits() -> dict[Path, float]:
     """Returns how long each of this process's threads has waited for a core. Only Linux tells."""
     waits = {}
     for path in Path("/proc/self/task").glob("*/schedstat"):
-        with suppress(OSError):  # The thread has ended.
+        with suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
             waits[path] = int(path.read_text().split()[1]) / 1e9
     return waits
 

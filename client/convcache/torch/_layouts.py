@@ -17,11 +17,12 @@ from torch.utils._pytree import tree_flatten, tree_leaves
 
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
-from convcache._signals import raise_if_from_a_handler
+from convcache._signals import SignalHandlers
 from convcache.torch._conv import is_channels_last
+from convcache.torch._faults import FAULTS, is_out_of_memory
 from convcache.torch._hooks.state import preserved_state
 from convcache.torch._hooks.tracing import Example, is_convolution_module
-from convcache.torch._race import FAULTS, Entrant, is_out_of_memory, run_rounds, tolerance
+from convcache.torch._race import Entrant, run_rounds, tolerance
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 # On a converted module: whether each of its tensors was channels-last. Copies carry it along.
@@ -91,10 +92,11 @@ def convert_back(model: nn.Module) -> None:
 @contextmanager
 def tolerating_failure() -> Iterator[None]:
     """Swallows what a model raises in a layout that it was not written for, as from `view`."""
+    handlers = SignalHandlers()
     try:
         yield
     except FAULTS as error:
-        raise_if_from_a_handler(error)
+        handlers.raise_if_theirs(error)
         if is_out_of_memory(error):
             raise
 

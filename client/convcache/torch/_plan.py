@@ -1,7 +1,7 @@
 """Finds the algorithms for a model's layers, and for `race_layouts` the layout to run them in."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,11 +16,11 @@ from convcache.torch import _layouts
 from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment
+from convcache.torch._faults import FAULTS, HostBusyError, why_host_cannot_race
 from convcache.torch._hooks.layer import Layer
 from convcache.torch._hooks.module import set_runner
 from convcache.torch._hooks.tracing import Example, Trace, trace
 from convcache.torch._layouts import LAYOUTS, Layout
-from convcache.torch._race import HostBusyError
 from convcache.torch._serving import Served, known_runners, serve
 
 
@@ -101,9 +101,12 @@ class Planner:
             hooks = {layout: plan.apply for layout, plan in entered.items()}
             return _layouts.race_layouts(self.model, self.example, hooks)
 
-        with suppress(HostBusyError):
+        try:
             return self.cache.get_or_tune(where, problem, race, retune=self.retune)
-        return None
+        except (HostBusyError, *FAULTS) as error:
+            if not why_host_cannot_race(error):
+                raise
+            return None
 
     @contextmanager
     def _trying(self, is_last: bool) -> Iterator[None]:

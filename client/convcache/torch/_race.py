@@ -5,7 +5,6 @@ A race has several rounds. In each round, every remaining candidate is timed onc
 
 import json
 import math
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -17,13 +16,14 @@ import torch
 from torch import Tensor
 
 from convcache._core.measurement import Measurement
-from convcache._signals import raise_if_from_a_handler
+from convcache._signals import SignalHandlers
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._algorithms.workspace import measure_workspace
 from convcache.torch._clock import time_calls
 from convcache.torch._conv import FILTER, Conv, laid_out
 from convcache.torch._environment import convolves_in_tf32, float32_precisions
+from convcache.torch._faults import HostBusyError, is_out_of_memory
 
 _ROUNDS = 15
 # A race that has run this long ends as soon as it has the minimum number of rounds.
@@ -40,19 +40,6 @@ _MARGIN, _MAJORITY = 0.07, 0.75
 _HOOK_SECONDS = 15e-6
 _TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 _ROUNDED_FLOAT32 = {"tf32": torch.float16, "bf16": torch.bfloat16}
-_OUT_OF_MEMORY = re.compile(
-    "can't allocate memory|out of memory|std::bad_alloc|(_STATUS|FFT)_(\\w+_)?ALLOC(ATION)?_FAILED"
-    "|miopenStatusAllocFailed|rocblas_status_memory_error"
-)
-# What a bug raises, ours or torch's.
-FAULTS = (
-    *(RuntimeError, ValueError, TypeError, LookupError),
-    *(ArithmeticError, AttributeError, AssertionError, MemoryError),
-)
-
-
-class HostBusyError(Exception):
-    """Other processes kept taking the CPU, so the race's times would mislead every other host."""
 
 
 class Comparison(NamedTuple):
@@ -137,6 +124,7 @@ def _check_candidates(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
         if not runner.applies():
             continue
         entrant = Entrant(name, partial(runner, *operands))
+        handlers = SignalHandlers()
         try:
             is_right = _is_close(entrant.run(), expected, allowed)
             if is_right and kind.allocates_through_torch:
@@ -145,9 +133,9 @@ def _check_candidates(conv: Conv) -> tuple[list[Entrant], list[Measurement]]:
                 repack = partial(runner.repack, operands[1])
                 entrant.packing_seconds = time_calls(repack, conv.device).seconds
         except RuntimeError as error:
-            raise_if_from_a_handler(error)
-            if _is_out_of_memory_or_unsupported(error):
-                continue
+            handlers.raise_if_theirs(error)
+            if isinstance(error, NotImplementedError) or is_out_of_memory(error):
+                continue  # That is this build's or this host's fault, and not the algorithm's.
             is_right = False
         if is_right:
             entrants.append(entrant)
@@ -233,14 +221,3 @@ def _is_close(result: Tensor, expected: Tensor, allowed: float) -> bool:
 
 def _strides(tensor: Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-
-def _is_out_of_memory_or_unsupported(error: RuntimeError) -> bool:
-    """Returns whether an error is this host's or build's fault, not the algorithm's."""
-    return isinstance(error, NotImplementedError) or is_out_of_memory(error)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    if not isinstance(error, RuntimeError):
-        return False
-    return isinstance(error, torch.OutOfMemoryError) or bool(_OUT_OF_MEMORY.search(str(error)))

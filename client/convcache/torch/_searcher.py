@@ -5,8 +5,8 @@ from convcache._core.problem import Problem
 from convcache._errors import CannotTuneError
 from convcache.torch._conv import Conv
 from convcache.torch._environment import device_or_default, environment
-from convcache.torch._race import HostBusyError, is_out_of_memory, race
-from convcache.torch._serving import BUSY
+from convcache.torch._faults import BUSY, HostBusyError, is_out_of_memory
+from convcache.torch._race import race
 
 
 class TorchSearcher:

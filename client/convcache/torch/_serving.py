@@ -3,6 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -21,13 +22,13 @@ from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import device_or_default, environment
-from convcache.torch._race import Comparison, HostBusyError, is_out_of_memory, race
+from convcache.torch._faults import FAULTS, NO_ROOM, HostBusyError, why_host_cannot_race
+from convcache.torch._race import Comparison, race
 from convcache.torch._report import NOT_TUNED, LayerReport
 from convcache.v1.service_pb2 import EntryFilter, ListEntriesRequest
 
-# After this many races that other processes disturbed, the remaining problems are only looked up.
-_MAX_BUSY_RACES = 3
-BUSY = "the host is too busy to time it. Use an idle host, or no more threads than free cores"
+# After this many races that this host ended early, the remaining problems are only looked up.
+_MAX_ENDED_RACES = 3
 
 
 class Served(NamedTuple):
@@ -131,57 +132,66 @@ def serve(
     by_device: defaultdict[torch.device, dict[Problem, Conv]] = defaultdict(dict)
     for conv in convs:
         by_device[conv.device][conv.to_problem()] = conv
-    served = {}
+    served: dict[Conv, Served] = {}
     for device, problems in by_device.items():
-        env, tuned, why_not = (
-            environment(device),
-            set[Problem](),
-            "the snapshot has nothing for it that fits",
-        )
+        env, why_not = environment(device), "the snapshot has nothing for it that fits"
         answers: dict[Problem, Answer | None] = {}
+        races = _Races(problems, max_workspace)
         if isinstance(cache, Client):
-            answers = _share(cache, env, problems, tuned, max_workspace, retune, progress)
-            why_not = BUSY
+            answers = races.share(cache, env, retune=retune, progress=progress)
         rest = [problem for problem in problems if problem not in answers]
-        found = dict(
-            zip(rest, cache.lookup_many(env, rest, max_workspace=max_workspace), strict=True)
-        )
+        found = cache.lookup_many(env, rest, max_workspace=max_workspace)
+        answers |= zip(rest, found, strict=True)
         for problem, conv in problems.items():
-            answer = answers.get(problem) or found.get(problem)
-            served[conv] = Served(
-                conv, answer, problem in tuned, why_not if problem in found else ""
-            )
+            reason = (races.why_not(problem) or why_not) if problem in rest else ""
+            served[conv] = Served(conv, answers[problem], problem in races.finished, reason)
     return served
 
 
-def _share(
-    cache: Client,
-    env: Environment,
-    problems: dict[Problem, Conv],
-    tuned: set[Problem],
-    max_workspace: int | None,
-    retune: bool,
-    progress: bool,
-) -> dict[Problem, Answer | None]:
-    """Returns the answers, and fills `tuned`. It leaves out what a busy host could not race."""
-    pending, last = list(problems), None
+class _Races:
+    """This process's share of the races for some convolutions on one device."""
 
-    def tune(problem: Problem) -> list[Measurement]:
-        nonlocal last
-        results = race(problems[last := problem], max_workspace)
-        tuned.add(problem)
+    def __init__(self, convs: dict[Problem, Conv], max_workspace: int | None) -> None:
+        self.finished: set[Problem] = set()
+        self._convs, self._limit = convs, max_workspace
+        self._ended: dict[Problem, str] = {}
+
+    def share(
+        self, cache: Client, env: Environment, *, retune: bool, progress: bool
+    ) -> dict[Problem, Answer | None]:
+        """Returns the answers. It leaves out what this host was too busy or too full to race."""
+        while len(self._ended) < _MAX_ENDED_RACES:
+            pending = [p for p in self._convs if p not in self.finished and p not in self._ended]
+            with suppress(_RaceEndedError):  # Nothing is recorded, and the lease passes on.
+                answers = cache.get_or_tune_many(
+                    env,
+                    pending,
+                    self._race,
+                    max_workspace=self._limit,
+                    retune=retune,
+                    progress=progress,
+                )
+                return dict(zip(pending, answers, strict=True))
+        return {}
+
+    def why_not(self, problem: Problem) -> str:
+        """Returns why a problem's race ended early, or else why the first such race did."""
+        return self._ended.get(problem) or next(iter(self._ended.values()), "")
+
+    def _race(self, problem: Problem) -> list[Measurement]:
+        try:
+            results = race(self._convs[problem], self._limit)
+        except (HostBusyError, *FAULTS) as error:
+            if not (reason := why_host_cannot_race(error)):
+                raise
+            self._ended[problem] = reason
+            raise _RaceEndedError from None
+        self.finished.add(problem)
         return results
 
-    for _ in range(_MAX_BUSY_RACES):
-        try:
-            answers = cache.get_or_tune_many(
-                env, pending, tune, max_workspace=max_workspace, retune=retune, progress=progress
-            )
-        except HostBusyError:  # Nothing is recorded, and the lease passes to another host.
-            pending = [problem for problem in pending if problem != last and problem not in tuned]
-        else:
-            return dict(zip(pending, answers, strict=True))
-    return {}
+
+class _RaceEndedError(Exception):
+    """This host could not finish a race, though another may."""
 
 
 def serve_problems(
@@ -196,12 +206,7 @@ def serve_problems(
     """Like `serve`, for problems instead of a model. Skips those that torch cannot run."""
     device = device_or_default(device_name)
     convs = filter(None, (Conv.from_problem(problem, device) for problem in problems))
-    try:
-        served = serve(convs, cache, max_workspace, retune=retune, progress=progress)
-    except RuntimeError as error:
-        if is_out_of_memory(error):
-            raise InvalidInputError(
-                f"a shape does not fit in the memory of {device}; try --batch"
-            ) from None
-        raise
+    served = serve(convs, cache, max_workspace, retune=retune, progress=progress)
+    if any(each.why_not_tuned == NO_ROOM and not each.answer for each in served.values()):
+        raise InvalidInputError(f"a shape does not fit in the memory of {device}; try --batch")
     return environment(device), [each.report("") for each in served.values()]

@@ -12,10 +12,8 @@ from torch import Tensor, nn
 
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._signals import raise_if_from_a_handler
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._conv import Conv
-from convcache.torch._race import FAULTS, is_out_of_memory
 from convcache.torch._report import LayerReport
 from convcache.torch._serving import Served
 
@@ -35,7 +33,6 @@ class Shape:
         environment: Environment,
         is_steady: bool,
         on_recurrence: Callable[["Shape"], None],
-        warn: Callable[[str], None],
     ) -> None:
         """`is_steady` is what `keeps_its_value` says of the weights that it will get."""
         self.conv, self.environment = conv, environment
@@ -45,7 +42,7 @@ class Shape:
         self.attempts = 0
         self.changed_at: float | None = None
         self.is_fixed = torch.are_deterministic_algorithms_enabled()
-        self._is_steady, self._on_recurrence, self._warn = is_steady, on_recurrence, warn
+        self._is_steady, self._on_recurrence = is_steady, on_recurrence
         self._served: Served | None = None
         self._layers: set[object] = set()
         self._calls, self._note = 0, ""
@@ -117,17 +114,9 @@ class Shape:
     def _run(self, input: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
         if not (runner := self._runner_for(weight)):
             return self.conv.run_default(input, weight, extra)
-        try:
-            return runner(input, weight, extra)
-        except FAULTS as error:
-            raise_if_from_a_handler(error)
-            is_lasting = not is_out_of_memory(error)
-            cause = str(error).partition("\n")[0]
-        # Outside the handler, whose traceback holds the tensors. A wrong call raises here.
-        result = self.conv.run_default(input, weight, extra)
-        if is_lasting:
-            self._note = f"{self._name} failed: {cause}"
-            self._warn(f"{self.problem} runs the default, since {self._note}")
+        result = runner.run_or_default(input, weight, extra)
+        if runner.failure:
+            self._note = f"{self._name} failed: {runner.failure}"
             self.use(DEFAULT, None)
         return result
 

@@ -19,12 +19,13 @@ from convcache import _forks
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
-from convcache._signals import raise_if_from_a_handler
+from convcache._signals import SignalHandlers
 from convcache.torch._cache import TuningCache
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, settings
-from convcache.torch._race import FAULTS, HostBusyError, is_out_of_memory, race
-from convcache.torch._serving import BUSY, Served
+from convcache.torch._faults import FAULTS, HostBusyError, why_host_cannot_race
+from convcache.torch._race import race
+from convcache.torch._serving import Served
 from convcache.torch._shape import Shape, keeps_its_value
 from convcache.torch._unseen import Advisor
 
@@ -88,11 +89,12 @@ class Tuner:
             with self._meeting:
                 if len(self._by_call) >= _MAX_SHAPES:
                     self._forget_rare_shapes()
+                handlers = SignalHandlers()
                 try:
                     if conv := Conv.from_call(input, weight, extra, arguments, gradient):
                         shape = self._meet(conv, is_steady, place)
                 except FAULTS as error:
-                    raise_if_from_a_handler(error)
+                    handlers.raise_if_theirs(error)
                     self._warn(f"a convolution on {input.device} runs without the cache: {error!r}")
                 self._by_call[call] = shape
         if shape is None or shape.runner or shape.wants_tuning:
@@ -110,7 +112,7 @@ class Tuner:
         if not self._cache.is_reachable():
             return None  # As in a DataLoader's worker, which cannot reach the server.
         shape, began = (
-            Shape(conv, key[0], is_steady, self._on_recurrence, self._warn),
+            Shape(conv, key[0], is_steady, self._on_recurrence),
             time.monotonic(),
         )
         # Once misses have cost too much, a new shape is looked up only if it recurs.
@@ -178,6 +180,7 @@ class Tuner:
             raced = shapes[problem]
             return race(raced.conv, self._limit)
 
+        handlers = SignalHandlers()
         try:
             found = self._cache.get_or_tune_some(
                 like.environment, list(shapes), tune if may_tune else None, self._limit
@@ -186,7 +189,7 @@ class Tuner:
                 shape = shapes[problem]
                 self._settle(shape, Served(shape.conv, answer, was_tuned=shape is raced))
         except (HostBusyError, *FAULTS) as error:
-            raise_if_from_a_handler(error)
+            handlers.raise_if_theirs(error)
             self._set_aside(raced or like, error)
         finally:
             self._queue = {shape for shape in self._queue if shape.wants_tuning}
@@ -208,9 +211,7 @@ class Tuner:
         """Handles a race that ended early. Nothing was recorded, and its lease is free again."""
         shape.cost, shape.attempts = 0, shape.attempts + 1
         if shape.attempts >= _MAX_ATTEMPTS:
-            why = BUSY if isinstance(error, HostBusyError) else f"its race failed: {error!r}"
-            if is_out_of_memory(error):
-                why = "there is no room for a race"
+            why = why_host_cannot_race(error) or f"its race failed: {error!r}"
             shape.give_up(why)
             self._warn(f"a convolution is not tuned, since {why}")
 

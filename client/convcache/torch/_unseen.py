@@ -13,7 +13,6 @@ from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._signals import raise_if_from_a_handler
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
@@ -90,11 +89,11 @@ class Advisor:
 
 
 class _GuessRunner(Runner):
-    """Runs an algorithm on a shape that it was not tested on. If it raises, runs the default."""
+    """Runs an algorithm on a shape that it was not timed on, so packing may not pay off."""
 
     fallback: "_GuessRunner | None" = None
     """Runs the shape's first call, if packing a weight for a single call would not pay off."""
-    _is_new, _has_failed = True, False
+    _is_new = True
 
     def learn_from(self, name: str, race: Answer | None) -> None:
         """Allows use in training only if the algorithm won `race` with its packing time counted."""
@@ -106,16 +105,12 @@ class _GuessRunner(Runner):
         twin.fallback = self.fallback
         return twin
 
-    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def run_or_default(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         pays_to_pack, self._is_new = self.suits_training or not self._is_new, False
-        if not pays_to_pack and self.fallback:
-            return self.fallback.unpacked()(input, weight, bias)
-        if pays_to_pack and not self._has_failed:
-            try:
-                return super().__call__(input, weight, bias)
-            except RuntimeError as error:
-                raise_if_from_a_handler(error)
-                self._has_failed = True
+        if pays_to_pack:
+            return super().run_or_default(input, weight, bias)
+        if self.fallback:
+            return self.fallback.unpacked().run_or_default(input, weight, bias)
         return self.conv.run_default(input, weight, bias).detach()
 
 

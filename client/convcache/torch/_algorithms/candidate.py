@@ -1,13 +1,18 @@
 """The base class of algorithms, and the adapter that runs one in place of PyTorch's own."""
 
 import ctypes
+import logging
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from convcache._signals import SignalHandlers
 from convcache.torch._conv import DATA, FILTER, Conv
+from convcache.torch._faults import FAULTS, is_out_of_memory
+
+log = logging.getLogger("convcache")
 
 DEFAULT = "default"
 
@@ -51,6 +56,8 @@ class Runner:
         self.conv = conv
         self.suits_training = suits_training
         """Whether it is worth running when each call has a new weight to pack."""
+        self.failure = ""
+        """What the algorithm raised, once it has given way to the default for good."""
         self.candidate = kind(
             (conv.as_2d() if conv.rank == 1 else conv)._replace(is_transposed=False)
         )
@@ -79,6 +86,28 @@ class Runner:
         result = result.squeeze(2) if conv.rank == 1 else result
         # Detached, so that autograd does not take it for a view, which could not change in place.
         return conv.in_default_layout(result, input, weight).detach()
+
+    def run_or_default(self, input: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor:
+        """Runs the algorithm for a job. If that raises, it runs PyTorch's default instead.
+
+        After a lack of memory, the next call tries the algorithm again. Any other error is final.
+        """
+        failure = ""
+        if not self.failure:
+            handlers = SignalHandlers()
+            try:
+                return self(input, weight, extra)
+            except FAULTS as error:
+                handlers.raise_if_theirs(error)
+                if not is_out_of_memory(error):
+                    failure = str(error).partition("\n")[0] or type(error).__name__
+        # Outside the `except`, whose traceback holds the algorithm's tensors. A call that is itself
+        # wrong raises here, and so blames no algorithm.
+        result = self.conv.run_default(input, weight, extra).detach()
+        if failure:
+            self.failure, problem = failure, self.conv.to_problem()
+            log.warning("%s runs the default, since its algorithm failed: %s", problem, failure)
+        return result
 
     def unpacked(self) -> "Runner":
         """Returns a new runner for the same algorithm, with no packed weight."""

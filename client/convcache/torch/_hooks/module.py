@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -105,9 +105,7 @@ def _convolve(input: Tensor, weight: Tensor, bias: Tensor | None, runner: Runner
     if torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return _convolve(input, weight, bias, runner)
-    with suppress(torch.OutOfMemoryError):  # The default may need less.
-        return runner(input, weight, bias)
-    return runner.conv.run_default(input, weight, bias).detach()
+    return runner.run_or_default(input, weight, bias)
 
 
 class _Convolve(torch.autograd.Function):
