@@ -221,20 +221,55 @@ def test_a_budget_of_0_and_a_snapshot_only_look_up(cache, cli, layer, raced, run
     assert (raced, runs) == ([], ["im2col"] * 4)
 
 
-def test_a_deterministic_job_keeps_its_first_choice_and_tunes_for_the_next(
-    cache, layer, raced, runs
+@pytest.fixture(params=["algorithms", "cudnn", "mkldnn"])
+def reproducible(request, monkeypatch):
+    """Asks PyTorch for the same results in every run, in one of its three ways."""
+    if request.param == "algorithms":
+        torch.use_deterministic_algorithms(True)
+    else:
+        monkeypatch.setattr(getattr(torch.backends, request.param), "deterministic", True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("options", [{"budget": 1}, {"budget": 0}, {"suggest": True}])
+def test_a_reproducible_job_gets_only_pins_and_neither_tunes_nor_wants(
+    cache, layer, raced, runs, reproducible, options
 ):
-    torch.use_deterministic_algorithms(True)
-    try:
-        with tuning(cache=cache) as first:
-            layer(image()), layer(image()), layer(image())
-        assert (raced, runs) == ([8], [])
-        with tuning(cache=cache):
+    cache.record(environment(), problem(8), IM2COL)
+    cache.record(environment(), problem(9), [*IM2COL, Measurement(name="channels_last", seconds=2)])
+    cache.pin(environment(), problem(9), "channels_last")
+    with tuning(cache=cache, **options) as report:
+        for side in (8, 9, 10) * 3:
+            layer(image(side))
+    assert (raced, runs) == ([], ["channels_last"] * 3)
+    assert column(report, "algorithm") == ["default", "channels_last", "default"]
+    assert "reproducible" in report.layers[0].note
+    assert problem(10) not in [Problem(each.problem) for each in cache.wanted(environment())]
+
+
+def test_a_reproducible_job_gets_all_of_a_frozen_namespace_or_a_snapshot(
+    cache, connect, cli, layer, raced, runs, reproducible
+):
+    cache.record(environment(), problem(), IM2COL)
+    cache.freeze(frozen := f"{cache.namespace}-frozen")
+    cli("export", "--output", "saved.jsonl")
+    for fixed in (connect(namespace=frozen), convcache.load("saved.jsonl"), cache):
+        with tuning(cache=fixed, budget=1):
+            for side in (8, 9) * 2:
+                layer(image(side))
+    assert (raced, runs) == ([], ["im2col"] * 4)
+
+
+def test_a_job_is_reproducible_only_while_its_flags_say_so(cache, layer, runs, monkeypatch):
+    cache.record(environment(), problem(), IM2COL)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    with tuning(cache=cache):
+        for benchmark, expected in [(True, ["im2col"]), (False, []), (True, ["im2col"])]:
+            monkeypatch.setattr(torch.backends.cudnn, "benchmark", benchmark)
+            runs.clear()
             layer(image())
-    finally:
-        torch.use_deterministic_algorithms(False)
-    assert (column(first, "algorithm"), runs) == (["default"], ["im2col"])
-    assert "later jobs run im2col" in first.layers[0].note
+            assert runs == expected
 
 
 def test_a_setting_that_changes_mid_job_makes_another_environment(cache, layer, runs):

@@ -190,7 +190,9 @@ def test_a_fork_just_after_a_look_up_is_quiet(script):
             os.waitpid(pid, 0)
     """)
     # An open stream would make each fork print. A race inside gRPC makes one in hundreds print.
-    assert len(done.stderr.splitlines()) < 5, done.stderr
+    lines = done.stderr.splitlines()
+    assert len(lines) < 5, done.stderr
+    assert [line for line in lines if not line.endswith("skipping fork() handlers")] == []
 
 
 def test_ctrl_c_in_a_look_up_gives_no_later_one_its_answer(script):

@@ -75,6 +75,17 @@ def settings(is_cpu: bool) -> tuple[object, ...]:
     return deterministic, cudnn, precision("cuda", "conv"), precision("cuda", "matmul")
 
 
+def is_reproducible(is_cpu: bool) -> bool:
+    """Returns whether the job has asked PyTorch for the same results in every run."""
+    flags: Any = torch._C
+    # Scripts set cuDNN's flags whatever their device, so those count on a CPU too.
+    return bool(
+        flags._get_deterministic_algorithms()
+        or (flags._get_cudnn_deterministic() and not flags._get_cudnn_benchmark())
+        or (is_cpu and flags._get_mkldnn_deterministic())
+    )
+
+
 def device_or_default(name: str | None) -> torch.device:
     return usable_device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 

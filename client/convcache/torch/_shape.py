@@ -31,18 +31,17 @@ class Shape:
         self,
         conv: Conv,
         environment: Environment,
-        is_steady: bool,
+        weight_is_constant: bool,
         on_recurrence: Callable[["Shape"], None],
     ) -> None:
-        """`is_steady` is what `keeps_its_value` says of the weights that it will get."""
+        """`weight_is_constant` says that the weight is not being trained, so it is packed once."""
         self.conv, self.environment = conv, environment
         self.wants_tuning, self.has_recurred = True, False
         self.cost = 0.0
         """The seconds that its calls have taken while it wanted tuning."""
         self.attempts = 0
         self.changed_at: float | None = None
-        self.is_fixed = torch.are_deterministic_algorithms_enabled()
-        self._is_steady, self._on_recurrence = is_steady, on_recurrence
+        self._weight_is_constant, self._on_recurrence = weight_is_constant, on_recurrence
         self._served: Served | None = None
         self._layers: set[object] = set()
         self._calls, self._note = 0, ""
@@ -59,12 +58,9 @@ class Shape:
     def settle(self, served: Served, now: float) -> None:
         """Takes the fleet's answer, `now` seconds into the job."""
         self._served, self.wants_tuning, runner = served, False, served.runner()
-        runner = runner if runner and (self._is_steady or runner.suits_training) else None
+        runner = runner if runner and (self._weight_is_constant or runner.suits_training) else None
         name = served.answer.name if served.answer and runner else DEFAULT
         if name == self._name:
-            return
-        if self._calls and self.is_fixed:
-            self._note = f"it keeps its first choice, to be deterministic; later jobs run {name}"
             return
         if self._calls:
             self.changed_at = now
@@ -91,7 +87,7 @@ class Shape:
     def report(self) -> LayerReport:
         why_not = _QUEUED if self.has_recurred else "it has not recurred"
         served = self._served or Served(self.conv, None, why_not_tuned=why_not)
-        row = served.report(str(self.problem), is_training=not self._is_steady)
+        row = served.report(str(self.problem), is_training=not self._weight_is_constant)
         if row.algorithm != self._name:
             row = replace(row, algorithm=self._name, seconds=None, speedup=None)
         note = "; ".join(filter(None, (self._note, row.note)))
@@ -122,14 +118,14 @@ class Shape:
 
     def _runner_for(self, weight: Tensor) -> Runner | None:
         runner = self.runner
-        if not (runner and runner.packs and self._is_steady):
+        if not (runner and runner.packs and self._weight_is_constant):
             return runner
         # Each layer keeps its own packed weight, for as long as the weight lives.
         storage = weight.untyped_storage()
         return self._copies.get(storage) or self._copies.setdefault(storage, runner.unpacked())
 
 
-def keeps_its_value(weight: Tensor) -> bool:
+def is_constant(weight: Tensor) -> bool:
     """Returns whether a weight is worth packing: it is not being trained, or made for each call."""
     if not isinstance(weight, nn.Parameter):
         return False

@@ -22,11 +22,11 @@ from convcache._core.problem import Problem
 from convcache._signals import SignalHandlers
 from convcache.torch._cache import TuningCache
 from convcache.torch._conv import Conv
-from convcache.torch._environment import environment, settings
+from convcache.torch._environment import environment, is_reproducible, settings
 from convcache.torch._faults import FAULTS, HostBusyError, why_host_cannot_race
 from convcache.torch._race import race
 from convcache.torch._serving import Served
-from convcache.torch._shape import Shape, keeps_its_value
+from convcache.torch._shape import Shape, is_constant
 from convcache.torch._unseen import Advisor
 
 log = logging.getLogger("convcache")
@@ -75,15 +75,14 @@ class Tuner:
         arguments: Sequence[Any],
         gradient: str | None = None,
     ) -> Shape | None:
-        is_steady, place = (
-            not gradient and keeps_its_value(weight),
-            (input.device, settings(input.is_cpu)),
-        )
+        weight_is_constant = not gradient and is_constant(weight)
+        is_fixed = is_reproducible(input.is_cpu)
+        place = input.device, settings(input.is_cpu)
         call = (
             (input.shape, input.stride(), input.dtype),
             (weight.shape, weight.stride(), weight.dtype),
             None if extra is None else (extra.shape, extra.stride(), extra.dtype),
-            (repr(arguments), gradient, is_steady, place),
+            (repr(arguments), gradient, weight_is_constant, is_fixed, place),
         )
         if (shape := self._by_call.get(call)) is None and call not in self._by_call:
             with self._meeting:
@@ -92,7 +91,7 @@ class Tuner:
                 handlers = SignalHandlers()
                 try:
                     if conv := Conv.from_call(input, weight, extra, arguments, gradient):
-                        shape = self._meet(conv, is_steady, place)
+                        shape = self._meet(conv, weight_is_constant, is_fixed, place)
                 except FAULTS as error:
                     handlers.raise_if_theirs(error)
                     self._warn(f"a convolution on {input.device} runs without the cache: {error!r}")
@@ -103,26 +102,41 @@ class Tuner:
         # pass is watched until it recurs, so that it is not forgotten as rare.
         return None if gradient or shape.has_recurred else shape
 
-    def _meet(self, conv: Conv, is_steady: bool, place: object) -> Shape | None:
+    def _meet(
+        self, conv: Conv, weight_is_constant: bool, is_fixed: bool, place: object
+    ) -> Shape | None:
+        """Returns a call's shape, and looks it up if it is new. A fixed one is reproducible."""
         if place not in self._environments:
             self._environments[place] = environment(conv.device)
-        key = self._environments[place], conv, is_steady
+        key = self._environments[place], conv, weight_is_constant, is_fixed
         if key in self.shapes or len(self.shapes) >= _MAX_SHAPES:
             return self.shapes.get(key)
         if not self._cache.is_reachable():
-            return None  # As in a DataLoader's worker, which cannot reach the server.
-        shape, began = (
-            Shape(conv, key[0], is_steady, self._on_recurrence),
-            time.monotonic(),
-        )
-        # Once misses have cost too much, a new shape is looked up only if it recurs.
-        allowed = _MISS_SECONDS + _MISS_SHARE * (began - self._began)
-        may_wait = self._tunes and not (shape.is_fixed or self._advisor)
-        is_hit = not (may_wait and self._spent_on_misses > allowed) and self._look_up(shape)
-        self._spent_on_misses += 0 if is_hit else time.monotonic() - began
+            return None  # As in a DataLoader's worker.
+        shape = Shape(conv, key[0], weight_is_constant, self._on_recurrence)
+        is_hit = self._look_up_fixed(shape) if is_fixed else self._look_up_if_affordable(shape)
         self.on_event("hit" if is_hit else "miss")
         self.shapes[key] = shape
         return shape
+
+    def _look_up_fixed(self, shape: Shape) -> bool:
+        """Serves a reproducible job only what no tuning can change. Its misses are not wanted."""
+        answer = self._cache.look_up(shape.environment, shape.problem, self._limit)
+        if answer and (answer.pinned or self._cache.is_frozen()):
+            shape.settle(Served(shape.conv, answer), 0)
+            return True
+        shape.give_up("the job is reproducible, so it gets only pins and frozen namespaces")
+        return False
+
+    def _look_up_if_affordable(self, shape: Shape) -> bool:
+        """Looks a new shape up. Once misses have cost too much, that waits until it recurs."""
+        began = time.monotonic()
+        allowed = _MISS_SECONDS + _MISS_SHARE * (began - self._began)
+        if self._tunes and not self._advisor and self._spent_on_misses > allowed:
+            return False
+        if not (is_hit := self._look_up(shape)):
+            self._spent_on_misses += time.monotonic() - began
+        return is_hit
 
     def _look_up(self, shape: Shape) -> bool:
         cache, where, problem = self._cache, shape.environment, shape.problem

@@ -29,6 +29,9 @@ def tuning(
     The context covers all threads. It gives a report, which stays up to date. Entering it again
     carries on where it left off.
 
+    A job that has asked PyTorch to be deterministic must run the same algorithms every time. It is
+    served only pins, frozen namespaces and snapshots, and it tunes nothing.
+
     Args:
         cache: The client to use. Defaults to `convcache.connect()`. With a snapshot from
             `convcache.load`, nothing is tuned.
