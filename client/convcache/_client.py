@@ -57,7 +57,8 @@ def connect(
         token: The token for a server with `--auth token`. Defaults to $CONVCACHE_TOKEN.
         source: The name under which measurements are stored. Each source has one vote on a
             candidate's time. Defaults to $CONVCACHE_SOURCE, then the host name.
-        timeout: The deadline of one call to the server, in seconds.
+        timeout: The deadline of one call to the server, in seconds. A call that times out is
+            repeated once, if another replica answers.
         strict: Raise `Error` when the server fails. By default the client logs a warning, and
             treats look-ups as misses.
         compression: "gzip" or "deflate", to compress requests.

@@ -21,6 +21,10 @@ class UnreachableError(UnavailableError):
     """One replica failed before the deadline, so another may still answer in time."""
 
 
+class SilenceError(UnavailableError):
+    """One replica let the deadline pass without a word."""
+
+
 class BadRequestError(Error, ValueError):
     """The server rejected an argument, such as a pin on a name that the entry lacks."""
 

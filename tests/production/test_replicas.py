@@ -106,17 +106,67 @@ def test_strict_clients_see_no_error_as_replicas_come_and_go(replicas, connect):
 @pytest.mark.parametrize(
     "call", [lambda c: c.lookup(ENV, conv()), lambda c: c.block(ENV, "x")], ids=["short", "long"]
 )
-def test_a_silent_replica_costs_one_call(server, connect, call):
+def test_a_call_to_a_silent_replica_goes_to_another(server, connect, call):
     with FaultyRelay(server.address) as relay:
         relay.fault = "silent"
-        cache, failures = connect(f"{relay.address}, {server.address}", timeout=2), 0
+        cache, slow_calls = connect(f"{relay.address}, {server.address}", timeout=2), 0
         for _ in range(10):
-            try:
-                call(cache)
-            except convcache.Error:
-                failures += 1
+            began = time.monotonic()
+            assert not call(cache)
+            slow_calls += time.monotonic() - began >= 2
         cache.close()
-    assert failures <= 1
+    assert slow_calls <= 1
+
+
+def test_workers_agree_though_a_replica_falls_silent(replicas, database_url, connect, caplog):
+    """Some workers are waiting on its streams as it stops, and the others have yet to ask."""
+    silent, healthy, address = replicas
+    problems, tuned, may_tune = [conv(n) for n in range(1, 4)], [], threading.Event()
+
+    def work(number):
+        def tune(problem):
+            tuned.append(problem)
+            may_tune.wait()
+            return [timed(number, 1.0)]
+
+        return list(map(algo_id, caches[number].get_or_tune_many(ENV, problems, tune)))
+
+    def has_called_both(cache):
+        before = calls_to(silent), calls_to(healthy)
+        cache.environments(), cache.environments()
+        return calls_to(silent) > before[0] and calls_to(healthy) > before[1]
+
+    def waiters():
+        return [each.metrics["convcache_streams", "AwaitLeases"] for each in (silent, healthy)]
+
+    caches = [connect(address, strict=False, timeout=3) for _ in range(24)]
+    for cache in caches:
+        eventually(lambda cache=cache: has_called_both(cache))
+    with ThreadPoolExecutor(24) as pool:
+        try:
+            workers = [pool.submit(work, number) for number in range(16)]
+            eventually(lambda: (len(tuned), sum(waiters())) == (3, 13))
+            with closing(open_database(database_url)) as database, database.write():
+                silent.process.send_signal(signal.SIGSTOP)  # Not while it has SQLite's lock.
+            workers += [pool.submit(work, number) for number in range(16, 24)]
+        finally:
+            may_tune.set()
+        first, *others = (worker.result() for worker in workers)
+    assert (len(tuned), others) == (3, [first] * 23)
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("names", ["127.0.0.1", "127.0.0.1,127.0.0.1", "dns://{dns}/cache.test."])
+def test_if_every_replica_is_silent_a_call_waits_only_a_little_longer(server, connect, names):
+    with FaultyRelay(server.address) as relay, name_server("127.0.0.1") as dns:
+        relay.fault, port = "silent", relay.address.rpartition(":")[2]
+        address = [f"{name}:{port}" for name in names.format(dns=dns).split(",")]
+        with connect(address, timeout=5) as cache:
+            began = time.monotonic()
+            with pytest.raises(convcache.UnavailableError, match="did not answer within 5 s"):
+                cache.environments()
+            waited = time.monotonic() - began
+    assert waited == pytest.approx(5 if names == "127.0.0.1" else 7, abs=1)
 
 
 @pytest.mark.slow

@@ -21,11 +21,12 @@ from convcache._errors import (
     BadRequestError,
     Error,
     ForbiddenError,
+    SilenceError,
     UnavailableError,
     UnreachableError,
 )
 from convcache._transport.credentials import Credentials
-from convcache._transport.replicas import Patience
+from convcache._transport.replicas import StreamOptions
 from convcache._transport.streams import ChannelClosedError, LookupStream, NoThreadError, Stream
 from convcache.v1 import service_pb2 as rpc
 
@@ -61,6 +62,7 @@ _CROWDED_SECONDS = 5
 _STREAMS = "LookupStream", "AwaitLeases", "Follow"
 _SERVICE = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
+_ONE_SERVER = r"unix(-abstract)?:.*|(ipv[46]:|dns:///)?(localhost|[0-9.]+|\[.*\])(:[0-9]+)?"
 _CLOSED = "another thread closed the convcache client"
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
 
@@ -79,6 +81,8 @@ class Channel:
         self._compression = _COMPRESSIONS[compression]
         self._lock = threading.Lock()
         self._open: tuple[grpc.Channel, Stub] | None = None
+        self._replaced: grpc.Channel | None = None
+        self._replaced_at = 0.0
         self._lookups: LookupStream | None = None
         self._looking_up = threading.Lock()
         self._unary_until = self.crowded_until = 0.0
@@ -96,7 +100,7 @@ class Channel:
         return self._call(request, timeout, deadline, wait_for_ready)
 
     def await_leases(
-        self, request: rpc.AcquireLeasesRequest, timeout: float, patience: Patience
+        self, request: rpc.AcquireLeasesRequest, timeout: float, options: StreamOptions
     ) -> Iterator[rpc.AcquireLeasesResponse]:
         """Yields the responses of AwaitLeases, or else the one of AcquireLeases."""
         deadline = time.monotonic() + timeout
@@ -104,19 +108,19 @@ class Channel:
         if time.monotonic() >= self._unary_until:
             # If the stream breaks later, the caller asks again, and perhaps another replica.
             with suppress(grpc.RpcError, NoThreadError):
-                for response in self._listen("AwaitLeases", request, timeout, patience):
+                for response in self._listen("AwaitLeases", request, timeout, options):
                     has_begun = True
                     yield response
         if not has_begun:
-            yield self._call(request, timeout, deadline, patience.wait_for_ready)
+            yield self._call(request, timeout, deadline, options.wait_for_ready)
 
     def follow(
-        self, request: rpc.FollowRequest, timeout: float, patience: Patience
+        self, request: rpc.FollowRequest, timeout: float, options: StreamOptions
     ) -> Iterator[rpc.FollowResponse]:
         """Yields the responses of Follow. It raises only if the first fails, or one is late."""
         has_begun = False
         try:
-            for response in self._listen("Follow", request, timeout, patience):
+            for response in self._listen("Follow", request, timeout, options):
                 has_begun = True
                 yield response
         except grpc.RpcError as error:
@@ -126,11 +130,11 @@ class Channel:
             raise UnavailableError("this process cannot start the threads of a stream") from None
 
     def _listen(
-        self, method: str, request: Message, timeout: float, patience: Patience
+        self, method: str, request: Message, timeout: float, options: StreamOptions
     ) -> Iterator[Any]:
-        """Yields a stream's responses. After the first, it ends when the caller loses patience."""
+        """Yields a stream's responses. After the first, it ends when the caller says so."""
         stream = Stream(
-            partial(self._opener(method), request, wait_for_ready=patience.wait_for_ready)
+            partial(self._opener(method), request, wait_for_ready=options.wait_for_ready)
         )
         try:
             stream.start()
@@ -141,7 +145,9 @@ class Channel:
                 if not response.next_seconds:
                     return
                 with self._stream_errors(timeout):
-                    response = stream.await_next(response.next_seconds + timeout, patience.is_over)
+                    response = stream.await_next(
+                        response.next_seconds + timeout, options.should_stop
+                    )
         finally:
             stream.cancel()
 
@@ -216,14 +222,35 @@ class Channel:
         """Cancels the calls in flight. A later call connects again."""
         with self._lock:
             opened, self._open, self._lookups = self._open, None, None
-            if opened:
-                opened[0].close()
+            replaced, self._replaced = self._replaced, None
+            for channel in filter(None, (opened and opened[0], replaced)):
+                channel.close()
+
+    @property
+    def may_reach_several(self) -> bool:
+        """Whether the address is a DNS name, or a list in gRPC's syntax, and not one server."""
+        return "," in self._address or not re.fullmatch(_ONE_SERVER, self._address)
+
+    def reconnect(self, unless_since: float) -> None:
+        """Sends later calls over new connections, unless another thread has just seen to that.
+
+        gRPC goes on giving calls to a replica that has fallen silent, until a ping times out. But
+        such a replica completes no new handshake. The calls in flight stay where they are.
+        """
+        with self._lock:
+            if self._open and self._replaced_at < unless_since:
+                channel = self._connect()
+                if self._replaced:
+                    self._replaced.close()
+                self._replaced, self._replaced_at = self._open[0], time.monotonic()
+                self._open, self._lookups = (channel, _stub_of(channel)), None
 
     def after_fork(self) -> None:
         self._lock, self._looking_up = threading.Lock(), threading.Lock()
-        if self._open:
-            _forks.keep_forever((self._open[0], self._lookups))  # Its socket is the parent's too.
-            self._open = self._lookups = None
+        if self._open or self._replaced:
+            # Their sockets are the parent's too.
+            _forks.keep_forever((self._open, self._replaced, self._lookups))
+            self._open = self._replaced = self._lookups = None
 
     def _has_closed(self, stub: Stub) -> bool:
         opened = self._open
@@ -284,7 +311,7 @@ class Channel:
 
     def _late(self, timeout: float) -> Error:
         server = f"the convcache server at {self._address}"
-        return UnavailableError(f"{server} did not answer within {timeout:g} s")
+        return SilenceError(f"{server} did not answer within {timeout:g} s")
 
     def _hint(self, error: grpc.RpcError) -> str:
         """Returns advice on TLS if the server hung up, which is all it does on a TLS mismatch."""

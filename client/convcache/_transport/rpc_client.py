@@ -16,7 +16,7 @@ from convcache._core.problem import Problem
 from convcache._core.reply import Reply
 from convcache._errors import UnreachableError
 from convcache._transport.credentials import Credentials
-from convcache._transport.replicas import Patience, Replicas, split_address
+from convcache._transport.replicas import Replicas, StreamOptions, split_address
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -51,7 +51,8 @@ class RpcClient:
         self.compression = compression
         if not (targets := split_address(address)):
             raise InvalidInputError("address must be HOST:PORT, or several with commas between")
-        self._replicas = Replicas([Channel(t, self.credentials, compression) for t in targets])
+        channels = [Channel(target, self.credentials, compression) for target in targets]
+        self._replicas = Replicas(channels, self.probe())
 
     def request(self, kind: type[M], environment: Environment | None, **fields: Any) -> M:
         """Returns a request of type `kind` for this namespace, and any environment of it."""
@@ -69,15 +70,15 @@ class RpcClient:
     def send_long(self, request: Message) -> Any:
         """Sends a request that may take minutes. A silent server still fails within `timeout`."""
         long = max(self.timeout, _LONG_CALL_SECONDS)
-        return self._replicas.send_long(self.probe(), self.timeout, request, long)
+        return self._replicas.send_long(request, self.timeout, long)
 
     def await_leases(
         self, request: rpc.AcquireLeasesRequest, is_over: Callable[[], bool]
     ) -> Iterator[rpc.AcquireLeasesResponse]:
         """Yields responses until there is no reason to wait, `is_over`, or the stream breaks."""
         # Waits out a restart: workers that gave up now would each tune alone, and disagree.
-        patience = Patience(is_over, wait_for_ready=True)
-        return self._replicas.listen("await_leases", request, self.timeout, patience)
+        options = StreamOptions(is_over, wait_for_ready=True)
+        return self._replicas.listen("await_leases", request, self.timeout, options)
 
     def follow(
         self, environment: Environment, cursor: str, is_over: Callable[[], bool]
@@ -88,7 +89,7 @@ class RpcClient:
         while not is_over():
             try:
                 for change in self._replicas.listen(
-                    "follow", request, self.timeout, Patience(is_over)
+                    "follow", request, self.timeout, StreamOptions(is_over)
                 ):
                     if change.HasField("blocks"):
                         yield change

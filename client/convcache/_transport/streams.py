@@ -49,11 +49,11 @@ class Stream:
             raise response
         return response
 
-    def await_next(self, timeout: float, is_over: Callable[[], bool]) -> Any:
-        """Does as `receive`, but returns None soon after `is_over` becomes true."""
+    def await_next(self, timeout: float, should_stop: Callable[[], bool]) -> Any:
+        """Does as `receive`, but returns None soon after `should_stop` becomes true."""
         deadline = time.monotonic() + timeout
         while (left := deadline - time.monotonic()) > _CHECK_SECONDS:
-            if is_over():
+            if should_stop():
                 return None
             with suppress(queue.Empty):
                 return self.receive(_CHECK_SECONDS)
