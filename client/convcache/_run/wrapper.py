@@ -12,20 +12,20 @@ from convcache import Client
 from convcache._client import default_source
 from convcache._core.environment import Environment
 from convcache._run import folder, settings
-from convcache._run.cudnn.hook import Cudnn
+from convcache._run.child import Job
+from convcache._run.cudnn.library import Cudnn
 from convcache._run.fleet import Fleet
 from convcache._run.hint import Hint
-from convcache._run.installed import installed_xla
-from convcache._run.job import Job
 from convcache._run.miopen.finding import Finding
-from convcache._run.miopen.framework import Miopen
+from convcache._run.miopen.library import Miopen
 from convcache._run.outbox import Outbox
 from convcache._run.preload import build
 from convcache._run.preload.hooks import Hook, Hooks
 from convcache._run.processes import Descendants, variables_of
-from convcache._run.pytorch.loader import Loader
+from convcache._run.pytorch.library import Loader
 from convcache._run.sync import Sync
-from convcache._run.xla import Xla
+from convcache._run.xla.installed import installed_xla
+from convcache._run.xla.library import Xla
 
 _POLL_SECONDS = 1.0
 _MAX_WARNINGS = 20

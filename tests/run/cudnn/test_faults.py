@@ -133,7 +133,7 @@ def test_the_library_is_clean_under_the_sanitizers(
 
 
 def test_our_numbers_are_those_of_cudnns_header(python, tmp_path):
-    ours = re.findall(r"(\w+) = (\d+),", (build.PACKAGE / "cudnn_api.h").read_text())
+    ours = re.findall(r"(\w+) = (\d+),", (build.PACKAGE.parent / "cudnn/api.h").read_text())
     assert len(ours) > 30
     checks = (f'_Static_assert(CUDNN_{name} == {value}, "{name}");\n' for name, value in ours)
     (tmp_path / "check.c").write_text("#include <cudnn_graph.h>\n" + "".join(checks))

@@ -201,7 +201,7 @@ def test_the_library_is_clean_under_the_sanitizers(job, cli, host, tmp_path, mon
 
 
 def test_our_numbers_are_those_of_miopens_header(built, tmp_path):
-    ours = re.findall(r"(\w+) = (\d+),", (build.PACKAGE / "miopen_api.h").read_text())
+    ours = re.findall(r"(\w+) = (\d+),", (build.PACKAGE.parent / "miopen/api.h").read_text())
     assert len(ours) == 5
     checks = (f'_Static_assert({name} == {value}, "{name}");\n' for name, value in ours)
     header = "typedef struct miopenTensorArgument_t miopenTensorArgument_t;\n"

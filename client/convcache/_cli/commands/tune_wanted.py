@@ -13,7 +13,7 @@ from convcache._cli import output
 from convcache._core.checks import InvalidInputError
 from convcache._display.units import plural
 from convcache._errors import CannotTuneError
-from convcache._run.idle.searcher import Searcher
+from convcache._run.searcher import Searcher
 
 LIBRARIES = "miopen", "cudnn", "torch"
 
@@ -81,11 +81,11 @@ def _searcher(
         raise InvalidInputError(f"--program is no command: {error}") from None
     # Each is imported late, since it needs Linux or takes seconds to load.
     if library == "miopen":
-        from convcache._run.idle.miopen import MiopenSearcher
+        from convcache._run.miopen.idle import MiopenSearcher
 
         return MiopenSearcher(cache, command or [_installed_driver() or "MIOpenDriver"])
     if library == "cudnn":
-        from convcache._run.idle.cudnn import CudnnSearcher
+        from convcache._run.cudnn.idle import CudnnSearcher
 
         return cleanup.enter_context(closing(CudnnSearcher(cache, command or [sys.executable])))
     if find_spec("torch") is None:

@@ -16,8 +16,8 @@ from convcache._run import settings
 from convcache._run.fleet import Claim, Fleet
 from convcache._run.miopen import calls, system
 from convcache._run.miopen.feed import Feed
-from convcache._run.miopen.framework import Miopen
 from convcache._run.miopen.home import VARIABLE
+from convcache._run.miopen.library import Miopen
 from convcache._run.miopen.pull import Places
 from convcache._run.preload.channel import Conversation, Question
 from convcache._run.tally import Outcome, Tally

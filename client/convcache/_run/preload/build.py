@@ -71,8 +71,8 @@ def preload(path: Path, variables: dict[str, str]) -> None:
 
 def _sources(pattern: str, with_cudnn: bool) -> list[Path]:
     """Returns the sources. A job that has not asked for cuDNN's hooks does not get them."""
-    left_out = () if with_cudnn else ("cudnn", "pytorch")
-    return sorted(path for path in PACKAGE.glob(pattern) if not path.name.startswith(left_out))
+    folders = "preload", "miopen", *(["cudnn"] if with_cudnn else [])
+    return sorted(path for name in folders for path in (PACKAGE.parent / name).glob(pattern))
 
 
 def _file_name(with_cudnn: bool) -> str:

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "symbols.h"
+#include "../preload/symbols.h"
 
 static const char *const variables[] = {
     "CUDNN_CONV_WSCAP_DBG", "CUDNN_ERRATA_JSON_FILE", "NVIDIA_TF32_OVERRIDE"};

@@ -13,12 +13,12 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.summary import summarize
 from convcache._errors import CannotTuneError
 from convcache._run import folder
-from convcache._run.cudnn.hook import Cudnn
+from convcache._run.cudnn.library import Cudnn
 from convcache._run.fleet import blocks_in_force
-from convcache._run.idle.searcher import PROBE, as_measurement, last_line
 from convcache._run.preload import build
 from convcache._run.preload.hooks import Hooks
 from convcache._run.preload.tensors import KINDS
+from convcache._run.searcher import PROBE, as_measurement, last_line
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 

@@ -14,9 +14,9 @@ from convcache._errors import CannotTuneError
 from convcache._formats import files
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.driver_lines import format_line
-from convcache._run.idle.searcher import PROBE, as_measurement, last_line
 from convcache._run.miopen.home import VARIABLE
 from convcache._run.miopen.pull import user_environment
+from convcache._run.searcher import PROBE, as_measurement, last_line
 from convcache._run.settings import Settings
 from convcache.v1.service_pb2 import RecordItem
 

@@ -15,9 +15,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cudnn_descriptors.h"
+#include "descriptors.h"
 #include "pytorch.h"
-#include "symbols.h"
+#include "../preload/symbols.h"
 
 enum { MAX_SLOTS = 512, MAX_ADDED = 64, REMEMBERED = 16 };
 

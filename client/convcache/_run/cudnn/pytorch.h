@@ -1,7 +1,7 @@
 /* Describes what a search depends on besides its graph: PyTorch's settings, and the GPU. */
 #pragma once
 
-#include "channel.h"
+#include "../preload/channel.h"
 
 #define PYTORCH_LIBRARY "libtorch_cuda.so"
 

@@ -2,8 +2,8 @@
  * `site` is an address in the job's library, whose cuDNN these functions use. */
 #pragma once
 
-#include "channel.h"
-#include "cudnn_api.h"
+#include "../preload/channel.h"
+#include "api.h"
 
 enum { MAX_KNOBS = 32 };
 

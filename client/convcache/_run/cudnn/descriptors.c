@@ -1,6 +1,6 @@
-#include "cudnn_descriptors.h"
+#include "descriptors.h"
 
-#include "symbols.h"
+#include "../preload/symbols.h"
 
 enum { MAX_VALUES = 32 };
 

@@ -1,10 +1,10 @@
-#include "miopen_descriptors.h"
+#include "descriptors.h"
 
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "symbols.h"
+#include "../preload/symbols.h"
 
 /* Calls a function of the job's MIOpen. An older release may lack it, which counts as a failure. */
 #define CALL(name, ...)                                                \

@@ -1,8 +1,8 @@
 /* Reads MIOpen's descriptors. `site` is an address in the job, whose MIOpen these functions use. */
 #pragma once
 
-#include "channel.h"
-#include "miopen_api.h"
+#include "../preload/channel.h"
+#include "api.h"
 
 enum { MAX_RANK = 5 };
 

@@ -10,8 +10,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "miopen_descriptors.h"
-#include "symbols.h"
+#include "descriptors.h"
+#include "../preload/symbols.h"
 
 enum { OPEN = 1, FIND = 2 };
 enum { FORWARD, DATA, WEIGHTS }; /* As in miopenProblemDirection_t. */

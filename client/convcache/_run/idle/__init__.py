@@ -1,1 +1,0 @@
-"""Makes a vendor's library search for one problem at a time, for `convcache tune --wanted`."""

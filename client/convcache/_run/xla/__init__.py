@@ -1,0 +1,1 @@
+"""Shares the autotuning results of XLA, which JAX and TensorFlow compile with."""
