@@ -70,6 +70,8 @@ def test_requests(each_server, namespace):
         rpc.ListEntriesRequest(
             filter={"fingerprint_prefix": "a"}, page_size=1, page_token="0" * 32, **where
         ),
+        rpc.ListChangesRequest(cursor="1" * 16, **where),
+        rpc.ReportUsageRequest(hits=1, seconds_saved=1, fingerprints=[bytes(16)], **where),
         rpc.PruneRequest(unused_seconds=1e6, dry_run=True, **where),
     ]
     with plain_channel(each_server.address) as channel:

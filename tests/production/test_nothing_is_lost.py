@@ -111,7 +111,7 @@ def test_a_failure_at_any_statement_of_any_write_changes_nothing(
     ]
     service = rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods_by_name
     names = [type(write).__name__.removesuffix("Request") for write in writes]
-    reads = "List", "Lookup", "Get", "Suggest", "Diff", "Follow", "Await", "Want"
+    reads = "List", "Lookup", "Get", "Suggest", "Diff", "Follow", "Await", "Want", "Report"
     assert set(names) == {name for name in service if not name.startswith(reads)}
 
     faulty = [sys.executable, ROOT / "tests/support/faulty_server.py"]

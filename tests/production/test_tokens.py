@@ -20,8 +20,9 @@ from support.samples import ENV, Tuner, conv, eventually, timed
 
 METHODS = rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods_by_name
 LISTS = {"ListNamespaces", "ListEnvironments", "ListEntries", "ListBlocks"}
-LISTS |= {"ListWanted", "ListHistory"}
+LISTS |= {"ListWanted", "ListHistory", "ListChanges"}
 READS = LISTS | {"Lookup", "LookupStream", "Follow", "Suggest", "Diff", "GetStats", "Want"}
+READS |= {"ReportUsage"}
 WRITES = READS | {"Record", "RecordTuning", "AcquireLeases", "RenewLeases", "ReleaseLeases"}
 WRITES |= {"AwaitLeases", "LeaseWanted"}
 DENIED = "PERMISSION_DENIED"

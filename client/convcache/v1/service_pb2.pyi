@@ -109,6 +109,7 @@ class LookupRequest(google.protobuf.message.Message):
     MAX_WORKSPACE_FIELD_NUMBER: builtins.int
     WILL_TUNE_FIELD_NUMBER: builtins.int
     REPEATED_FIELD_NUMBER: builtins.int
+    UNCOUNTED_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     fingerprint_version: builtins.int
     """The version of their encoding: 1."""
@@ -118,6 +119,10 @@ class LookupRequest(google.protobuf.message.Message):
     """The caller will pass problems that want tuning to AcquireLeases, so they are counted there."""
     repeated: builtins.bool
     """The caller has asked about some of these problems before, so a hit saves it no tuning time."""
+    uncounted: builtins.bool
+    """The caller reports these look-ups itself, with ReportUsage. Lookup, AcquireLeases and
+    AwaitLeases then count no hit, miss or time saved for them.
+    """
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
@@ -139,9 +144,10 @@ class LookupRequest(google.protobuf.message.Message):
         max_workspace: builtins.int | None = ...,
         will_tune: builtins.bool = ...,
         repeated: builtins.bool = ...,
+        uncounted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "max_workspace", b"max_workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems", "repeated", b"repeated", "will_tune", b"will_tune"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_workspace", b"_max_workspace", "environment", b"environment", "fingerprint_version", b"fingerprint_version", "fingerprints", b"fingerprints", "max_workspace", b"max_workspace", "namespace", b"namespace", "problems", b"problems", "repeated", b"repeated", "uncounted", b"uncounted", "will_tune", b"will_tune"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_workspace", b"_max_workspace"]) -> typing.Literal["max_workspace"] | None: ...
 
 global___LookupRequest = LookupRequest
@@ -200,6 +206,57 @@ class LookupResult(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["result", b"result"]) -> typing.Literal["answer", "miss", "error"] | None: ...
 
 global___LookupResult = LookupResult
+
+@typing.final
+class ReportUsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    HITS_FIELD_NUMBER: builtins.int
+    MISSES_FIELD_NUMBER: builtins.int
+    SECONDS_SAVED_FIELD_NUMBER: builtins.int
+    FINGERPRINTS_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    hits: builtins.int
+    """Both may be 0. If the namespace does not have the environment, `misses` adds to its
+    `unknown_environment_misses`.
+    """
+    misses: builtins.int
+    seconds_saved: builtins.float
+    """The tuning time that the hits spared. From 0 to 10^9 for each hit."""
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def fingerprints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """The entries that were read, which Prune then keeps. At most 10,000, of 16 bytes each. One that
+        has no entry is ignored.
+        """
+
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        hits: builtins.int = ...,
+        misses: builtins.int = ...,
+        seconds_saved: builtins.float = ...,
+        fingerprints: collections.abc.Iterable[builtins.bytes] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "fingerprints", b"fingerprints", "hits", b"hits", "misses", b"misses", "namespace", b"namespace", "seconds_saved", b"seconds_saved"]) -> None: ...
+
+global___ReportUsageRequest = ReportUsageRequest
+
+@typing.final
+class ReportUsageResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportUsageResponse = ReportUsageResponse
 
 @typing.final
 class SuggestRequest(google.protobuf.message.Message):
@@ -1707,6 +1764,30 @@ class ListEntriesResponse(google.protobuf.message.Message):
 global___ListEntriesResponse = ListEntriesResponse
 
 @typing.final
+class ListChangesRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    CURSOR_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    cursor: builtins.str
+    """As in FollowRequest. The two RPCs accept each other's cursors."""
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        cursor: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cursor", b"cursor", "environment", b"environment", "namespace", b"namespace"]) -> None: ...
+
+global___ListChangesRequest = ListChangesRequest
+
+@typing.final
 class FollowRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1740,13 +1821,19 @@ class FollowResponse(google.protobuf.message.Message):
     DELETED_FIELD_NUMBER: builtins.int
     BLOCKS_FIELD_NUMBER: builtins.int
     NEXT_SECONDS_FIELD_NUMBER: builtins.int
+    HAS_MORE_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     cursor: builtins.str
     start_over: builtins.bool
     """The changes since the caller's cursor are unknown, or it had none. List the entries, and then
     apply the later responses. Those may repeat what the listing already showed.
     """
     next_seconds: builtins.float
-    """The next response comes within this time, at most 15."""
+    """In Follow, the next response comes within this time, at most 15."""
+    has_more: builtins.bool
+    """The changes did not all fit. Call ListChanges again with `cursor`. Follow sends the rest itself."""
+    frozen: builtins.bool
+    """The namespace is frozen, whether or not it has the environment. Set whenever `blocks` is."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Entry]:
         """The entries that are new or changed, as they are now."""
@@ -1768,9 +1855,11 @@ class FollowResponse(google.protobuf.message.Message):
         deleted: collections.abc.Iterable[builtins.bytes] | None = ...,
         blocks: convcache.v1.cache_pb2.Blocks | None = ...,
         next_seconds: builtins.float = ...,
+        has_more: builtins.bool = ...,
+        frozen: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["blocks", b"blocks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "cursor", b"cursor", "deleted", b"deleted", "entries", b"entries", "next_seconds", b"next_seconds", "start_over", b"start_over"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocks", b"blocks", "cursor", b"cursor", "deleted", b"deleted", "entries", b"entries", "frozen", b"frozen", "has_more", b"has_more", "next_seconds", b"next_seconds", "start_over", b"start_over"]) -> None: ...
 
 global___FollowResponse = FollowResponse
 
@@ -1813,7 +1902,7 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
 
     @property
     def cursors(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """One for each environment. After listing its entries, pass this to Follow."""
+        """One for each environment. After listing its entries, pass this to ListChanges or Follow."""
 
     @property
     def blocked_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -2020,7 +2109,7 @@ global___GetStatsRequest = GetStatsRequest
 class GetStatsResponse(google.protobuf.message.Message):
     """Look-ups are counted by item. Each server saves its counts every few seconds, so those of
     other servers lag by that much. AcquireLeases counts a final result as Lookup does, and a grant
-    as a miss.
+    as a miss. ReportUsage adds the look-ups that callers made in their own copies.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -2058,7 +2147,7 @@ class EnvironmentStats(google.protobuf.message.Message):
     misses: builtins.int
     seconds_saved: builtins.float
     """The sum of `tuning_seconds` over the hits that spared a caller a tuning: those of
-    AcquireLeases, and of Lookup with `will_tune`, that were not `repeated`.
+    AcquireLeases, and of Lookup with `will_tune`, that were not `repeated`. ReportUsage adds to it.
     """
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...

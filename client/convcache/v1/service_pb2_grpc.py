@@ -19,9 +19,9 @@ class ConvCacheServiceStub(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -53,6 +53,11 @@ class ConvCacheServiceStub(object):
                 '/convcache.v1.ConvCacheService/LookupStream',
                 request_serializer=convcache_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.LookupResponse.FromString,
+                )
+        self.ReportUsage = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ReportUsage',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ReportUsageRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ReportUsageResponse.FromString,
                 )
         self.Suggest = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/Suggest',
@@ -184,6 +189,11 @@ class ConvCacheServiceStub(object):
                 request_serializer=convcache_dot_v1_dot_service__pb2.ListEntriesRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.ListEntriesResponse.FromString,
                 )
+        self.ListChanges = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ListChanges',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ListChangesRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.FollowResponse.FromString,
+                )
         self.Follow = channel.unary_stream(
                 '/convcache.v1.ConvCacheService/Follow',
                 request_serializer=convcache_dot_v1_dot_service__pb2.FollowRequest.SerializeToString,
@@ -220,9 +230,9 @@ class ConvCacheServiceServicer(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -258,6 +268,15 @@ class ConvCacheServiceServicer(object):
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReportUsage(self, request, context):
+        """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
+        used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
+        dies first, and a retry counts them again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -446,7 +465,7 @@ class ConvCacheServiceServicer(object):
 
     def Prune(self, request, context):
         """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
-        when it is looked up, changed, or listed with `mark_used`.
+        when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -493,10 +512,21 @@ class ConvCacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListChanges(self, request, context):
+        """Returns an environment's changes since a cursor. The environment need not exist yet. A cursor
+        works on any replica, and after any reconnect, until the environment is 4,096 commits ahead.
+
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Follow(self, request, context):
-        """Responds at once with an environment's changes since a cursor, and then with each later change.
-        The environment need not exist yet. A cursor works on any replica, and after any reconnect,
-        until the environment is 4,096 commits ahead of it.
+        """Responds at once as ListChanges does, and then with each later change.
+
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -537,6 +567,11 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     servicer.LookupStream,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.LookupRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.LookupResponse.SerializeToString,
+            ),
+            'ReportUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportUsage,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ReportUsageRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ReportUsageResponse.SerializeToString,
             ),
             'Suggest': grpc.unary_unary_rpc_method_handler(
                     servicer.Suggest,
@@ -668,6 +703,11 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     request_deserializer=convcache_dot_v1_dot_service__pb2.ListEntriesRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.ListEntriesResponse.SerializeToString,
             ),
+            'ListChanges': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListChanges,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ListChangesRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.FollowResponse.SerializeToString,
+            ),
             'Follow': grpc.unary_stream_rpc_method_handler(
                     servicer.Follow,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.FollowRequest.FromString,
@@ -709,9 +749,9 @@ class ConvCacheService(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -759,6 +799,23 @@ class ConvCacheService(object):
         return grpc.experimental.stream_stream(request_iterator, target, '/convcache.v1.ConvCacheService/LookupStream',
             convcache_dot_v1_dot_service__pb2.LookupRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.LookupResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ReportUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ReportUsage',
+            convcache_dot_v1_dot_service__pb2.ReportUsageRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ReportUsageResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 
@@ -1201,6 +1258,23 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListEntries',
             convcache_dot_v1_dot_service__pb2.ListEntriesRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.ListEntriesResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListChanges(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListChanges',
+            convcache_dot_v1_dot_service__pb2.ListChangesRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.FollowResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

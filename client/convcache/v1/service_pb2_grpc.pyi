@@ -31,9 +31,9 @@ class ConvCacheServiceStub:
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -73,6 +73,15 @@ class ConvCacheServiceStub:
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+
+    ReportUsage: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ReportUsageRequest,
+        convcache.v1.service_pb2.ReportUsageResponse,
+    ]
+    """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
+    used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
+    dies first, and a retry counts them again.
     """
 
     Suggest: grpc.UnaryUnaryMultiCallable[
@@ -255,7 +264,7 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.PruneResponse,
     ]
     """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
-    when it is looked up, changed, or listed with `mark_used`.
+    when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
     """
 
     Freeze: grpc.UnaryUnaryMultiCallable[
@@ -297,13 +306,24 @@ class ConvCacheServiceStub:
     exists throughout the listing appears exactly once. An unknown environment has none.
     """
 
+    ListChanges: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListChangesRequest,
+        convcache.v1.service_pb2.FollowResponse,
+    ]
+    """Returns an environment's changes since a cursor. The environment need not exist yet. A cursor
+    works on any replica, and after any reconnect, until the environment is 4,096 commits ahead.
+
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+
     Follow: grpc.UnaryStreamMultiCallable[
         convcache.v1.service_pb2.FollowRequest,
         convcache.v1.service_pb2.FollowResponse,
     ]
-    """Responds at once with an environment's changes since a cursor, and then with each later change.
-    The environment need not exist yet. A cursor works on any replica, and after any reconnect,
-    until the environment is 4,096 commits ahead of it.
+    """Responds at once as ListChanges does, and then with each later change.
+
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
 
     ListEnvironments: grpc.UnaryUnaryMultiCallable[
@@ -341,9 +361,9 @@ class ConvCacheServiceAsyncStub:
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -382,6 +402,15 @@ class ConvCacheServiceAsyncStub:
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+
+    ReportUsage: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ReportUsageRequest,
+        convcache.v1.service_pb2.ReportUsageResponse,
+    ]
+    """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
+    used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
+    dies first, and a retry counts them again.
     """
 
     Suggest: grpc.aio.UnaryUnaryMultiCallable[
@@ -564,7 +593,7 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.PruneResponse,
     ]
     """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
-    when it is looked up, changed, or listed with `mark_used`.
+    when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
     """
 
     Freeze: grpc.aio.UnaryUnaryMultiCallable[
@@ -606,13 +635,24 @@ class ConvCacheServiceAsyncStub:
     exists throughout the listing appears exactly once. An unknown environment has none.
     """
 
+    ListChanges: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListChangesRequest,
+        convcache.v1.service_pb2.FollowResponse,
+    ]
+    """Returns an environment's changes since a cursor. The environment need not exist yet. A cursor
+    works on any replica, and after any reconnect, until the environment is 4,096 commits ahead.
+
+    buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+    """
+
     Follow: grpc.aio.UnaryStreamMultiCallable[
         convcache.v1.service_pb2.FollowRequest,
         convcache.v1.service_pb2.FollowResponse,
     ]
-    """Responds at once with an environment's changes since a cursor, and then with each later change.
-    The environment need not exist yet. A cursor works on any replica, and after any reconnect,
-    until the environment is 4,096 commits ahead of it.
+    """Responds at once as ListChanges does, and then with each later change.
+
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
 
     ListEnvironments: grpc.aio.UnaryUnaryMultiCallable[
@@ -650,9 +690,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, Want, Suggest, Diff, Follow, GetStats and the List RPCs.
-    The role "write" may also call Record, RecordTuning and the lease RPCs. Every other call needs
-    "admin". A stream's token is checked again for each response.
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
+    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
     stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
@@ -695,6 +735,17 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @abc.abstractmethod
+    def ReportUsage(
+        self,
+        request: convcache.v1.service_pb2.ReportUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ReportUsageResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ReportUsageResponse]]:
+        """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
+        used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
+        dies first, and a retry counts them again.
         """
 
     @abc.abstractmethod
@@ -919,7 +970,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.PruneResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PruneResponse]]:
         """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
-        when it is looked up, changed, or listed with `mark_used`.
+        when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
         """
 
     @abc.abstractmethod
@@ -972,14 +1023,27 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def ListChanges(
+        self,
+        request: convcache.v1.service_pb2.ListChangesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.FollowResponse, collections.abc.Awaitable[convcache.v1.service_pb2.FollowResponse]]:
+        """Returns an environment's changes since a cursor. The environment need not exist yet. A cursor
+        works on any replica, and after any reconnect, until the environment is 4,096 commits ahead.
+
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
+        """
+
+    @abc.abstractmethod
     def Follow(
         self,
         request: convcache.v1.service_pb2.FollowRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[convcache.v1.service_pb2.FollowResponse], collections.abc.AsyncIterator[convcache.v1.service_pb2.FollowResponse]]:
-        """Responds at once with an environment's changes since a cursor, and then with each later change.
-        The environment need not exist yet. A cursor works on any replica, and after any reconnect,
-        until the environment is 4,096 commits ahead of it.
+        """Responds at once as ListChanges does, and then with each later change.
+
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
     @abc.abstractmethod

@@ -9,6 +9,7 @@ from convcache_server.rpc.pools import CallPool
 from convcache_server.service import Services
 from convcache_server.service.leases import Plan
 from convcache_server.service.lookups import Query
+from convcache_server.service.requests import env_key_of
 from convcache_server.store import EnvironmentRow
 
 A = TypeVar("A", bound=Hashable)
@@ -18,6 +19,7 @@ T = TypeVar("T")
 class QuickReads:
     def __init__(self, services: Services, pool: CallPool, is_local: bool) -> None:
         self._lookups, self._leases = services.lookups, services.leases
+        self._following = services.following
         self._pool, self._is_local = pool, is_local
         self._latest: dict[Hashable, asyncio.Task[Any]] = {}
         self._unstarted: set[Hashable] = set()
@@ -26,6 +28,21 @@ class QuickReads:
         """Returns a serialized LookupResponse."""
         query = await self.query(Query.of, request)
         return self._lookups.respond(request, query, *await self._replies(query))
+
+    async def report_usage(self, request: rpc.ReportUsageRequest) -> rpc.ReportUsageResponse:
+        env_key = env_key_of(request)
+        found = await self._read(self._lookups.catch_up, env_key)
+        self._lookups.count_reported(request, env_key, found)
+        return rpc.ReportUsageResponse()
+
+    async def list_changes(
+        self, request: rpc.ListChangesRequest | rpc.FollowRequest
+    ) -> rpc.FollowResponse:
+        env_key = env_key_of(request)
+        found = await self._read(self._following.find, env_key)
+        if (response := self._following.recall(found, request.cursor)) is None:
+            response = await self._pool.run(self._following.next, env_key, found, request.cursor)
+        return response
 
     async def plan(self, query: Query, holder: str) -> Plan:
         """Does as `LeaseService.plan`."""

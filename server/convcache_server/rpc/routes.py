@@ -50,7 +50,12 @@ def handler(
         name: Unary(method(name, pool, role), partial(pools[pool].finish, work)).handler
         for name, (work, pool, role) in _on_threads(services).items()
     }
-    handlers["Lookup"] = Unary(method("Lookup", "read", Role.READ), quick.lookup).handler
+    for name, answer in (
+        ("Lookup", quick.lookup),
+        ("ListChanges", quick.list_changes),
+        ("ReportUsage", quick.report_usage),
+    ):
+        handlers[name] = Unary(method(name, "read", Role.READ), answer).handler
     # A stream's requests count as calls of the unary method that they stand for.
     for name, body, counted_as in (
         ("LookupStream", streams.look_up, method("Lookup", "read", Role.READ)),

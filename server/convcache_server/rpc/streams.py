@@ -102,7 +102,7 @@ class Streams:
         request = method.parse(rpc.FollowRequest, await receive(context), grant)
         env_key = env_key_of(request)
         with method.pool:
-            response = await method.pool.run(self._services.following.next, env_key, request.cursor)
+            response = await self._quick.list_changes(request)
         method.succeed(began)
 
         while True:

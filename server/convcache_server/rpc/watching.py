@@ -91,8 +91,11 @@ class _Watch:
                 known = services.leases.untuned(Query(self.env_key, limit, [*known | added], {}))
             untuned |= {limit: known} if known else {}
         taken = set(services.leases.holders(found)) if untuned else set()
-        behind = cursors - {cursor_at(revision)}
-        changes = {cursor: services.following.next(self.env_key, cursor) for cursor in behind}
+        following, behind = services.following, cursors - {cursor_at(revision)}
+        changes = {
+            cursor: following.next(self.env_key, found or following.find(self.env_key), cursor)
+            for cursor in behind
+        }
         return _News(revision, untuned, taken, changes)
 
 

@@ -1,4 +1,4 @@
-"""What the Follow RPC sends: an environment's changes since a cursor."""
+"""What ListChanges and Follow send: an environment's changes since a cursor."""
 
 import re
 from typing import NamedTuple
@@ -9,7 +9,9 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import Contents, EnvironmentKey, EnvironmentRow, Store
 
-_UNKNOWN = EnvironmentRow(id=0, revision=0, blocks=b"", frozen=False)
+_NO_ENVIRONMENT = 0
+"""The revision of an environment that does not exist."""
+
 _CURSOR = re.compile(r"([0-9a-f]{16})(?:-([0-9a-f]{16})-([0-9a-f]{32}))?")
 
 
@@ -41,28 +43,45 @@ class Following:
     def __init__(self, store: Store) -> None:
         self._store = store
 
-    def next(self, env_key: EnvironmentKey, text: str) -> rpc.FollowResponse:
-        """Returns as many changes as fit one message. An entry may be newer than the cursor."""
-        cursor = _Cursor.parse(text) if text else None
-        found = self._store.find(env_key) or _UNKNOWN
-        response = rpc.FollowResponse(
-            cursor=cursor_at(found.revision), blocks=pb.Blocks.FromString(found.blocks)
+    def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
+        """Returns the environment's row, or an empty one if it does not exist."""
+        return self._store.find(env_key) or EnvironmentRow(
+            0, _NO_ENVIRONMENT, blocks=b"", frozen=self._store.is_frozen(env_key.namespace)
         )
-        if cursor and cursor.towards is not None:
-            found = found._replace(revision=cursor.towards)
-        # Since a follower found no environment, one may have come and gone.
-        is_known = cursor and cursor.revision != _UNKNOWN.revision
-        changed = self._store.changes(found, cursor.revision) if cursor and is_known else None
-        if cursor is None or changed is None:
-            response.start_over = True
-            return response
 
-        keys = sorted(key for key in changed if key > cursor.after)
+    def recall(self, found: EnvironmentRow, text: str) -> rpc.FollowResponse | None:
+        """Returns what `next` would, if that needs nothing but the environment's row."""
+        # Since a follower found no environment, one may have come and gone.
+        if not text or _NO_ENVIRONMENT in (_Cursor.parse(text).revision, found.revision):
+            return _response(found, start_over=True)
+        return _response(found) if text == cursor_at(found.revision) else None
+
+    def next(self, env_key: EnvironmentKey, found: EnvironmentRow, text: str) -> rpc.FollowResponse:
+        """Returns as many changes as fit one message. An entry may be newer than the cursor."""
+        if (response := self.recall(found, text)) is not None:
+            return response
+        cursor = _Cursor.parse(text)
+        towards = found.revision if cursor.towards is None else cursor.towards
+        changed = self._store.changes(found._replace(revision=towards), cursor.revision)
+        if changed is None:
+            return _response(found, start_over=True)
+
+        response, keys = _response(found), sorted(key for key in changed if key > cursor.after)
         with self._store.reading(env_key) as contents:
             sent = _fill(response, contents, keys[: limits.PAGE_ITEMS])
-        partway = _Cursor(cursor.revision, found.revision, keys[sent - 1]) if keys[sent:] else None
-        response.cursor = str(partway or _Cursor(found.revision))
+        partway = _Cursor(cursor.revision, towards, keys[sent - 1]) if keys[sent:] else None
+        response.cursor = str(partway or _Cursor(towards))
+        response.has_more = response.cursor != cursor_at(found.revision)
         return response
+
+
+def _response(found: EnvironmentRow, start_over: bool = False) -> rpc.FollowResponse:
+    return rpc.FollowResponse(
+        cursor=cursor_at(found.revision),
+        start_over=start_over,
+        blocks=pb.Blocks.FromString(found.blocks),
+        frozen=bool(found.frozen),
+    )
 
 
 def _fill(response: rpc.FollowResponse, contents: Contents | None, keys: list[bytes]) -> int:

@@ -20,7 +20,7 @@ from convcache_server.service.editing import Editor
 from convcache_server.service.lookups import Lookups, Query, fitting, untuned, usage_of
 from convcache_server.service.requests import env_key_of, limit_of, now
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import Contents, EnvironmentRow, LeaseTerms, Store
+from convcache_server.store import Contents, EnvironmentRow, LeaseTerms, Store, Usage
 
 # A look-up's reply is also a serialized LeaseResult, which lacks only this field.
 _LEASE_FIELDS = {
@@ -130,7 +130,9 @@ class LeaseService:
             usage.misses += plan.granted
             if request.lookup.repeated:
                 usage.seconds_saved = 0
-            self._usage.add(plan.query.env_key, usage, used)
+            self._usage.add(
+                plan.query.env_key, Usage() if request.lookup.uncounted else usage, used
+            )
         results = [reply + _LEASE_FIELDS[status(key, rpc.LEASE_NOT_NEEDED)] for key, reply in pairs]
         rest = rpc.AcquireLeasesResponse(lease_seconds=self._terms.seconds)
         return SerializedResults(results=results).SerializeToString() + rest.SerializeToString()

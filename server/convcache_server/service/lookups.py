@@ -1,4 +1,4 @@
-"""The Lookup RPC."""
+"""The Lookup and ReportUsage RPCs."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -90,7 +90,7 @@ class Lookups:
         usage, used = usage_of(query.keys[: len(replies)], serialized, only_final=counts_later)
         if request.repeated or not request.will_tune:
             usage.seconds_saved = 0  # This caller would not have tuned on a miss.
-        self._usage.add(query.env_key, usage, used)
+        self._usage.add(query.env_key, Usage() if request.uncounted else usage, used)
         if (usage.misses or usage.unknown_environment_misses) and request.problems:
             missed, asked = (
                 set(untuned(query.keys, replies)),
@@ -98,6 +98,26 @@ class Lookups:
             )
             self._usage.misses.add(query.env_key, ((p, 1) for key, p in asked if key in missed))
         return serialized
+
+    def count_reported(
+        self, request: rpc.ReportUsageRequest, env_key: EnvironmentKey, found: EnvironmentRow | None
+    ) -> None:
+        """Counts the look-ups that a caller made in its own copy of an environment."""
+        checks.at_most("fingerprints", len(request.fingerprints), limits.BATCH_ITEMS)
+        used = request.fingerprints[:]
+        if set(map(len, used)) - {FINGERPRINT_BYTES}:
+            raise InvalidInputError(f"fingerprints must have {FINGERPRINT_BYTES} bytes each")
+        seconds = checks.duration("seconds_saved", request.seconds_saved)
+        if seconds > request.hits * limits.TUNING_SECONDS:
+            raise InvalidInputError(
+                f"seconds_saved must be at most {limits.TUNING_SECONDS:,} for each hit"
+            )
+        usage = Usage(request.hits, seconds_saved=seconds)
+        if found:
+            usage.misses = request.misses
+        else:
+            usage.unknown_environment_misses = request.misses
+        self._usage.add(env_key, usage, used if found else ())
 
     def _recall(self, query: Query, revision: int) -> list[Any]:
         """Returns the cached reply for each key, or None where there is none."""

@@ -11,6 +11,10 @@ from convcache_server.store.schema import IS_LISTED, entries, environments, name
 
 IS_VISIBLE = namespaces.c.drafted_at.is_(None)
 
+_FROZEN = sa.select(namespaces.c.id).where(
+    namespaces.c.name == sa.bindparam("name"), namespaces.c.frozen_by.is_not(None)
+)
+
 
 def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:
     """Returns a namespace's id."""
@@ -21,8 +25,12 @@ def find_or_create(database: Database, connection: sa.Connection, name: str) -> 
 
 
 def is_frozen(connection: sa.Connection, name: str) -> bool:
-    query = sa.select(namespaces.c.frozen_by).where(namespaces.c.name == name)
-    return connection.scalar(query) is not None
+    return connection.scalar(_FROZEN, {"name": name}) is not None
+
+
+def is_frozen_with_driver(database: Database, name: str) -> bool:
+    """Does the same as `is_frozen`, on the fast path of `Database.read_rows`."""
+    return bool(database.read_rows(_FROZEN, {"name": name}))
 
 
 def blocked_sources(connection: sa.Connection, name: str) -> frozenset[str]:

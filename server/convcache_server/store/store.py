@@ -27,11 +27,14 @@ class Store:
         self._database = database
         self._groups = GroupCommit(self._writing_together)
         self.is_local = database.IS_LOCAL
-        """Whether `find` and `changes` wait for no network, and no other reader."""
+        """Whether `find`, `is_frozen` and `changes` wait for no network, and no other reader."""
         self.on_commit: Callable[[EnvironmentKey], object] = lambda _: None
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
         return environments.find_with_driver(self._database, env_key)
+
+    def is_frozen(self, namespace: str) -> bool:
+        return namespaces.is_frozen_with_driver(self._database, namespace)
 
     def changes(self, found: EnvironmentRow, since: int) -> set[bytes] | None:
         """Returns the fingerprints that changed since a revision, or None if that is unknown."""
