@@ -127,3 +127,40 @@ def test_impossible_times_come_first_and_then_the_farthest_from_the_others():
     assert (alone.name, alone.sole_answers, alone.deviation) == ("alone", 1, None)
     assert slow == Source("slow", 2, 0, 2, pytest.approx(4), 0.004)
     assert (a.deviation, b.deviation, blocked) == (1, 1, Source("gone", blocked=True))
+
+
+def deviations(entries):
+    return [(each.name, each.deviation) for each in summarize_sources(entries, ())]
+
+
+@pytest.mark.parametrize("problems", [3, 20])
+@pytest.mark.parametrize(("broken", "factor"), [(0.001, 500), (51, 100)])
+def test_one_broken_host_does_not_make_two_sound_ones_look_wrong(problems, broken, factor):
+    entries = [timed_by(good1=(0.5,), good2=(0.51,), z=(broken,))] * problems
+    first, *rest = deviations(entries)
+    assert first == ("z", pytest.approx(factor))
+    assert dict(rest) == pytest.approx({"good1": 1.02, "good2": 1.02})
+
+
+def test_two_broken_hosts_that_agree_are_outvoted_by_three():
+    found = deviations([timed_by(a=(1,), b=(1,), c=(1,), y=(0.01,), z=(0.01,))])
+    assert [name for name, _ in found[:2]] == ["y", "z"]
+    assert [deviation for _, deviation in found] == pytest.approx([100, 100, 1, 1, 1])
+
+
+def test_a_host_that_was_mostly_compared_with_a_broken_one_is_not_blamed():
+    with_broken = [timed_by(**{name: (1,), "z": (0.01,)}) for name in "abc" for _ in range(9)]
+    found = deviations([*with_broken, timed_by(a=(1,), b=(1,))])
+    assert found == [("z", pytest.approx(100)), ("a", 1), ("b", 1), ("c", None)]
+
+
+def test_an_impossible_time_counts_against_nobody_else():
+    entries = [timed_by(a=(1,), y=(1e-6,), z=(1e-6,))]
+    assert deviations(entries)[-1] == ("a", None)
+
+
+def test_hosts_are_not_blamed_for_a_failure_that_most_of_them_see():
+    entry = timed_by(z=(1,))
+    for source in "ab":
+        write(entry, [failed(1)], source)
+    assert [each.failures for each in summarize_sources([entry], ())] == [0, 0, 0]

@@ -4,13 +4,13 @@ import math
 
 from convcache._core.answer import served_candidate
 from convcache._core.ranking import IMPOSSIBLE_SECONDS
-from convcache._core.sources import origin, times_by_origin
+from convcache._core.sources import ROUGHLY_EQUAL, origin, times_by_origin
 from convcache._core.withholding import failures
 from convcache.v1 import cache_pb2 as pb
 
 MAX_SOURCES = 5
-# A source backs an answer if it found nothing this much faster, and its time for it is this near.
-_TIE, _ROUGHLY = 1.05, 1.5
+# A source backs an answer only if it found nothing this much faster.
+_TIE = 1.05
 
 
 def wants_second_opinion(entry: pb.Entry, source: str | None = None) -> bool:
@@ -31,7 +31,8 @@ def wants_second_opinion(entry: pb.Entry, source: str | None = None) -> bool:
     backs = [
         seconds <= best[name] * _TIE
         for name, seconds in times_by_origin(served).items()
-        if 1 / _ROUGHLY <= seconds / served.seconds <= _ROUGHLY and best[name] >= IMPOSSIBLE_SECONDS
+        if 1 / ROUGHLY_EQUAL <= seconds / served.seconds <= ROUGHLY_EQUAL
+        and best[name] >= IMPOSSIBLE_SECONDS
     ]
     return len(backs) < 2 or not all(backs)
 

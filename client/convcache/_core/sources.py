@@ -2,9 +2,11 @@
 
 import math
 import statistics
+from array import array
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import combinations
 
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.pins import PIN_SOURCE, is_from_pin
@@ -15,6 +17,8 @@ from convcache.v1 import cache_pb2 as pb
 
 # The prefix of an imported file's source. A hash of the file follows it.
 FILE_SOURCE = "sha256:"
+# Two sources agree if their times are within this factor of each other.
+ROUGHLY_EQUAL = 1.5
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,17 @@ class Source:
     compared: int = 0
     """How many of its times are of a candidate that others have timed too."""
     deviation: float | None = None
-    """The median factor between those and the others' median, either way. 1 means equal."""
+    """The factor between its times and those of its median peer, either way. 1 means equal.
+
+    A peer is a source that has timed the same candidates. Outvoted peers do not count against a
+    sound source, so this is None if it has no others.
+    """
     fastest: float | None = None
     """Its lowest time, in seconds."""
     blocked: bool = False
     """Whether it is blocked, and so has no samples."""
     failures: int = 0
-    """How many of its samples are failures of a candidate that another source has timed."""
+    """How many of its samples are failures of a candidate that at least as many have timed."""
 
 
 def file_source(digest: str, host: str = "") -> str:
@@ -95,41 +103,87 @@ def times_by_origin(candidate: pb.Candidate) -> dict[str, float]:
 class _Tally:
     samples: int = 0
     sole_answers: int = 0
+    compared: int = 0
     failures: int = 0
     fastest: float = math.inf
-    distances: list[float] = field(default_factory=list)
 
 
 def summarize_sources(entries: Iterable[pb.Entry], blocked: Collection[str]) -> list[Source]:
     """Returns every source, the most suspect first: impossible times, failures, then deviation."""
     tallies = defaultdict(_Tally, {name: _Tally() for name in blocked})
+    distances = defaultdict[tuple[str, str], "array[float]"](lambda: array("d"))
     for entry in entries:
         served = served_candidate(entry)
         for candidate in entry.candidates[:]:
-            names = [origin(s.source) for s in candidate.samples[:] if not is_from_pin(s)]
-            for name in names:
-                tallies[name].samples += 1
-            if len(set(names)) == 1 and candidate == served:
-                tallies[names[0]].sole_answers += 1
             times = times_by_origin(candidate)
-            for sample in candidate.samples[:] if times else ():
-                if sample.outcome == pb.OUTCOME_FAILED:
-                    tallies[origin(sample.source)].failures += 1
-            for name, seconds in times.items():
-                tallies[name].fastest = min(tallies[name].fastest, seconds)
-                if others := [time for other, time in times.items() if other != name]:
-                    distance = math.log(seconds) - math.log(statistics.median_low(others))
-                    tallies[name].distances.append(abs(distance))
-    found = (_summary(name, tally, name in blocked) for name, tally in tallies.items())
+            _count(tallies, candidate, times, is_served=candidate == served)
+            for one, other in combinations(sorted(times), 2):
+                distances[one, other].append(abs(math.log(times[one]) - math.log(times[other])))
+
+    factors = defaultdict[str, dict[str, float]](dict)
+    for (one, other), logs in distances.items():
+        # Capped, since the ratio of two finite times can overflow.
+        factors[one][other] = factors[other][one] = math.exp(min(statistics.median(logs), 700))
+    impossible = {name for name, tally in tallies.items() if tally.fastest < IMPOSSIBLE_SECONDS}
+    deviations = _deviations(factors, impossible)
+    found = (
+        Source(
+            name,
+            tally.samples,
+            tally.sole_answers,
+            tally.compared,
+            deviations.get(name),
+            tally.fastest if tally.fastest < math.inf else None,
+            name in blocked,
+            tally.failures,
+        )
+        for name, tally in tallies.items()
+    )
     return sorted(found, key=_suspicion)
 
 
-def _summary(name: str, tally: _Tally, is_blocked: bool) -> Source:
-    # Capped, since the ratio of two finite times can overflow.
-    deviation = math.exp(min(statistics.median(tally.distances), 700)) if tally.distances else None
-    fastest = tally.fastest if tally.fastest < math.inf else None
-    counts = tally.samples, tally.sole_answers, len(tally.distances)
-    return Source(name, *counts, deviation, fastest, is_blocked, tally.failures)
+def _count(
+    tallies: Mapping[str, _Tally],
+    candidate: pb.Candidate,
+    times: Mapping[str, float],
+    is_served: bool,
+) -> None:
+    """Adds one candidate's samples to their sources' tallies."""
+    samples = [sample for sample in candidate.samples[:] if not is_from_pin(sample)]
+    names = [origin(sample.source) for sample in samples]
+    for name in names:
+        tallies[name].samples += 1
+    if is_served and len(set(names)) == 1:
+        tallies[names[0]].sole_answers += 1
+    for name, seconds in times.items():
+        tallies[name].fastest = min(tallies[name].fastest, seconds)
+        tallies[name].compared += len(times) > 1
+    failed = {origin(sample.source) for sample in samples if sample.outcome == pb.OUTCOME_FAILED}
+    # If most sources see the candidate fail, the fault is the candidate's and not theirs.
+    for name in failed if len(failed) <= len(times) else ():
+        tallies[name].failures += 1
+
+
+def _deviations(
+    factors: Mapping[str, Mapping[str, float]], impossible: set[str]
+) -> dict[str, float]:
+    """Returns how far each source is from its median peer, given its factor from each peer.
+
+    Each peer has one vote, however many candidates it shares. Otherwise a busy broken host would
+    make every host that it was compared with look as wrong as itself.
+    """
+
+    def is_outvoted(name: str) -> bool:
+        votes = [f > ROUGHLY_EQUAL for peer, f in factors[name].items() if peer not in impossible]
+        return sum(votes) > 1 + votes.count(False)  # The source votes for itself.
+
+    outvoted = impossible | set(filter(is_outvoted, factors))
+    deviations = {}
+    for name, peers in factors.items():
+        if counted := [f for peer, f in peers.items() if name in outvoted or peer not in outvoted]:
+            # The source and the nearer half of its peers are a majority.
+            deviations[name] = statistics.median_low(counted)
+    return deviations
 
 
 def _suspicion(source: Source) -> tuple[object, ...]:
