@@ -1,5 +1,6 @@
 import json
 import pickle
+from urllib.parse import urlencode
 
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -224,3 +225,39 @@ def test_a_token_from_a_file_can_be_stored_again_and_replaced(url, channel, tmp_
     store(second, name="renamed")
     assert status(second) == "OK"
     eventually(lambda: status(first) == "UNAUTHENTICATED")
+
+
+@pytest.mark.parametrize(("source", "name"), [("vision", "project-x"), ("a as b", "c as d")])
+def test_the_history_names_no_namespace_beyond_the_token(
+    cli, connect, guarded, url, monkeypatch, source, name
+):
+    def freeze_as_read(namespace, *covered):
+        token = new_token(url, "read", *covered)
+        reader = connect(guarded.address, namespace=namespace, token=token)
+        [argument] = (event.argument for event in reader.history() if event.action == "freeze")
+        monkeypatch.setenv("CONVCACHE_TOKEN", token)
+        page = f"/history?{urlencode({'namespace': namespace})}"
+        shown = [guarded.get(page, Authorization=f"Bearer {token}")[1]]
+        for options in ([], ["--json"]):
+            done = cli("history", *options, address=guarded.address, namespace=namespace)
+            shown.append(" ".join(done.stdout.split()))
+        assert all(argument in text for text in shown)
+        assert all((f"{source} as {name}" in text) == (len(covered) != 1) for text in shown)
+        return argument
+
+    admin = connect(guarded.address, namespace=source, token=new_token(url, "admin"))
+    admin.record(ENV, conv(), [])
+    admin.freeze(name)
+    for namespace, other in ((source, name), (name, source)):
+        hidden = freeze_as_read(namespace, namespace)
+        assert hidden.replace("another namespace", other) == f"{source} as {name}"
+        assert freeze_as_read(namespace, source, name) == f"{source} as {name}"
+    assert freeze_as_read(name) == f"{source} as {name}"
+
+
+def test_a_freeze_that_reads_both_ways_hides_its_origin_too(connect, guarded, url):
+    admin = connect(guarded.address, namespace="x as secret", token=new_token(url, "admin"))
+    admin.record(ENV, conv(), [])
+    admin.freeze("x")
+    reader = connect(guarded.address, namespace="x", token=new_token(url, "read", "x", "secret*"))
+    assert [event.argument for event in reader.history()] == ["another namespace as x"]

@@ -11,7 +11,7 @@ import convcache
 from convcache._formats.pasted import problems_in
 from convcache.v1.service_pb2 import EntryFilter, Wanted
 from support.miopen import KEY
-from support.processes import Server
+from support.processes import Server, new_token
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/export.jsonl"))
 MIOPEN = convcache.Environment("gfx90a68", "miopen", "3_2_0_abc")
@@ -49,6 +49,11 @@ def test_its_database(request, release, database_url, cli, connect, monkeypatch)
         assert {each.reason for each in cache.wanted(MIOPEN)} <= {Wanted.REASON_SECOND_OPINION}
         later = list(cache.history()), cache.wanted(replace(MIOPEN, version="next"))
         assert [bool(each) for each in later] == [release.name != "0.1.0"] * 2
+
+        token = new_token(database_url, "read", "default")
+        limited = connect(server.address, namespace="default", token=token)
+        freezes = [event.argument for event in limited.history() if event.action == "freeze"]
+        assert freezes == ["default as another namespace"] * (release.name != "0.1.0")
 
 
 def test_its_export(release, cli):

@@ -1358,7 +1358,9 @@ class Event(google.protobuf.message.Message):
     "block source", "unblock source", "prune", "freeze" or "delete namespace".
     """
     argument: builtins.str
-    """What the control was given: an algorithm, a source, an age or a namespace."""
+    """What the control was given: an algorithm, a source, an age or a namespace. For a freeze it is
+    "OLD as NEW", with "another namespace" in place of one that the reader's token does not cover.
+    """
     token: builtins.str
     """The name of the caller's token, or "anyone" on a server without tokens. Empty if a server
     finished an interrupted call.
@@ -1552,7 +1554,7 @@ class ListNamespacesResponse(google.protobuf.message.Message):
     next_page_token: builtins.str
     @property
     def namespaces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NamespaceInfo]:
-        """Only those that the token covers, so even a page before the last can be empty."""
+        """Only those that the token covers."""
 
     def __init__(
         self,

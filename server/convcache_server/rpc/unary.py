@@ -50,16 +50,13 @@ class Unary:
     async def _call(self, context: Context) -> Message | bytes:
         grant = await self._method.authorize(authorization_of(context))
         request = self._method.parse(self._request_type, await receive(context), grant)
-        if self._method.role > Role.READ:
-            events.caller.set(events.Caller(grant.name, address := peer_host(context)))
-            if isinstance(request, _MEASURING) and not request.source:
-                request.source = address
+        # Only writes are logged, so a read saves the time of finding its address.
+        address = peer_host(context) if self._method.role > Role.READ else ""
+        events.caller.set(events.Caller(grant, address))
+        if isinstance(request, _MEASURING) and not request.source:
+            request.source = address
 
         response = await self._answer(request)
-        if isinstance(response, rpc.ListNamespacesResponse):
-            covered = [each for each in response.namespaces if grant.covers(each.name)]
-            del response.namespaces[:]
-            response.namespaces.extend(covered)
         if self._method.role == Role.ADMIN:
             self._audit(request, grant, context)
         return response

@@ -15,6 +15,7 @@ from convcache._core.environment import (
 )
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache_server.service import events
 from convcache_server.service.following import cursor_at
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
@@ -106,9 +107,10 @@ class Catalog:
         return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
 
     def list_namespaces(self, request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
-        # Pages go by a hash, since a token must not reveal a name that its caller cannot see.
-        after = _position(request)
-        keyed = {hashlib.sha256(n.name.encode()).digest()[:16]: n for n in self._store.namespaces()}
+        after, grant = _position(request), events.caller.get().grant
+        covered = (info for info in self._store.namespaces() if grant.covers(info.name))
+        # Pages go by a hash of the name, since a page token has 16 bytes.
+        keyed = {hashlib.sha256(info.name.encode()).digest()[:16]: info for info in covered}
         items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
         page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
         for info in [] if request.without_counts else page:
@@ -120,10 +122,10 @@ class Catalog:
         _check_prefix(request.fingerprint_prefix)
         env_key = env_key_of(request) if request.HasField("environment") else None
         before = min(int.from_bytes(_position(request), "big"), checks.INT64_MAX) or None
-        size = page_size_of(request)
-        found = self._store.events(
-            namespace_of(request), env_key, request.fingerprint_prefix, before, size + 1
-        )
+        namespace, size = namespace_of(request), page_size_of(request)
+        found = self._store.events(namespace, env_key, request.fingerprint_prefix, before, size + 1)
+        for _, event in found:
+            events.hide_other_namespaces(event, namespace)
         page = next(limits.batches(found, lambda each: each[1].ByteSize(), size), [])
         token = f"{page[-1][0]:032x}" if len(page) < len(found) else ""
         return rpc.ListHistoryResponse(events=[event for _, event in page], next_page_token=token)

@@ -43,7 +43,7 @@ class Controls:
         name = checks.required_text("name", request.name)
         request_id = checks.text("request_id", request.request_id)
         source = namespace_of(request)
-        event = events.cause("freeze", f"{source} as {name}")
+        event = events.of_freeze(source, name)
         while (count := self._store.freeze(source, name, request_id, event)) is None:
             sweeping.resume(self._store, source)
         return rpc.FreezeResponse(entries=count)

@@ -1,4 +1,4 @@
-"""Makes the events of the history."""
+"""Makes the events of the history, and knows whose call is being served."""
 
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -8,21 +8,43 @@ from convcache._core.measurement import Identity, identity
 from convcache._core.summary import describe_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Event
+from convcache_server.store import Grant, Role
 
 
 class Caller(NamedTuple):
-    token: str = ""
+    grant: Grant
     address: str = ""
 
 
-_NOBODY = Caller()
+_NOBODY = Caller(Grant("", Role.READ, namespaces=("",)))  # No namespace has an empty name.
 caller = ContextVar("caller", default=_NOBODY)
 """Whose call this thread serves. It is nobody's while the server finishes an interrupted one."""
+
+_ELSEWHERE = "another namespace"
 
 
 def cause(action: str, argument: str = "", source: str = "") -> Event:
     """Returns what all the events of this call have in common."""
-    return Event(action=action, argument=argument, source=source, **caller.get()._asdict())
+    grant, address = caller.get()
+    return Event(action=action, argument=argument, source=source, token=grant.name, address=address)
+
+
+def of_freeze(source: str, name: str) -> Event:
+    """Returns the event of a freeze, which the histories of both namespaces hold."""
+    return cause("freeze", f"{source} as {name}")
+
+
+def hide_other_namespaces(event: Event, namespace: str) -> None:
+    """Takes out of an event of `namespace` any name that the caller's token does not cover."""
+    if event.action != "freeze":
+        return
+    # A name can hold " as " too, so both readings of the argument are checked.
+    text, covers = event.argument, caller.get().grant.covers
+    name, source = text.removeprefix(f"{namespace} as "), text.removesuffix(f" as {namespace}")
+    if name != text and not covers(name):
+        event.argument = f"{namespace} as {_ELSEWHERE}"
+    elif source != text and not covers(source):
+        event.argument = f"{_ELSEWHERE} as {namespace}"
 
 
 def of_many(cause: Event, entries: int = 0) -> Event:

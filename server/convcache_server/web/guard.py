@@ -15,6 +15,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.hosts import is_loopback
 from convcache_server.access import Authenticator
 from convcache_server.errors import DatabaseUnavailableError, UnauthenticatedError
+from convcache_server.service import events
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +63,7 @@ def protect(
         flask.g.cleanup = cleanup = ExitStack()
         cleanup.callback(admitted.release)
         flask.g.grant = authenticator.identify(_authorization())
+        cleanup.callback(events.caller.reset, events.caller.set(events.Caller(flask.g.grant)))
         cleanup.enter_context(working)
 
     @views.after_request
