@@ -31,7 +31,3 @@ __all__ = [
     "connect",
     "load",
 ]
-
-# Pickles and tracebacks then name the public path, which no later release moves.
-for _name in __all__:
-    globals()[_name].__module__ = __name__

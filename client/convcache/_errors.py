@@ -37,9 +37,6 @@ class CannotTuneError(Exception):
     """This machine cannot tune a wanted problem. The message says why."""
 
 
-ReadOnlyError = ForbiddenError  # Pickles from 0.1.0 use this name.
-
-
 def refusals(results: Iterable[WriteResult]) -> list[Error]:
     """Returns an error for each item of a write that the server refused."""
     return [

@@ -1,3 +1,4 @@
+import inspect
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -147,3 +148,8 @@ def test_compression_shrinks_what_is_sent(server, connect, compression):
         assert (relay.relayed_bytes < 10_000) == bool(compression)
     with pytest.raises(ValueError, match="compression must be"):
         connect(compression="zstd")
+
+
+@pytest.mark.parametrize("name", convcache.__all__)
+def test_the_source_of_each_public_name_can_be_found(name):
+    assert f" {name}" in inspect.getsource(getattr(convcache, name))

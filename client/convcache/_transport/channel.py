@@ -56,9 +56,8 @@ _OPTIONS = [
     # Otherwise a new channel inherits the connection, and the back-off, of any other.
     ("grpc.use_local_subchannel_pool", 1),
 ]
-# How long a server that has no streams, such as 0.1.0, gets unary calls before we ask it again.
-_UNARY_SECONDS = 60
-_CROWDED_SECONDS = 5
+# How long we make only unary calls, once this process or the server had no room for a stream.
+_NO_THREAD_SECONDS, _CROWDED_SECONDS = 60, 5
 _STREAMS = "LookupStream", "AwaitLeases", "Follow"
 _SERVICE = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
@@ -187,16 +186,14 @@ class Channel:
         except (grpc.RpcError, ChannelClosedError) as error:
             if self._open is None or isinstance(error, ChannelClosedError):
                 raise UnavailableError(_CLOSED) from error
-            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                self._unary_until = time.monotonic() + _UNARY_SECONDS
-            elif error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 self._unary_until = self.crowded_until = time.monotonic() + _CROWDED_SECONDS
             raise
         except NoThreadError:
             # Closing the channel would wait for the thread that never started.
             with self._lock:
                 _forks.keep_forever(self._open)
-                self._open, self._unary_until = None, time.monotonic() + _UNARY_SECONDS
+                self._open, self._unary_until = None, time.monotonic() + _NO_THREAD_SECONDS
             raise
 
     def _call(self, request: Message, timeout: float, deadline: float, wait_for_ready: bool) -> Any:

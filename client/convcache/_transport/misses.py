@@ -50,6 +50,6 @@ class MissReporter:
                 if self._timer:
                     self._timer.cancel()
                 self._timer, self._next_at = None, time.monotonic() + _EVERY_SECONDS
-            with suppress(Error):  # As from a server of version 0.1.0.
+            with suppress(Error):  # A lost report only delays a tuning.
                 for environment, asks in batch.items() if send else ():
                     self._server.want(environment, asks.items(), durable=False)

@@ -9,7 +9,3 @@ from convcache.torch._report import LayerReport, Report
 from convcache.torch._tuning import tuning
 
 __all__ = ["LayerReport", "Report", "environment", "restore", "tune", "tuning"]
-
-# Pickles and tracebacks then name the public path, which no later release moves.
-for _name in __all__:
-    globals()[_name].__module__ = __name__

@@ -27,11 +27,7 @@ class NoEnvironmentError(InvalidInputError):
 
 @dataclass(frozen=True)
 class EnvironmentFilter:
-    """The values of --device, --library, --version and --tag.
-
-    `convcache run` names its folder after the `repr`, so renaming the class or a field would strand
-    the results queued there.
-    """
+    """The values of --device, --library, --version and --tag."""
 
     device: str | None
     library: str | None
