@@ -6,9 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from convcache._arguments import check_env_and_limit, problem_list
-from convcache._core.answer import Answer, answer_in, look_up_serialized
+from convcache._core.answer import Answer, answer_in
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import merge
+from convcache._core.entry_set import EntrySet
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import fingerprint
 from convcache._core.problem import Problem
@@ -35,9 +36,7 @@ class Snapshot:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        # Kept serialized, which takes a fraction of the memory.
-        self._entries: dict[tuple[Environment, bytes], bytes] = {}
-        self._blocks: dict[Environment, list[pb.Selector]] = defaultdict(list)
+        self._entries = EntrySet()
         if not isinstance(path, str | os.PathLike):
             raise InvalidInputError(f"path must be a file's path, not {type(path).__name__}")
         try:
@@ -62,9 +61,8 @@ class Snapshot:
         The other arguments are those of `lookup`.
         """
         limit = check_env_and_limit(env, max_workspace)
-        blocks = self._blocks.get(env, ())
-        entries = (self._entries.get((env, p.fingerprint), b"") for p in problem_list(problems))
-        return [answer_in(look_up_serialized(entry, blocks, limit)) for entry in entries]
+        keys = ((env, problem.fingerprint) for problem in problem_list(problems))
+        return [answer_in(self._entries.look_up(key, limit)) for key in keys]
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -80,6 +78,7 @@ class Snapshot:
         from convcache._formats import files, native
 
         environments: dict[Environment, Environment] = {}
+        blocks: defaultdict[Environment, list[pb.Selector]] = defaultdict(list)
         blocked: set[str] = set()
         for line in native.read(files.read_lines(path)):
             if isinstance(line, files.BadLine):
@@ -89,12 +88,11 @@ class Snapshot:
                 continue
             environment = environments.setdefault(line.environment, line.environment)
             if isinstance(line, native.BlockLine):
-                self._blocks[environment].append(line.block)
+                blocks[environment].append(line.block)
                 continue
-            key = environment, fingerprint(line.entry.problem)
-            entry = pb.Entry.FromString(self._entries.get(key, b""))
-            merge(entry, line.entry)
-            self._entries[key] = entry.SerializeToString()
-        for key, stored in self._entries.items() if blocked else ():
-            if remove_sources(entry := pb.Entry.FromString(stored), blocked):
-                self._entries[key] = entry.SerializeToString()
+            with self._entries.editing((environment, fingerprint(line.entry.problem))) as entry:
+                merge(entry, line.entry)
+        self._entries.blocks.update(blocks)
+        for key in list(self._entries) if blocked else ():
+            with self._entries.editing(key) as entry:
+                remove_sources(entry, blocked)

@@ -2,20 +2,17 @@
 
 import threading
 import weakref
-from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache import _forks
-from convcache._core.answer import look_up_serialized
 from convcache._core.entry import record
+from convcache._core.entry_set import EntrySet, Key
 from convcache._core.environment import Environment
 from convcache._memory import CAPACITY
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-
-Key = tuple[Environment, bytes]
 
 
 class LocalEntries:
@@ -26,7 +23,7 @@ class LocalEntries:
     """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[Key, bytes] = OrderedDict()
+        self._entries = EntrySet(CAPACITY)
         self._asked: set[Key] = set()
         self.after_fork()
         _forks.watch(self)
@@ -58,7 +55,10 @@ class LocalEntries:
     def look_up(
         self, key: Key, limit: int | None, blocks: Sequence[pb.Selector]
     ) -> rpc.LookupResult:
-        return look_up_serialized(self._entries.get(key, b""), blocks, limit)
+        """Returns what a server with these results and `blocks` would serve."""
+        with self._lock:
+            self._entries.blocks[key[0]] = blocks
+            return self._entries.look_up(key, limit)
 
     def add_tuning(self, key: Key, runs: Sequence[pb.Measurement], limit: int | None) -> None:
         self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)
@@ -70,7 +70,7 @@ class LocalEntries:
 
     def clear(self) -> None:
         with self._lock:
-            self._entries.clear()
+            self._entries = EntrySet(CAPACITY)
 
     def _add(
         self,
@@ -80,8 +80,7 @@ class LocalEntries:
         limit: int | None,
         tuning_seconds: float | None,
     ) -> None:
-        with self._lock:
-            entry = pb.Entry.FromString(self._entries.get(key, b""))
+        with self._lock, self._entries.editing(key) as entry:
             record(
                 entry,
                 runs,
@@ -90,6 +89,3 @@ class LocalEntries:
                 now=Timestamp(),
                 tuning_seconds=tuning_seconds,
             )
-            self._entries[key] = entry.SerializeToString()
-            if len(self._entries) > CAPACITY:
-                self._entries.popitem(last=False)
