@@ -14,12 +14,12 @@ from convcache._core.answer import Answer, is_provisional
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._memory import Memory
+from convcache._progress import progress_bar
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning.batch import Tune, TuningBatch
 from convcache._tuning.local import LocalEntries
-from convcache._tuning.progress import progress_bar
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
