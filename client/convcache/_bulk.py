@@ -14,6 +14,7 @@ from convcache._core.environment import (
     environment_order,
     environment_to_proto,
 )
+from convcache._core.sources import Source, summarize_sources
 from convcache._core.summary import summarize
 from convcache._errors import Error
 from convcache._transport.rpc_client import RpcClient
@@ -99,6 +100,11 @@ class Bulk:
     ) -> None:
         """Has the server count look-ups that were made in a copy of its entries."""
         self._server.lookup(environment, keys, limit, will_tune=would_tune)
+
+    def sources(self, environments: Iterable[Environment] | None) -> list[Source]:
+        """Returns who has recorded in some environments, or with None in all."""
+        found = self.entries(self.environments if environments is None else environments)
+        return summarize_sources((entry for _, entry in found), self.blocked_sources)
 
     def with_shapes(self, environment: Environment, problem: pb.Problem) -> list[pb.Problem]:
         """Returns the stored problems that have the same input and filter shapes."""

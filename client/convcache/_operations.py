@@ -24,7 +24,7 @@ from convcache._core.environment import (
     environment_to_proto,
 )
 from convcache._core.problem import Problem
-from convcache._core.sources import Source, summarize_sources
+from convcache._core.sources import Source
 from convcache._core.withholding import check_numbered
 from convcache._explanation import Explanation, explain
 from convcache._session import Session
@@ -326,9 +326,7 @@ class Operations:
         Raises:
             Error: A call to the server failed.
         """
-        bulk = self._session.bulk()
-        envs = bulk.environments if env is None else [_checked(env)]
-        return summarize_sources((entry for _, entry in bulk.entries(envs)), bulk.blocked_sources)
+        return self._session.bulk().sources(None if env is None else [_checked(env)])
 
     def forget_source(
         self, name: str, *, env: Environment | None = None, dry_run: bool = False

@@ -1,29 +1,51 @@
 """Prints tables, progress bars and JSON. Users' text is never interpreted as markup."""
 
+import functools
 import itertools
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import click
 from rich import box
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import Progress
 from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
 from convcache._display.text import printable
 from convcache._display.units import plural
+from convcache._progress import new_progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 # rich lays out about 700 rows a second, and prints nothing until it has them all.
 _MAX_RICH_ROWS = 100
 
+Command = Callable[..., None]
 Header = str | Column
 Cell = str | int | RenderableType | None
+
+
+def limit_option(*, table_rows: int) -> Callable[[Command], Command]:
+    """Adds --limit to a command that has `json_option`. The command gets 0 for no limit."""
+
+    def add(command: Command) -> Command:
+        @click.option(
+            "--limit",
+            type=click.IntRange(0, 2**31),
+            help=f"0 for all. The default is {table_rows} in a table, and all in JSON.",
+        )
+        @functools.wraps(command)
+        def wrapper(*args: Any, limit: int | None, as_json: bool, **kwargs: Any) -> None:
+            default = 0 if as_json else table_rows
+            command(*args, limit=default if limit is None else limit, as_json=as_json, **kwargs)
+
+        return wrapper
+
+    return add
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -109,16 +131,8 @@ def print_json_rows(rows: Iterable[object]) -> None:
 
 
 def progress() -> Progress:
-    return Progress(
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        console=console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        disable=not sys.stderr.isatty(),
-    )
+    """Returns a display of bars that shows only in a terminal, and leaves no trace there."""
+    return new_progress(transient=True, disable=not sys.stderr.isatty())
 
 
 def entries(count: int) -> str:

@@ -31,7 +31,6 @@ from convcache._display.units import format_age, format_seconds, format_size
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
-_TABLE_ROWS = 50
 _COUNTS = ("entries", "hits", "misses", "seconds_saved")
 
 
@@ -42,11 +41,7 @@ _COUNTS = ("entries", "hits", "misses", "seconds_saved")
 @click.option("--algorithm", default="", help="The one that is served, as this command prints it.")
 @click.option("--pinned", is_flag=True, help="Only those that have a pin.")
 @click.option("--source", default="", help="Only those that have a sample from this source.")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 2**31),
-    help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
-)
+@output.limit_option(table_rows=50)
 @output.json_option
 def list_(
     where: EnvironmentFilter,
@@ -55,7 +50,7 @@ def list_(
     algorithm: str,
     pinned: bool,
     source: str,
-    limit: int | None,
+    limit: int,
     as_json: bool,
 ) -> None:
     """List an environment's entries, with what each serves."""
@@ -70,8 +65,6 @@ def list_(
     entries = cache.entries(
         environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned, source=source
     )
-    if limit is None:
-        limit = 0 if as_json else _TABLE_ROWS
     rows = map(_entry_json, itertools.islice(entries, limit or None))
     if as_json:
         output.print_json_rows(rows)

@@ -11,11 +11,10 @@ from convcache._cli.connection import open_cache
 from convcache._cli.options import units
 from convcache._cli.options.environment import EnvironmentFilter, count_entries, environment_options
 from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
     ProblemArgument,
     find_entry,
     optional_problem_options,
+    problem_command,
 )
 from convcache._core.checks import InvalidInputError
 from convcache._display.text import printable
@@ -28,7 +27,7 @@ _MAX_AGE = timedelta(days=10**8)
 yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @click.option("--all", "everything", is_flag=True, help="In place of a PROBLEM.")
 @click.option(
     "--source", help="In place of a PROBLEM: only this source's samples, wherever they are."

@@ -21,7 +21,6 @@ from convcache._display.units import format_ratio, format_seconds, plural
 from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
 
-_TABLE_ROWS = 20
 _COUNTS = ("in_both", "changed_winners", "slower", "faster", "only_before", "only_after")
 _FLAGS = ("changed_winner", "changed_workspace", "changed_pin", "only_before", "only_after")
 
@@ -41,18 +40,14 @@ class _Side(NamedTuple):
 @click.option("--to-version")
 @click.option("--to-tag", "to_tags", metavar="KEY=VALUE", type=units.pair, multiple=True)
 @click.option("--winners", is_flag=True, help="List only the problems whose winner changed.")
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 2**31),
-    help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
-)
+@output.limit_option(table_rows=20)
 @output.json_option
 def diff(
     where: EnvironmentFilter,
     to_namespace: str | None,
     to_tags: tuple[tuple[str, str], ...],
     winners: bool,
-    limit: int | None,
+    limit: int,
     as_json: bool,
     **to: str | None,
 ) -> None:
@@ -76,8 +71,6 @@ def diff(
     elif empty := next((each for each in (cache, other) if not each.environments()), None):
         raise InvalidInputError(Session.of(empty).bulk().describe_empty())
 
-    if limit is None:
-        limit = 0 if as_json else _TABLE_ROWS
     result = cache.diff(
         before.environment,
         after.environment,

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from itertools import groupby, islice
 from typing import Any
 
-import click
-
 from convcache import Client
 from convcache._cli import output
 from convcache._cli.connection import open_cache
@@ -16,10 +14,9 @@ from convcache._cli.options.environment import (
     environment_options,
 )
 from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
     ProblemArgument,
     optional_problem_options,
+    problem_command,
 )
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
@@ -27,20 +24,14 @@ from convcache._display import trust
 from convcache._session import Session
 from convcache.v1.service_pb2 import Event
 
-_TABLE_ROWS = 50
 
-
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @optional_problem_options
 @environment_options
-@click.option(
-    "--limit",
-    type=click.IntRange(0, 2**31),
-    help=f"0 for all. The default is {_TABLE_ROWS} in a table, and all in JSON.",
-)
+@output.limit_option(table_rows=50)
 @output.json_option
 def history(
-    named: ProblemArgument | None, where: EnvironmentFilter, limit: int | None, as_json: bool
+    named: ProblemArgument | None, where: EnvironmentFilter, limit: int, as_json: bool
 ) -> None:
     """List who changed an answer or used a control, newest first.
 
@@ -48,8 +39,6 @@ def history(
     """
     cache = open_cache()
     events = _events_of(cache, named, where) if named else _matching(cache.history(), where)
-    if limit is None:
-        limit = 0 if as_json else _TABLE_ROWS
     shown = islice(events, limit or None)
     if as_json:
         output.print_json_rows(map(_as_json, shown))

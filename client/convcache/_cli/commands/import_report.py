@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.progress import Progress
+from rich.text import Text
 
 from convcache._cli import output
 from convcache._core.environment import Environment
@@ -36,7 +37,7 @@ class Report:
         self.errors.append({"line": number, "cause": cause})
         place = f"{self.path}:{number}" if number else self.path
         message = printable(f"{place}: {cause}")
-        self.progress.console.print(message, style="red", soft_wrap=True)
+        self.progress.console.print(Text(message, style="red"), soft_wrap=True)
 
     def summary(self) -> str:
         count = len(self.environments)

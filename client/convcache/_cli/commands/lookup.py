@@ -2,23 +2,16 @@
 
 from typing import Any
 
-import click
-
 from convcache import Explanation
 from convcache._cli import output
 from convcache._cli.connection import open_cache
-from convcache._cli.options import units
 from convcache._cli.options.environment import (
     EnvironmentFilter,
     NoEnvironmentError,
     environment_options,
 )
-from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
-    ProblemArgument,
-    problem_options,
-)
+from convcache._cli.options.problem import ProblemArgument, problem_command, problem_options
+from convcache._cli.options.units import max_workspace_option
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
@@ -27,12 +20,8 @@ from convcache._core.summary import NO_ALGO_ID, describe_algorithm, describe_can
 from convcache._display.units import format_exact_size, format_seconds
 from convcache._formats.native import to_json
 
-max_workspace_option = click.option(
-    "--max-workspace", metavar="SIZE", type=units.size, help="For example 512MiB, or 0."
-)
 
-
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @problem_options
 @environment_options
 @max_workspace_option

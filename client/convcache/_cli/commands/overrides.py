@@ -13,19 +13,14 @@ from convcache._cli.options.algorithm import (
     parse_numbered,
 )
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
-from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
-    ProblemArgument,
-    problem_options,
-)
+from convcache._cli.options.problem import ProblemArgument, problem_command, problem_options
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_algorithm, describe_selector
 from convcache._core.withholding import as_block, check_numbered
 from convcache._session import Session
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @algorithm_options
 @click.option(
     "--workspace", metavar="SIZE", type=units.size, help="To pin an --algo-id that the entry lacks."
@@ -58,7 +53,7 @@ def pin(
     output.report(text, {"served": served, "pin_is_served": pin_is_served}, as_json)
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @problem_options
 @environment_options
 @output.json_option

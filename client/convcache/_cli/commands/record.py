@@ -9,10 +9,9 @@ from convcache._cli.options import units
 from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
     ProblemArgument,
     find_entry,
+    problem_command,
     problem_options,
 )
 from convcache._client import default_source
@@ -24,7 +23,7 @@ from convcache._formats.miopen.names import LIBRARY as MIOPEN
 from convcache._session import Session
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @algorithm_options
 @click.option("--time", "seconds", metavar="TIME", type=units.seconds, help="For example 41us.")
 @click.option("--workspace", metavar="SIZE", type=units.size, help="For example 25MiB, or 0.")

@@ -3,20 +3,18 @@
 import math
 from typing import Any
 
-import click
 from rich.text import Text
 
 from convcache._cli import output
-from convcache._cli.commands.lookup import max_workspace_option
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
     ProblemArgument,
     find_entry,
+    problem_command,
     problem_options,
 )
+from convcache._cli.options.units import max_workspace_option
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import ID_DIGITS
@@ -35,7 +33,7 @@ _OTHER_COLUMNS_WIDTH = 70
 _LONGEST_BAR = 5
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @problem_options
 @environment_options
 @max_workspace_option

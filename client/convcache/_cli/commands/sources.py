@@ -9,7 +9,6 @@ from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._core.checks import InvalidInputError
-from convcache._core.sources import summarize_sources
 from convcache._display.trust import describe_deviation, describe_removal
 from convcache._display.units import format_seconds
 from convcache._session import Session
@@ -25,9 +24,7 @@ def sources(where: EnvironmentFilter, as_json: bool) -> None:
     It reads every entry of every matching environment.
     """
     cache = open_cache()
-    bulk = Session.of(cache).bulk()
-    entries = bulk.entries(bulk.environments if where.is_empty else where.all(cache))
-    found = summarize_sources((entry for _, entry in entries), bulk.blocked_sources)
+    found = Session.of(cache).bulk().sources(None if where.is_empty else where.all(cache))
     if as_json:
         output.print_json_rows(map(asdict, found))
     elif not found:

@@ -3,19 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-import click
-
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.commands.lookup import max_workspace_option
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
-from convcache._cli.options.problem import (
-    PROBLEM_HELP,
-    PROBLEM_SETTINGS,
-    ProblemArgument,
-    problem_options,
-)
+from convcache._cli.options.problem import ProblemArgument, problem_command, problem_options
+from convcache._cli.options.units import max_workspace_option
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.suggestion import Neighbour, Suggestion
@@ -26,7 +19,7 @@ from convcache._formats.native import to_json
 _NEIGHBOURS_SHOWN = 5
 
 
-@click.command(context_settings=PROBLEM_SETTINGS, epilog=PROBLEM_HELP)
+@problem_command()
 @problem_options
 @environment_options
 @max_workspace_option

@@ -9,9 +9,9 @@ from typing import Any
 import click
 
 from convcache._cli import output
-from convcache._cli.commands.lookup import max_workspace_option
 from convcache._cli.commands.tune_wanted import LIBRARIES, default_library, tune_wanted
 from convcache._cli.connection import open_cache
+from convcache._cli.options.units import max_workspace_option
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES

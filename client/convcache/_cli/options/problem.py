@@ -20,13 +20,16 @@ from convcache._formats.miopen.driver import SPELLINGS
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
-PROBLEM_HELP = """\
+_PROBLEM_HELP = """\
 PROBLEM is a MIOpen key, a MIOpenDriver line or one of XLA's convolutions, alone or in its line of a
 log; the repro in one of PyTorch's errors; or an id from `convcache list`. Or give shapes instead,
 with --input and --filter."""
 
-# Lets a driver line be pasted without quotes.
-PROBLEM_SETTINGS = {"ignore_unknown_options": True}
+# Unknown options are let through, so that a driver line can be pasted without quotes.
+problem_command = functools.partial(
+    click.command, context_settings={"ignore_unknown_options": True}, epilog=_PROBLEM_HELP
+)
+"""Takes the place of `click.command()` for a command that has `problem_options`."""
 
 _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
     "input": {"type": units.shape, "metavar": "NxCxHxW", "help": "In this order in any layout."},

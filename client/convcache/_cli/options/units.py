@@ -28,6 +28,10 @@ seconds = _option_type(units.seconds)
 age = _option_type(units.age)
 shape = _option_type(units.shape)
 
+max_workspace_option = click.option(
+    "--max-workspace", metavar="SIZE", type=size, help="For example 512MiB, or 0."
+)
+
 
 def pair(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
