@@ -10,6 +10,12 @@ def one_thread():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_warnings(monkeypatch):
+    """Each test stands for a new job, which has not been warned of anything yet."""
+    monkeypatch.setattr("convcache.torch._faults._warned_of", set())
+
+
 @pytest.fixture
 def serving(cache):
     """Tunes a model with the cache rigged to serve one algorithm, so that no race is run."""

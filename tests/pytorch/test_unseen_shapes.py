@@ -94,14 +94,16 @@ def test_the_limit_holds_for_guesses(cache, layer, ran):
     assert (ran(layer, 17), ran(layer, 32)) == (["im2col"], [])
 
 
-def test_a_guess_that_raises_gives_way_to_the_default(cache, layer, ran, monkeypatch):
+def test_a_guess_that_raises_gives_way_to_the_default(cache, layer, ran, monkeypatch, caplog):
     def refuse(*_):
         raise RuntimeError("not for this shape")
 
     teach(cache, 16, "im2col")
     tune(layer, image(16), cache=cache, suggest=True)
     monkeypatch.setattr(CANDIDATES["forward"]["im2col"], "run", refuse)
-    assert (ran(layer, 20), ran(layer, 20)) == (["im2col"], [])
+    assert (ran(layer, 20), ran(layer, 20), ran(layer, 21)) == (["im2col"], [], ["im2col"])
+    [warning] = caplog.messages
+    assert warning.endswith("its algorithm failed: not for this shape")
 
 
 @pytest.mark.parametrize("packing_pays", [False, True])

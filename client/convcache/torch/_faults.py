@@ -1,8 +1,11 @@
-"""Sorts the errors that running or racing an algorithm can raise."""
+"""Sorts the errors that running or racing an algorithm can raise, and warns of them."""
 
+import logging
 import re
 
 import torch
+
+log = logging.getLogger("convcache")
 
 # What a bug raises, ours or torch's.
 FAULTS = (
@@ -17,6 +20,9 @@ _OUT_OF_MEMORY = re.compile(
 
 BUSY = "the host is too busy to time it. Use an idle host, or no more threads than free cores"
 NO_ROOM = "there is no room for a race"
+
+_MAX_WARNINGS = 10
+_warned_of: set[object] = set()
 
 
 class HostBusyError(Exception):
@@ -34,3 +40,10 @@ def why_host_cannot_race(error: Exception) -> str:
     if isinstance(error, HostBusyError):
         return BUSY
     return NO_ROOM if is_out_of_memory(error) else ""
+
+
+def warn_once(message: str, about: object = None) -> None:
+    """Logs a warning, unless one `about` the same thing, or else with the same text, was logged."""
+    if (about or message) not in _warned_of and len(_warned_of) < _MAX_WARNINGS:
+        _warned_of.add(about or message)
+        log.warning("%s", message)

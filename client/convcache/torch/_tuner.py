@@ -23,7 +23,7 @@ from convcache._signals import SignalHandlers
 from convcache.torch._cache import TuningCache
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, is_reproducible, settings
-from convcache.torch._faults import FAULTS, HostBusyError, why_host_cannot_race
+from convcache.torch._faults import FAULTS, HostBusyError, warn_once, why_host_cannot_race
 from convcache.torch._race import race
 from convcache.torch._serving import Served
 from convcache.torch._shape import Shape, is_constant
@@ -36,7 +36,6 @@ _ASKED_AT_ONCE = 500
 # What look-ups of new shapes may cost when they miss: this long, and this share of the time.
 _MISS_SECONDS, _MISS_SHARE = 0.25, 0.01
 _MAX_ATTEMPTS = 3
-_MAX_WARNINGS = 10
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
@@ -58,7 +57,6 @@ class Tuner:
         self._tunes = budget > 0
         self._environments: dict[object, Environment] = {}
         self._queue: set[Shape] = set()
-        self._warned: set[str] = set()
         self._began = self._last_news = self._ask_at = time.monotonic()
         self._spent = self._spent_on_misses = 0.0
         self.after_fork()
@@ -94,7 +92,7 @@ class Tuner:
                         shape = self._meet(conv, weight_is_constant, is_fixed, place)
                 except FAULTS as error:
                     handlers.raise_if_theirs(error)
-                    self._warn(f"a convolution on {input.device} runs without the cache: {error!r}")
+                    warn_once(f"a convolution on {input.device} runs without the cache: {error!r}")
                 self._by_call[call] = shape
         if shape is None or shape.runner or shape.wants_tuning:
             return shape
@@ -227,12 +225,7 @@ class Tuner:
         if shape.attempts >= _MAX_ATTEMPTS:
             why = why_host_cannot_race(error) or f"its race failed: {error!r}"
             shape.give_up(why)
-            self._warn(f"a convolution is not tuned, since {why}")
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned and len(self._warned) < _MAX_WARNINGS:
-            self._warned.add(message)
-            log.warning("%s", message)
+            warn_once(f"a convolution is not tuned, since {why}")
 
 
 def _cannot_race(device: torch.device) -> bool:

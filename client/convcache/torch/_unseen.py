@@ -13,6 +13,7 @@ from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
+from convcache._core.suggestion import Suggestion
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
@@ -50,13 +51,8 @@ class Advisor:
 
     def guess(self, conv: Conv) -> tuple[str, Runner | None]:
         """Returns the first suggestion that applies and packs no weight, with its name."""
-        where, problem = environment(conv.device), conv.to_problem()
-        for guess in self._cache.suggest(where, problem, max_workspace=self._max_workspace):
-            if guess.name == DEFAULT:
-                break
-            if (runner := _applicable(guess.name, conv)) and not runner.packs:
-                return guess.name, Runner(type(runner.candidate), conv)
-        return DEFAULT, None
+        usable = ((each.name, runner) for each, runner in self._suggested(conv) if not runner.packs)
+        return next(usable, (DEFAULT, None))
 
     def _choose(self, conv: Conv) -> Runner | None:
         ranked = self._ranked(conv)
@@ -65,7 +61,7 @@ class Advisor:
         return best
 
     def _ranked(self, conv: Conv) -> Iterator["_GuessRunner"]:
-        """Yields the runners that apply and rank above the default, querying the server lazily."""
+        """Yields the answer's runner, and then the suggestions', querying the server lazily."""
         try:
             where, problem = environment(conv.device), conv.to_problem()
         except InvalidInputError:
@@ -75,14 +71,20 @@ class Advisor:
                 return
             runner.learn_from(answer.name, answer)
             yield runner
+        for guess, runner in self._suggested(conv):
+            if runner.packs:
+                nearest = self._look_up(guess.environment, guess.neighbours[0].problem)
+                runner.learn_from(guess.name, nearest)
+            yield runner
+
+    def _suggested(self, conv: Conv) -> Iterator[tuple[Suggestion, "_GuessRunner"]]:
+        """Yields the suggestions that apply and rank above the default, each with its runner."""
+        where, problem = environment(conv.device), conv.to_problem()
         for guess in self._cache.suggest(where, problem, max_workspace=self._max_workspace):
             if guess.name == DEFAULT:
                 return
             if runner := _applicable(guess.name, conv):
-                if runner.packs:
-                    nearest = self._look_up(guess.environment, guess.neighbours[0].problem)
-                    runner.learn_from(guess.name, nearest)
-                yield runner
+                yield guess, runner
 
     def _look_up(self, where: Environment, problem: Problem) -> Answer | None:
         return self._cache.lookup(where, problem, max_workspace=self._max_workspace)

@@ -1,7 +1,6 @@
 """The base class of algorithms, and the adapter that runs one in place of PyTorch's own."""
 
 import ctypes
-import logging
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +9,7 @@ from torch import Tensor
 
 from convcache._signals import SignalHandlers
 from convcache.torch._conv import DATA, FILTER, Conv
-from convcache.torch._faults import FAULTS, is_out_of_memory
-
-log = logging.getLogger("convcache")
+from convcache.torch._faults import FAULTS, is_out_of_memory, warn_once
 
 DEFAULT = "default"
 
@@ -106,7 +103,8 @@ class Runner:
         result = self.conv.run_default(input, weight, extra).detach()
         if failure:
             self.failure, problem = failure, self.conv.to_problem()
-            log.warning("%s runs the default, since its algorithm failed: %s", problem, failure)
+            message = f"{problem} runs the default, since its algorithm failed: {failure}"
+            warn_once(message, about=type(self.candidate))
         return result
 
     def unpacked(self) -> "Runner":
