@@ -1,10 +1,13 @@
 """What the pages say, and to whom, on both databases."""
 
 import base64
+import json
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from html import unescape
 from urllib.parse import urlencode
 
 import pytest
@@ -15,8 +18,9 @@ from convcache import Measurement, Problem
 from convcache_server.store import open_database
 from convcache_server.web.guard import MAX_ADMITTED
 from convcache_server.web.plot import time_against_workspace
+from support.containers import PATH
 from support.entries import entry_of
-from support.processes import Server, administer, new_token
+from support.processes import Server, administer, new_token, run
 from support.samples import ENV, conv, eventually, timed
 
 ENTRY = f"/entries/{conv(dtype='f16').fingerprint.hex()}"
@@ -160,7 +164,7 @@ def test_an_empty_cache_says_how_to_fill_it_and_odd_entries_still_show(sqlite_ur
     with Server(sqlite_url) as server:
         status, page = server.get("/")
         assert (status, f"HOST:{server.address.split(':')[1]}" in page) == (200, True)
-        assert "convcache run -- " in page
+        assert "convcache --namespace default run -- " in page
         assert "takes two environments" in server.get("/diff")[1]
 
         fused = {"kind": "forward_bias_activation", "activation": "relu", "conv_scale": 2}
@@ -328,3 +332,42 @@ def test_those_pages_keep_to_the_tokens_namespaces(site, old, page):
         site.get(f"/{page}?{query}", 404, token)
     site.get(f"/{page}?namespace=speech", token=token)
     site.get(f"/{page}?namespace=%00", 400)
+
+
+def commands_on(page):
+    return [unescape(each) for each in re.findall(r"<(?:code|pre)>(convcache [^<]+ [^<]+)<", page)]
+
+
+@pytest.mark.parametrize("name", ["vision", "-it's  $HOME", "two\nlines\N{RIGHT-TO-LEFT OVERRIDE}"])
+def test_a_pages_commands_act_on_its_namespace(sqlite_url, connect, name):
+    def paste(path, word, more=""):
+        [command] = (each for each in commands_on(server.get(path)[1]) if f" {word} " in each)
+        where = {"PATH": PATH, "CONVCACHE_SERVER": server.address, "CONVCACHE_NAMESPACE": "other"}
+        return run("bash", "-c", command + more, env=os.environ | where, check=True).stdout
+
+    env = replace(ENV, tags={"a b": "c'd"})
+    with Server(sqlite_url) as server:
+        cache = connect(server.address, namespace=name, source="NAME")
+        cache.record_many(env, [(conv(n), [timed(1, 1.0)]) for n in range(1, 202)])
+        paste("/diff", "freeze")
+        assert connect(server.address, namespace="NAME").environments() == [env]
+
+        cache.record(replace(env, version="next"), conv(), [timed(1, 1.0)])
+        query = urlencode({"namespace": name})
+        assert len(json.loads(paste(f"/wanted?{query}", "wanted", " --json"))) == 202
+        assert len(json.loads(paste("/wanted?in=1", "wanted", " --json"))) == 201
+        paste(f"/sources?{query}", "block")
+        assert [source.blocked for source in cache.sources()] == [True]
+
+
+def test_every_command_names_a_namespace_and_none_writes_to_a_frozen_one(site):
+    frozen, _, old, _ = numbers(*site.environments())
+    for name, number, is_frozen in ((site.hostile, frozen, True), ("vision", old, False)):
+        commands = set()
+        for page in ("wanted", "sources", "history"):
+            for query in ({"namespace": name}, {"in": number}):
+                path = f"/{page}?{urlencode(query)}"
+                assert site.text(path).startswith(f"Namespace {name} frozen") == is_frozen
+                commands.update(commands_on(site.get(path)))
+        writes = "block --source NAME", "tune --wanted"
+        assert commands == {f"convcache --namespace vision {w}" for w in writes if not is_frozen}

@@ -20,6 +20,7 @@ from convcache._display.text import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import EnvironmentStats
+from convcache_server.store import EnvironmentInfo
 
 _PASSES = {
     dnn.FORWARD: "The forward pass",
@@ -105,6 +106,23 @@ def visible(value: object) -> object:
     return value if hasattr(value, "__html__") else printable(str(value), keep="\n\t")
 
 
+def shell(word: str) -> str:
+    """Quotes a word for a shell, in characters that `visible` leaves as they are."""
+    if word.isprintable():
+        return shlex.quote(word)
+    return "$'" + "".join(f"\\x{byte:02x}" for byte in word.encode()) + "'"
+
+
+def command(words: str, namespace: str, env: EnvironmentInfo | None = None) -> str:
+    """Returns a `convcache` command that acts on what the page shows, wherever it is pasted."""
+    options = []
+    if env:
+        where = env.key.environment
+        options = ["--device", where.device, "--library", where.library, "--version", where.version]
+        options += (word for tag in where.tags.items() for word in ("--tag", "=".join(tag)))
+    return " ".join(["convcache --namespace", shell(namespace), words, *map(shell, options)])
+
+
 def this_page(changes: dict[str, object]) -> str:
     """Returns a link to the current page, with some parameters changed."""
     given = {**flask.request.args, "page": "", **changes}
@@ -139,6 +157,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "caller": trust.describe_caller,
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
     "change": trust.describe_change,
+    "command": command,
     "counted": units.plural,
     "deviation": trust.describe_deviation,
     "exact_size": exact_size,
@@ -154,7 +173,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
     "selector": summary.describe_selector,
-    "shell": shlex.quote,
+    "shell": shell,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
     "spelled_out": spelled_out,

@@ -29,6 +29,11 @@ class Scope(NamedTuple):
         return self.known.get(environment_from_proto(environment)) if environment.device else None
 
     @property
+    def frozen(self) -> bool:
+        # Only a namespace that has an environment can be frozen.
+        return any(env.frozen for env in self.known.values())
+
+    @property
     def fields(self) -> dict[str, Any]:
         return request_fields(self.env) if self.env else {"namespace": self.namespace}
 
