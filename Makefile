@@ -44,7 +44,7 @@ lint: $(VENV)/.test $(VENV)/.lint
 	$(BIN)/buf lint
 	for saved in tests/releases/*/protos.binpb; do $(BIN)/buf breaking --against $$saved || exit; done
 
-save-release: $(VENV)/.test $(VENV)/.lint $(VENV)/.frameworks
+save-release: $(VENV)/.test $(VENV)/.lint
 	PYTHONPATH=tests:benchmarks $(BIN)/python -m releases.save
 
 protos: $(VENV)/.lint

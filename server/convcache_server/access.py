@@ -24,10 +24,11 @@ _PREFIX = "cct_"
 _BEARER = re.compile(rf"(?i:bearer) +({_PREFIX}[\w-]{{43}})", re.ASCII)
 
 
-def issue(tokens: Tokens, grant: Grant, given: str | None = None) -> str:
+def issue(tokens: Tokens, grant: Grant, given: str | None = None) -> str | None:
     """Creates a token and returns it. The database stores only its hash.
 
-    A `given` token replaces any other of that name, so each start of a pod can store it.
+    A `given` token replaces any other of that name, so each start of a pod can store it. If it
+    was revoked, nothing changes, and this returns None.
     """
     if given is not None and not _BEARER.fullmatch(f"Bearer {given}"):
         raise InvalidInputError(f"a token must be {_PREFIX} and 43 characters of base64url")
@@ -38,8 +39,7 @@ def issue(tokens: Tokens, grant: Grant, given: str | None = None) -> str:
         if "," in pattern:
             raise InvalidInputError("namespace has a comma; give --namespace once for each")
     token = given or _PREFIX + secrets.token_urlsafe(32)
-    tokens.add(_digest(token), grant, replace=given is not None)
-    return token
+    return token if tokens.add(_digest(token), grant, replace=given is not None) else None
 
 
 class Authenticator:

@@ -1,8 +1,12 @@
 import json
 import pickle
+import secrets
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from urllib.parse import urlencode
 
 import pytest
+import sqlalchemy as sa
 from grpc_health.v1.health_pb2 import HealthCheckRequest
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
@@ -15,7 +19,7 @@ from convcache.v1.service_pb2_grpc import ConvCacheServiceStub
 from convcache_server import access
 from convcache_server.errors import ForbiddenError
 from convcache_server.rpc.routes import Route
-from convcache_server.store import Grant, Role
+from convcache_server.store import Grant, Role, Tokens, open_database
 from support.processes import Server, administer, new_token, plain_channel, status_of
 from support.samples import ENV, Tuner, conv, eventually, timed
 
@@ -261,3 +265,60 @@ def test_a_freeze_that_reads_both_ways_hides_its_origin_too(connect, guarded, ur
     admin.freeze("x")
     reader = connect(guarded.address, namespace="x", token=new_token(url, "read", "x", "secret*"))
     assert [event.argument for event in reader.history()] == ["another namespace as x"]
+
+
+@pytest.fixture
+def store(url, tmp_path, namespace):
+    """Stores a token as each start of a pod does, under a name of the test's own."""
+
+    def store(token, name=namespace):
+        (tmp_path / "token").write_text(token)
+        options = "--role", "read", "--from-file", tmp_path / "token", "--database", url
+        return administer("token", "create", name, *options)
+
+    return store
+
+
+def works(channel, token):
+    listing = ConvCacheServiceStub(channel).ListNamespaces
+    return status_of(listing, rpc.ListNamespacesRequest(), token) == "OK"
+
+
+def made_up():
+    return f"cct_{secrets.token_urlsafe(32)}"
+
+
+def test_a_revoked_token_cannot_be_stored_again(store, url, channel, namespace):
+    store(leaked := made_up())
+    administer("token", "revoke", namespace, "--database", url)
+    successor = new_token(url, "read", name=namespace)
+    for name in (namespace, "another name"):
+        assert store(leaked, name).startswith(f"Did not store {name}: its token was revoked")
+    assert (works(channel, leaked), works(channel, successor)) == (False, True)
+
+
+def test_a_replaced_token_cannot_be_stored_again(store, channel):
+    old, new = made_up(), made_up()
+    for token in (old, new, old):
+        store(token)
+    assert (works(channel, old), works(channel, new)) == (False, True)
+
+
+def test_a_token_that_is_stored_while_it_is_being_revoked_stays_revoked(
+    store, url, channel, namespace
+):
+    def store_before_the_commit(_connection):
+        storing.append(pool.submit(access.issue, Tokens(other), grant, leaked))
+        wait(storing, timeout=1)
+
+    store(leaked := made_up())
+    grant, storing = Grant(namespace, Role.READ, ()), []
+    with (
+        closing(open_database(url)) as one,
+        closing(open_database(url)) as other,
+        ThreadPoolExecutor(1) as pool,
+    ):
+        sa.event.listen(one._writer, "commit", store_before_the_commit)
+        assert Tokens(one).revoke(namespace)
+        assert storing[0].result() is None
+    assert not works(channel, leaked)

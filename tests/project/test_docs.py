@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 
 from convcache import Environment
-from releases import programs
 from support.docs import code_blocks, run_quick_start
 from support.processes import Server, run
 from support.samples import ENV, ROOT, conv, timed
@@ -70,9 +69,19 @@ def test_links_lead_to_a_page_and_one_heading():
     assert [(p, anchor) for p, anchor in links if anchor and anchors(p).count(anchor) != 1] == []
 
 
-@pytest.mark.parametrize("module", programs.MODULES)
+def public_names(module):
+    """Yields each public name of a module, and each public member of its classes."""
+    for name in module.__all__:
+        yield name, (value := getattr(module, name))
+        if inspect.isclass(value):
+            for member in {*dir(value), *inspect.get_annotations(value)} - {*dir(Exception)}:
+                if not member.startswith("_"):
+                    yield f"{name}.{member}", getattr(value, member, None)
+
+
+@pytest.mark.parametrize("module", ["convcache", "convcache.tensorflow", "convcache.torch"])
 def test_every_public_function_documents_its_arguments(module):
-    for name, value in programs.public_names(pytest.importorskip(module).__name__):
+    for name, value in public_names(pytest.importorskip(module)):
         if callable(value) or isinstance(value, property | cached_property):
             assert value.__doc__, name
         if (inspect.isfunction(value) or inspect.ismethod(value)) and not re.search(

@@ -70,6 +70,11 @@ def test_the_two_sides_share_only_pure_code():
     assert imports_beyond("server", [*SHARED, "convcache_server"]) == set()
 
 
+def test_migrations_import_no_code_that_can_change():
+    # `buf breaking` keeps the protos' names and numbers as they are.
+    assert imports_beyond("migrations", ["convcache_migrations", "convcache.v1.cache_pb2"]) == set()
+
+
 def test_every_package_has_a_rule():
     for root, ruled in (
         ("client/convcache", {*CLIENT, "v1", "_xla"}),

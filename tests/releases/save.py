@@ -6,7 +6,6 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from releases import programs
 from servers import find_postgres
 from support import xla
 from support.miopen import FIND_LINES, KEY, PERF_LINES, write_database
@@ -46,8 +45,6 @@ if __name__ == "__main__":
         (folder / "reader.token").write_text(new_token(url, "read", name="reader") + "\n")
         with Server(url, "--http", "off") as server:
             (folder / "export.jsonl").write_text(fill(server.address, scratch))
-        with Server(f"sqlite:///{name}/other.db", "--http", "off") as server:
-            programs.save(folder.name, server.address, folder / "export.jsonl")
         administer("backup", scratch / "saved.db", "--database", url)
         (folder / "sqlite.db.gz").write_bytes(gzip.compress((scratch / "saved.db").read_bytes()))
         postgres = Postgres(find_postgres())

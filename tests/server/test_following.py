@@ -103,7 +103,7 @@ def test_a_cursor_that_is_not_on_the_chain_starts_over(sqlite_url, connect, name
         cache.record(ENV, conv(), [])
         first = since(cache).cursor
         assert not since(cache, first).start_over
-        with database.write() as connection:  # As 0.1.0 does, or a restore.
+        with database.write() as connection:  # As a restore does.
             connection.execute(sa.text("UPDATE environments SET revision = revision + 4096"))
         cache.record(ENV, conv(1), [])
         assert (second := since(cache, first)).start_over

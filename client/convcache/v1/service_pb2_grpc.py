@@ -24,7 +24,7 @@ class ConvCacheServiceStub(object):
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -235,7 +235,7 @@ class ConvCacheServiceServicer(object):
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -754,7 +754,7 @@ class ConvCacheService(object):
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:

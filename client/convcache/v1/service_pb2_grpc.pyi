@@ -36,7 +36,7 @@ class ConvCacheServiceStub:
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -366,7 +366,7 @@ class ConvCacheServiceAsyncStub:
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:
@@ -695,7 +695,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
-    stopping ends them with UNAVAILABLE, and one of version 0.1.0 has none.
+    stopping ends them with UNAVAILABLE.
 
     An item that is refused gets a `Status` of its own, and the rest of its batch goes through.
     A whole call can fail with:

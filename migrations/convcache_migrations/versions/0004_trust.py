@@ -8,8 +8,8 @@ import sqlalchemy as sa
 from alembic import op
 from alembic.util import CommandError
 
-from convcache._core.opinions import wants_second_opinion
 from convcache.v1.cache_pb2 import Entry
+from convcache_migrations.rules_0004 import is_settled
 
 revision = "0004"
 down_revision = "0003"
@@ -116,6 +116,6 @@ def _mark_settled(connection: sa.Connection) -> None:
         after = b""
         while page := connection.execute(_PAGE, {"id": number, "after": after}).all():
             after = page[-1].fingerprint
-            keys = [key for key, entry in page if not wants_second_opinion(Entry.FromString(entry))]
+            keys = [key for key, entry in page if is_settled(Entry.FromString(entry))]
             if keys:
                 connection.execute(_MARK, [{"yes": True, "id": number, "key": k} for k in keys])

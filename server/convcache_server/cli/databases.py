@@ -10,7 +10,7 @@ from convcache_server.store import back_up, copy, migrate
 
 @click.command("migrate")
 @database_option
-@click.option("--to", metavar="SCHEMA", help="An earlier schema to go back to: 0001 for 0.1.0.")
+@click.option("--to", metavar="SCHEMA", help="An earlier schema to go back to: 0004 for 0.2.0.")
 def migrate_command(url: str, to: str | None) -> None:
     """Bring the database up to this release's schema. `serve` does so too."""
     with opened(url) as database:

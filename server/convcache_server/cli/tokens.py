@@ -31,7 +31,7 @@ def token() -> None:
     "--from-file",
     "file",
     type=click.File(encoding="utf-8-sig", errors="replace"),
-    help="Store the token in this file instead, in place of any other of that name.",
+    help="Store the token in this file instead, unless it was revoked. It replaces that name's.",
 )
 @database_option
 def create(
@@ -45,6 +45,10 @@ def create(
             file.read().strip() if file else None,
         )
         issued = access.issue(Tokens(database), grant, given)
+        if issued is None:
+            # This is no error, since a pod whose Secret still holds the token must start.
+            click.echo(f"Did not store {name}: its token was revoked or replaced. Make a new one.")
+            return
         click.echo(f"Stored {name}." if file else issued)
         click.echo(f"It is for the servers of {database}.", err=True)
 
@@ -77,7 +81,7 @@ def list_(url: str, as_json: bool) -> None:
 @click.argument("name")
 @database_option
 def revoke(url: str, name: str) -> None:
-    """Delete a token. Every server refuses it within seconds."""
+    """Delete a token for good. Every server refuses it within seconds."""
     with opened(url) as database:
         require_current(database)
         # The message leaves the name out, in case it is the token itself.

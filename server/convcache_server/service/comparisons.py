@@ -24,8 +24,8 @@ _READ_AT_ONCE = 16
 _MAX_REMEMBERED = 8
 # The order of a problem that only one side has. That of a shared problem is at most 0.
 _ONLY_BEFORE, _ONLY_AFTER = 1, 2
-# An offset and the listing's id. Tokens of 0.1.0 have no id.
-_TOKEN = re.compile(r"([0-9]{0,10})(\.[0-9a-f]{16})?")
+# An offset and the listing's id, or nothing for the first page.
+_TOKEN = re.compile(r"(?:([0-9]{1,10})(\.[0-9a-f]{16}))?")
 
 
 class Pair(NamedTuple):

@@ -17,6 +17,7 @@ from convcache_server.store.schema import (
     history,
     metadata,
     namespaces,
+    revoked_tokens,
     tokens,
 )
 
@@ -54,9 +55,8 @@ def copy(source: Database, target: Database) -> int:
     require_current(source)
     migrate(target)
     with source.snapshot() as reader, target.write() as writer:
-        if any(
-            writer.scalar(sa.select(sa.exists().select_from(t))) for t in (environments, tokens)
-        ):
+        kept = environments, tokens, revoked_tokens
+        if any(writer.scalar(sa.select(sa.exists().select_from(table))) for table in kept):
             raise StartupError(f"{target} has entries or tokens, and a copy merges nothing")
         writer.execute(namespaces.delete())  # They only count look-ups that found nothing.
         writer.execute(history.delete())

@@ -23,6 +23,7 @@ _STALL_SECONDS = 30
 _READERS = 12
 _PREPARE_THRESHOLD = 5  # psycopg's default.
 _DISK_FULL, _READ_ONLY, _CANCELED, _DEADLOCK = "53100", "25006", "57014", "40P01"  # SQLSTATEs.
+_NO_SUCH_TABLE = "42P01"
 _LONGEST_PAUSE = 10.0
 
 log = logging.getLogger(__name__)
@@ -362,14 +363,10 @@ class PostgreSQL(Database):
 
     @staticmethod
     def _limit_waits(connection: sa.Connection) -> None:
-        """Sets timeouts, so that a server that stalls in a write cannot block others for ever.
-
-        It also sets `convcache.schema`, by which a trigger tells our writes from those of 0.1.0.
-        """
+        """Sets timeouts, so that a server that stalls in a write cannot block others for ever."""
         # For this transaction alone, which also works behind PgBouncer.
         connection.exec_driver_sql(
             f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true),"
-            " set_config('convcache.schema', '4', true),"
             f" set_config('idle_in_transaction_session_timeout', '{_STALL_SECONDS}s', true)"
         )
 
@@ -417,10 +414,17 @@ def _outages() -> Iterator[None]:
     except sa.exc.TimeoutError as error:
         raise DatabaseUnavailableError from error
     except sa.exc.DBAPIError as error:
+        if _is_table_missing(error.orig):
+            raise DatabaseUnavailableError("another release has migrated it") from error.orig
         is_temporary = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
         if is_temporary or error.connection_invalidated:
             raise DatabaseUnavailableError(_safe_cause(error.orig)) from error.orig
         raise
+
+
+def _is_table_missing(error: BaseException | None) -> bool:
+    is_postgresqls = getattr(error, "sqlstate", None) == _NO_SUCH_TABLE
+    return is_postgresqls or str(error).startswith("no such table")
 
 
 def _safe_cause(error: BaseException | None) -> str:

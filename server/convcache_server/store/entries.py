@@ -105,8 +105,6 @@ class Entries(EnvironmentRows):
         sizes = self.execute(query, start=max(after, lowest), end=highest, count=size + 1).all()
         keys = [key for key, _ in next(limits.batches(sizes, lambda row: row[1], size), [])]
         found = self.load(keys)
-        if where.overridden:
-            found = {key: entry for key, entry in found.items() if is_overridden(entry)}
         if where.source:
             found = {key: entry for key, entry in found.items() if has_source(entry, where.source)}
         return Page(

@@ -1,6 +1,7 @@
 """Brings a database up to this release's schema, or back to an earlier one."""
 
 import functools
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,8 +36,7 @@ def migrate(database: Database, to: str | None = None) -> str:
         with _alembic_lock, database.write() as connection:
             database.lock_schema(connection)
             if (current := _revision(connection) or "") not in (to, ""):
-                existing = sa.inspect(connection).get_table_names()
-                database.lock_tables(connection, [t for t in metadata.tables if t in existing])
+                database.lock_tables(connection, _our_tables(connection))
             move = command.downgrade if to < current else command.upgrade
             move(_config(connection=connection, version_table=VERSION_TABLE), to)
     return to
@@ -50,6 +50,16 @@ def require_current(database: Database) -> None:
             raise StartupError(
                 f"{database} is empty, or from an older release; run `convcache-server migrate`"
             )
+
+
+def _our_tables(connection: sa.Connection) -> list[str]:
+    """Returns the names of convcache's tables, with whichever schema's number they have now."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"_\d{4}$", "", name)
+
+    ours = set(map(stem, metadata.tables))
+    return [name for name in sa.inspect(connection).get_table_names() if stem(name) in ours]
 
 
 def _revision(connection: sa.Connection) -> str | None:

@@ -7,10 +7,17 @@ import sqlalchemy as sa
 
 from convcache_server.similarity.position import Position
 
+SCHEMA = "0005"
+"""The newest migration. Two tables have it in their names, so each migration renames them.
+
+Every call reads one of the two. A server that is still running when another release migrates the
+database therefore fails its calls, and cannot write or serve by rules that no longer hold.
+"""
+
 metadata = sa.MetaData()
 
 namespaces = sa.Table(
-    "namespaces",
+    f"namespaces_{SCHEMA}",
     metadata,
     sa.Column("id", sa.Integer, primary_key=True),
     sa.Column("name", sa.Text, nullable=False),
@@ -89,10 +96,10 @@ entries = sa.Table(
     sa.Column("at_alignment", sa.SmallInteger),
     # After the others, so that SQLite reaches them without reading through it.
     sa.Column("entry", sa.LargeBinary, nullable=False),
-    # Its first candidate is not served, or else 0.1.0 wrote it. Read only through the index.
+    # Its first candidate is not served. Read only through the index.
     sa.Column("overridden", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Column("uses", sa.BigInteger, nullable=False, server_default="0"),  # Its look-ups.
-    # It wants no second opinion. If false, it does, or else 0.1.0 wrote it.
+    # It wants no second opinion.
     sa.Column("settled", sa.Boolean, nullable=False, server_default=sa.false()),
 )
 
@@ -155,7 +162,7 @@ wanted = sa.Table(
 
 # It refers to no other table, since it tells of what has been deleted too.
 history = sa.Table(
-    "history",
+    f"history_{SCHEMA}",
     metadata,
     sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
     sa.Column("namespace", sa.Text, nullable=False),
@@ -177,4 +184,9 @@ tokens = sa.Table(
     sa.Column("namespaces", sa.Text, nullable=False),  # A JSON array. Empty means all.
     sa.Column("created_at", sa.Double, nullable=False),
     sa.UniqueConstraint("digest", name="tokens_digest"),
+)
+
+# A token that was revoked or replaced can never be stored again.
+revoked_tokens = sa.Table(
+    "revoked_tokens", metadata, sa.Column("digest", sa.LargeBinary, primary_key=True)
 )

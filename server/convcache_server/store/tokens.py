@@ -1,7 +1,9 @@
-"""The `tokens` table."""
+"""The `tokens` and `revoked_tokens` tables."""
 
 import enum
 import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -9,7 +11,7 @@ import sqlalchemy as sa
 from convcache._core.checks import InvalidInputError
 from convcache_server.store.database import Database
 from convcache_server.store.rows import upsert
-from convcache_server.store.schema import tokens
+from convcache_server.store.schema import revoked_tokens, tokens
 
 
 class Role(enum.IntEnum):
@@ -42,13 +44,19 @@ class Tokens:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, digest: bytes, grant: Grant, *, replace: bool = False) -> None:
-        """Stores a token. With `replace`, it displaces any that has its name or its digest."""
+    def add(self, digest: bytes, grant: Grant, *, replace: bool = False) -> bool:
+        """Stores a token, unless it was revoked. Returns whether it did.
+
+        With `replace`, the token gives up any other name, and another of this name is revoked.
+        """
         insert = upsert(type(self._database), tokens, "created_at") if replace else tokens.insert()
-        with self._database.write() as connection:
+        with self._write() as connection:
+            if connection.scalar(revoked_tokens.select().where(revoked_tokens.c.digest == digest)):
+                return False
             if replace:
-                is_renamed = (tokens.c.digest == digest) & (tokens.c.name != grant.name)
-                connection.execute(tokens.delete().where(is_renamed))
+                has_name, has_digest = tokens.c.name == grant.name, tokens.c.digest == digest
+                connection.execute(tokens.delete().where(has_digest, ~has_name))
+                self._revoke(connection, _digests(connection, has_name & ~has_digest))
             row = {
                 "name": grant.name,
                 "digest": digest,
@@ -60,6 +68,7 @@ class Tokens:
                 connection.execute(insert, row)
             except sa.exc.IntegrityError:
                 raise InvalidInputError(f"a token named {grant.name!r} exists") from None
+        return True
 
     def find(self, digest: bytes) -> Grant | None:
         with self._database.read() as connection:
@@ -73,8 +82,28 @@ class Tokens:
             return [(_grant(row), row.created_at) for row in rows]
 
     def revoke(self, name: str) -> bool:
+        """Revokes the token of this name for good. Returns whether there was one."""
+        with self._write() as connection:
+            digests = _digests(connection, tokens.c.name == name)
+            self._revoke(connection, digests)
+        return bool(digests)
+
+    def _revoke(self, connection: sa.Connection, digests: Collection[bytes]) -> None:
+        remember = self._database.insert(revoked_tokens).on_conflict_do_nothing()
+        for digest in digests:
+            connection.execute(tokens.delete().where(tokens.c.digest == digest))
+            connection.execute(remember, {"digest": digest})
+
+    @contextmanager
+    def _write(self) -> Iterator[sa.Connection]:
+        """Opens a transaction, one at a time, so that no token is stored as it is being revoked."""
         with self._database.write() as connection:
-            return bool(connection.execute(tokens.delete().where(tokens.c.name == name)).rowcount)
+            self._database.lock_namespace(connection, "", shared=False)  # No namespace's name.
+            yield connection
+
+
+def _digests(connection: sa.Connection, condition: sa.ColumnElement[bool]) -> list[bytes]:
+    return list(connection.scalars(sa.select(tokens.c.digest).where(condition)))
 
 
 def _grant(row: sa.Row[Any]) -> Grant:

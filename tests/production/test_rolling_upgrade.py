@@ -1,6 +1,8 @@
-"""Replaces a release's replicas with today's under load, by the steps in the docs."""
+"""Replaces two replicas, one at a time and under load, by the steps in the docs."""
 
 import itertools
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -45,14 +47,14 @@ class Load:
 
 
 @pytest.mark.slow
-def test_no_acknowledged_write_is_lost_and_no_stale_answer_is_served(old_server, postgres, connect):
+def test_no_acknowledged_write_is_lost_and_no_stale_answer_is_served(postgres, connect):
     def for_a_while():
         enough = len(load.acknowledged) + 60
         eventually(lambda: len(load.acknowledged) > enough or any(w.done() for w in workers))
 
     url, load = postgres.new_database(), Load(connect)
     with ExitStack() as running, ThreadPoolExecutor(WORKERS) as pool:
-        earlier = {f"old-{n}": running.enter_context(old_server(url)) for n in range(2)}
+        earlier = {f"old-{n}": running.enter_context(Server(url)) for n in range(2)}
         for name, server in earlier.items():
             load.add(name, server)
         workers = [pool.submit(load.work, number) for number in range(WORKERS)]
@@ -63,7 +65,7 @@ def test_no_acknowledged_write_is_lost_and_no_stale_answer_is_served(old_server,
                 for_a_while()
                 load.add(f"new-{number}", running.enter_context(Server(url)))
                 for_a_while()
-                server.process.terminate()
+                os.kill(server.process.pid, signal.SIGTERM)
                 load.remove(name)
                 assert server.process.wait() == 0
             for_a_while()
