@@ -1,7 +1,6 @@
 """Replaces two replicas, one at a time and under load, by the steps in the docs."""
 
 import itertools
-import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +64,7 @@ def test_no_acknowledged_write_is_lost_and_no_stale_answer_is_served(postgres, c
                 for_a_while()
                 load.add(f"new-{number}", running.enter_context(Server(url)))
                 for_a_while()
-                os.kill(server.process.pid, signal.SIGTERM)
+                server.process.send_signal(signal.SIGTERM)
                 load.remove(name)
                 assert server.process.wait() == 0
             for_a_while()

@@ -16,6 +16,7 @@ for _command in (
     tokens.token,
     databases.migrate_command,
     databases.backup,
+    databases.restore_command,
     databases.copy_command,
 ):
     cli.add_command(_command)

@@ -1,11 +1,11 @@
-"""`convcache-server migrate`, `backup` and `copy`."""
+"""`convcache-server migrate`, `backup`, `restore` and `copy`."""
 
 from pathlib import Path
 
 import click
 
 from convcache_server.cli.options import database_option, opened
-from convcache_server.store import back_up, copy, migrate
+from convcache_server.store import back_up, copy, migrate, restore
 
 
 @click.command("migrate")
@@ -28,6 +28,19 @@ def backup(url: str, path: Path) -> None:
     with opened(url) as database:
         back_up(database, path)
         click.echo(f"Backed {database} up to {path}.")
+
+
+@click.command("restore")
+@click.argument("path", metavar="FILE", type=click.Path(True, dir_okay=False, path_type=Path))
+@click.option("--yes", is_flag=True, help="Do not ask.")
+@database_option
+def restore_command(url: str, path: Path, yes: bool) -> None:
+    """Replace a SQLite database, which may be in use, with the backup in FILE."""
+    with opened(url) as database:
+        if not yes:
+            click.confirm(f"Replace everything in {database} with {path}?", abort=True, err=True)
+        restore(database, path)
+        click.echo(f"Restored {path} to {database}.")
 
 
 @click.command("copy")

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import resource
 import signal
 import sys
 import time
@@ -159,9 +160,7 @@ def _serve_http(address: Address | None, running: Running, pages: Pages) -> None
 
 def _tune_python() -> None:
     # Each worker has a connection, and the usual soft limit on open files is 1,024.
-    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse.
-        import resource
-
+    with suppress(ValueError):  # macOS may refuse.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # A batch allocates thousands of objects and no cycles, so most collections would be wasted.

@@ -2,7 +2,7 @@
 
 from convcache_server.store.aggregates import Change, DiffCounts, Listed, Search
 from convcache_server.store.contents import Contents
-from convcache_server.store.copying import back_up, copy
+from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, Page, winner_of
 from convcache_server.store.environments import EnvironmentInfo, EnvironmentKey, EnvironmentRow
@@ -37,5 +37,6 @@ __all__ = [
     "migrate",
     "open_database",
     "require_current",
+    "restore",
     "winner_of",
 ]

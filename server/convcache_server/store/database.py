@@ -1,12 +1,14 @@
 """Connections and transactions, and everything that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import functools
 import logging
+import os
 import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -187,14 +189,47 @@ class SQLite(Database):
             raise StartupError("a SQLite database needs a file, as in sqlite:///convcache.db")
         self.path = Path(url.database or "")
         url = url.set(drivername="sqlite+pysqlite")
-        # One connection does every write and checkpoint. That queues the writers, and avoids a
-        # race between the two that can corrupt the file in SQLite up to 3.51.2.
+        # A write during another connection's checkpoint can corrupt the file in SQLite up to
+        # 3.51.2. So one connection does both, and holds `sole_writer` meanwhile.
         self._writer = self._engine(url, connections=1)
         self._reader = self._engine(url, connections=_READERS)
         self._quick = self._engine(url, connections=0)  # As many as there are threads that ask.
         sa.event.listen(self._writer, "connect", self._set_up_writer)
         # A transaction that reads before it writes fails at once if another committed meanwhile.
         sa.event.listen(self._writer, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        # The connection comes first, so that this process's threads queue in the pool.
+        with (
+            _outages(),
+            self._writer.connect() as connection,
+            self.sole_writer(),
+            connection.begin(),
+        ):
+            yield connection
+
+    def close(self) -> None:
+        with ExitStack() as held:
+            with suppress(DatabaseUnavailableError):
+                if self.path.exists():
+                    held.enter_context(self.sole_writer())
+            super().close()
+
+    @contextmanager
+    def sole_writer(self) -> Iterator[None]:
+        """Keeps other processes, such as `token create`, from writing or checkpointing.
+
+        SQLite's own lock ends with the commit, before the checkpoint that may follow it.
+        """
+        with ExitStack() as held:
+            try:
+                descriptor = os.open(f"{self.path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o644)
+                held.callback(os.close, descriptor)
+                _lock_file(descriptor)
+            except OSError as error:
+                raise DatabaseUnavailableError from error
+            yield
 
     @staticmethod
     def insert(table: sa.Table) -> sqlite.Insert:
@@ -386,6 +421,16 @@ def open_database(url: str) -> Database:
     raise StartupError(
         "the database must be sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME"
     )
+
+
+def _lock_file(descriptor: int) -> None:
+    """Takes an exclusive lock. It polls, since a blocking `flock` has no timeout."""
+    give_up = time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < give_up:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    raise TimeoutError("another process keeps the database locked")
 
 
 @functools.lru_cache(64)

@@ -88,6 +88,11 @@ class Tokens:
             self._revoke(connection, digests)
         return bool(digests)
 
+    def revoke_all(self, digests: Collection[bytes]) -> None:
+        """Revokes these tokens, whether or not this database has ever had them."""
+        with self._write() as connection:
+            self._revoke(connection, digests)
+
     def _revoke(self, connection: sa.Connection, digests: Collection[bytes]) -> None:
         remember = self._database.insert(revoked_tokens).on_conflict_do_nothing()
         for digest in digests:
