@@ -1,8 +1,11 @@
 """The chart and the examples: a real API server takes them, and their commands run as processes."""
 
+import base64
 import json
 import os
+import re
 import secrets
+import shlex
 from importlib.metadata import version
 
 import pytest
@@ -55,6 +58,12 @@ def pod_of(resource):
     return resource["spec"].get("jobTemplate", resource)["spec"]["template"]["spec"]
 
 
+def generated_secret(rendered):
+    secret = rendered["Secret"]
+    keys = {key: base64.b64decode(value).decode() for key, value in secret["data"].items()}
+    return {secret["metadata"]["name"]: keys}
+
+
 @pytest.fixture
 def fleet_secrets(tmp_path):
     authority = trustme.CA()
@@ -85,10 +94,28 @@ def fleet_secrets(tmp_path):
         ({"auth": "none", "tokens": FLEET["tokens"]}, "would protect nothing"),
         ({"tokens": [{"name": "a", "role": "read"}]}, "each token needs a secret"),
         ({"prune": {"schedule": "@daily"}}, "prune needs prune.tokenSecret"),
+        ({"prune": FLEET["prune"], "tls": {"generate": False}}, "admin token in clear text"),
     ],
 )
 def test_what_would_lose_data_or_open_the_cache_is_refused(values, cause):
     assert cause in helm_template(values).stderr
+
+
+@pytest.mark.parametrize("auth", ["token", "none"])
+@pytest.mark.parametrize(
+    "tls", [{}, {"generate": True}, {"secret": "a"}, {"secret": "a", "privateAuthority": False}]
+)
+def test_prune_gets_its_token_only_together_with_tls(auth, tls):
+    rendered = render({"auth": auth, "tls": tls, "prune": FLEET["prune"]})
+    server, prune = (
+        {each["name"] for each in pod_of(rendered[kind])["containers"][0]["env"]}
+        for kind in ("Deployment", "CronJob")
+    )
+    has_tls = auth == "token" or bool(tls)
+    assert ("CONVCACHE_SERVER_TLS_CERT" in server) == has_tls
+    assert bool(prune & {"CONVCACHE_TLS", "CONVCACHE_TLS_CA"}) == has_tls
+    assert ("CONVCACHE_TOKEN" in prune) == (auth == "token")
+    assert "CONVCACHE_CLEARTEXT_TOKEN" not in prune
 
 
 def test_the_chart_has_the_packages_version():
@@ -135,16 +162,59 @@ def test_the_api_server_takes_it_all_under_the_restricted_policy(tmp_path):
         assert [cluster.admits(pod_of(each)) for each in workloads] == [""] * 5
 
 
-def test_with_no_values_it_wants_a_token_and_keeps_its_data(connect, tmp_path):
-    pod = Pod(pod_of(render({"env": {"CONVCACHE_MAX_STREAMS": 1_000_000}})["Deployment"]), tmp_path)
+@pytest.mark.slow
+def test_an_upgrade_neither_turns_tls_on_by_itself_nor_changes_the_certificate(tmp_path):
+    def upgrade(*options, check=True):
+        command = "helm", "upgrade", "--install", "convcache", CHART, "--reset-values", *options
+        return cluster.run(*command, check=check)
+
+    def authority(notes):
+        return cluster.run(*shlex.split(re.search("kubectl .* get secret .*", notes)[0])).stdout
+
+    with kubernetes.cluster(tmp_path) as cluster:
+        assert "CLEARTEXT" in upgrade("--set", "tls.generate=false").stdout
+        [before] = cluster.get("deployments")
+        assert "Set tls.generate=true" in upgrade(check=False).stderr
+        assert cluster.get("deployments") == [before]
+
+        first = authority(upgrade("--set", "tls.generate=true").stdout)
+        assert first.startswith("-----BEGIN CERTIFICATE-----")
+        assert authority(upgrade().stdout) == first
+        cluster.run("helm", "uninstall", "convcache")
+        assert authority(upgrade().stdout) == first
+
+
+def test_with_no_values_it_wants_tls_and_a_token_and_keeps_its_data(connect, tmp_path):
+    rendered = render({"env": {"CONVCACHE_MAX_STREAMS": 1_000_000}})
+    pod = Pod(pod_of(rendered["Deployment"]), tmp_path, generated_secret(rendered))
+    tls = {"tls_ca": tmp_path / "tls/ca.crt", "tls_server_name": ADDRESS.partition(":")[0]}
     with pod.running():
         with pytest.raises(convcache.Error, match="needs a token"):
-            connect(pod.address).lookup(ENV, conv())
+            connect(pod.address, **tls).lookup(ENV, conv())
         token = pod.exec("convcache-server", "token", "create", "jobs", "--role", "write")
-        connect(pod.address, token=token).record(ENV, conv(), [timed(1, 1.0)])
+        with pytest.raises(convcache.UnavailableError):
+            connect(pod.address, token=token, timeout=5).lookup(ENV, conv())
+        connect(pod.address, token=token, **tls).record(ENV, conv(), [timed(1, 1.0)])
     assert pod.process.returncode == 0
     with pod.running():
-        assert connect(pod.address, token=token).lookup(ENV, conv())
+        assert connect(pod.address, token=token, **tls).lookup(ENV, conv())
+
+
+def test_prune_uses_the_generated_certificate_and_a_restart_revives_no_token(
+    fleet_secrets, connect, tmp_path
+):
+    rendered = render({"tokens": FLEET["tokens"], "prune": FLEET["prune"]})
+    stored = fleet_secrets | generated_secret(rendered)
+    server = Pod(pod_of(rendered["Deployment"]), tmp_path / "server", stored)
+    prune = Pod(pod_of(rendered["CronJob"]), tmp_path / "prune", stored, {ADDRESS: server.address})
+    job = {"token": stored["convcache-jobs"]["token"], "tls_ca": tmp_path / "prune/tls/ca.crt"}
+    with server.running():
+        assert connect(server.address, namespace="default", **job).record(ENV, conv(), [])
+        server.exec("convcache-server", "token", "revoke", "jobs")
+    with server.running():
+        assert prune.run("containers") == "Deleted 0 entries.\n"
+        with pytest.raises(convcache.Error, match="was revoked"):
+            connect(server.address, **job).lookup(ENV, conv())
 
 
 def test_open_access_can_be_asked_for(connect, tmp_path):

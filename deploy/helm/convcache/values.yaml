@@ -30,6 +30,9 @@ tls:
   # signed it, it also needs `ca.crt`, for `prune`.
   secret: ""
   privateAuthority: true
+  # Whether to make a certificate and its authority if `secret` is empty. The default is to do so with
+  # `auth: token`. With false, the jobs' tokens cross the cluster in clear text, and `prune` is refused.
+  generate: null
 
 # More of the server's variables, such as CONVCACHE_MAX_CALLS.
 env: {}

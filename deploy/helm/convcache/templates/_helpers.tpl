@@ -23,6 +23,22 @@ app.kubernetes.io/component: server
 {{- else }}{{ int .Values.replicas }}{{ end -}}
 {{- end -}}
 
+{{- /* The name of the Secret that the chart makes, or nothing if it makes none. */ -}}
+{{- define "convcache.generatedSecret" -}}
+{{- $isWanted := ternary (eq (toString .Values.auth) "token") .Values.tls.generate (kindIs "invalid" .Values.tls.generate) -}}
+{{- if and $isWanted (not .Values.tls.secret) }}{{ include "convcache.name" . }}-generated-tls{{ end -}}
+{{- end -}}
+
+{{- /* The name of the Secret with the server's certificate, or nothing without TLS. */ -}}
+{{- define "convcache.tlsSecret" -}}
+{{- .Values.tls.secret | default (include "convcache.generatedSecret" .) -}}
+{{- end -}}
+
+{{- /* The same, if clients need its `ca.crt`. */ -}}
+{{- define "convcache.authoritySecret" -}}
+{{- if or .Values.tls.privateAuthority (not .Values.tls.secret) }}{{ include "convcache.tlsSecret" . }}{{ end -}}
+{{- end -}}
+
 {{- define "convcache.pod" -}}
 automountServiceAccountToken: false
 enableServiceLinks: false
@@ -59,7 +75,7 @@ env:
     {{- end }}
   {{- $ours := dict "CONVCACHE_LISTEN" "0.0.0.0:7411" "CONVCACHE_HTTP" "0.0.0.0:7412" "CONVCACHE_LOG_FORMAT" "json" }}
   {{- $_ := set $ours "CONVCACHE_AUTH" .Values.auth }}
-  {{- if .Values.tls.secret }}
+  {{- if include "convcache.tlsSecret" . }}
   {{- $_ = set $ours "CONVCACHE_SERVER_TLS_CERT" "/tls/tls.crt" }}
   {{- $_ = set $ours "CONVCACHE_SERVER_TLS_KEY" "/tls/tls.key" }}
   {{- end }}

@@ -77,7 +77,7 @@ spec:
             preStop:
               exec: {command: [sleep, "5"]}
           volumeMounts: {{- include "convcache.mounts" . | nindent 12 }}
-            {{- if .Values.tls.secret }}
+            {{- if include "convcache.tlsSecret" . }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
       volumes:
@@ -88,7 +88,7 @@ spec:
         - name: data
           persistentVolumeClaim: {claimName: {{ include "convcache.name" . }}}
         {{- end }}
-        {{- with .Values.tls.secret }}
+        {{- with include "convcache.tlsSecret" . }}
         - name: tls
           secret: {secretName: {{ quote . }}}
         {{- end }}

@@ -1,5 +1,5 @@
 {{- if .Values.prune.schedule }}
-{{- $hasAuthority := and .Values.tls.secret .Values.tls.privateAuthority }}
+{{- $authority := include "convcache.authoritySecret" . }}
 apiVersion: batch/v1
 kind: CronJob
 metadata:
@@ -27,24 +27,24 @@ spec:
               env:
                 - {name: CONVCACHE_SERVER, value: {{ include "convcache.address" $ | quote }}}
                 - {name: CONVCACHE_NAMESPACE, value: {{ quote $namespace }}}
-                {{- with $.Values.prune.tokenSecret }}
+                {{- if eq $.Values.auth "token" }}
                 - name: CONVCACHE_TOKEN
                   valueFrom:
-                    secretKeyRef: {name: {{ quote . }}, key: token}
+                    secretKeyRef: {name: {{ quote $.Values.prune.tokenSecret }}, key: token}
                 {{- end }}
-                {{- if $hasAuthority }}
+                {{- if $authority }}
                 - {name: CONVCACHE_TLS_CA, value: /tls/ca.crt}
               volumeMounts:
                 - {name: tls, mountPath: /tls, readOnly: true}
-                {{- else }}
-                - {name: {{ if $.Values.tls.secret }}CONVCACHE_TLS{{ else }}CONVCACHE_CLEARTEXT_TOKEN{{ end }}, value: "1"}
+                {{- else if $.Values.tls.secret }}
+                - {name: CONVCACHE_TLS, value: "1"}
                 {{- end }}
             {{- end }}
-          {{- if $hasAuthority }}
+          {{- if $authority }}
           volumes:
             - name: tls
               secret:
-                secretName: {{ quote .Values.tls.secret }}
+                secretName: {{ quote $authority }}
                 items: [{key: ca.crt, path: ca.crt}]
           {{- end }}
 {{- end }}
