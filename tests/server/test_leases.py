@@ -1,5 +1,6 @@
 """The lease calls, one by one, on both databases."""
 
+import asyncio
 import time
 from contextlib import closing
 
@@ -10,6 +11,8 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import LEASE_AVAILABLE, LEASE_GRANTED, LEASE_TAKEN
 from convcache_server import service
+from convcache_server.rpc.pools import CallPool
+from convcache_server.rpc.quick import QuickCalls
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import EnvironmentKey, LeaseTerms, Store, migrate, open_database
 from support.samples import ENV, conv, timed
@@ -25,7 +28,9 @@ class Harness:
         self._database, self._clock, self.skipped = database, database.CLOCK, 0
         self.store = Store(database)
         usage = UsageCounter(self.store)
-        self.leases = service.Services(self.store, usage, LeaseTerms(100, 250)).leases
+        services = service.Services(self.store, usage, LeaseTerms(100, 250))
+        pools = {name: CallPool(name, max_calls=1) for name in ("read", "lease")}
+        self.leases, self._quick = services.leases, QuickCalls(services, pools, self.store.is_local)
 
     @property
     def skipped(self):
@@ -38,8 +43,8 @@ class Harness:
     def acquire(self, holder, batches=(1,), most=1):
         lookup = rpc.LookupRequest(**WHERE, problems=[conv(n).to_proto() for n in batches])
         request = rpc.AcquireLeasesRequest(lookup=lookup, holder=holder, max_leases=most)
-        response = rpc.AcquireLeasesResponse.FromString(self.leases.acquire_leases(request))
-        return [result.lease for result in response.results]
+        serialized = asyncio.run(self._quick.acquire_leases(request))
+        return [result.lease for result in rpc.AcquireLeasesResponse.FromString(serialized).results]
 
     def renew(self, holder):
         self.leases.renew_leases(rpc.RenewLeasesRequest(**WHERE, holder=holder))

@@ -72,7 +72,7 @@ def die():
 def test_writes_go_on_during_a_block_and_obey_it(harness):
     added = iter(range(100, 200))
     harness.between = lambda: harness.record(next(added))
-    counts = harness.services.blocks.block(rpc.BlockRequest(**FIRST))
+    counts = harness.services.controls.block(rpc.BlockRequest(**FIRST))
     assert len(served := harness.served()) >= 34
     assert set(served) == {2}
     assert 30 <= counts.matching_entries <= len(served)
@@ -83,11 +83,11 @@ def test_writes_go_on_during_a_block_and_obey_it(harness):
 def test_an_interrupted_block_is_finished(harness, finisher, monkeypatch):
     harness.between = die
     with pytest.raises(SystemExit):
-        harness.services.blocks.block(rpc.BlockRequest(**FIRST))
+        harness.services.controls.block(rpc.BlockRequest(**FIRST))
     assert set(harness.served()) == {1, 2}
 
     if finisher == "a retry":
-        harness.services.blocks.block(rpc.BlockRequest(**FIRST))
+        harness.services.controls.block(rpc.BlockRequest(**FIRST))
     elif finisher == "a freeze":
         harness.services.controls.freeze(rpc.FreezeRequest(name="v1"))
         assert set(harness.served("v1")) == {2}
@@ -98,8 +98,8 @@ def test_an_interrupted_block_is_finished(harness, finisher, monkeypatch):
 
 
 def test_an_unblock_in_the_middle_of_a_block_wins(harness):
-    harness.between = lambda: harness.services.blocks.unblock(rpc.UnblockRequest(**FIRST))
-    harness.services.blocks.block(rpc.BlockRequest(**FIRST))
+    harness.between = lambda: harness.services.controls.unblock(rpc.UnblockRequest(**FIRST))
+    harness.services.controls.block(rpc.BlockRequest(**FIRST))
     assert set(harness.served()) == {1}
     assert harness.store.half_blocked(-1) == []
 
@@ -111,7 +111,7 @@ def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
         assert harness.store.namespace_names() == ["default"]
         assert [info.key.namespace for info in harness.store.environment_infos()] == ["default"]
         harness.record(next(added))
-        harness.services.blocks.block(rpc.BlockRequest(**FIRST))
+        harness.services.controls.block(rpc.BlockRequest(**FIRST))
 
     harness.between = between
     assert harness.services.controls.freeze(rpc.FreezeRequest(name="v1")).entries == 30

@@ -55,9 +55,9 @@ def test_an_entry_comes_back_whole_with_its_result(store):
         contents.entries.save({key: entry})
     assert load(store, conv()) == entry
     with store.reading(KEY) as contents:
-        results = contents.entries.read_small("lookup_reply", [key, conv(1).fingerprint])
-    assert results.keys() == {key}
-    assert rpc.LookupResponse.FromString(results[key]).results == [look_up(entry)]
+        reply, absent = contents.entries.read("lookup_reply", [key, conv(1).fingerprint])
+    assert absent is None
+    assert rpc.LookupResponse.FromString(reply).results == [look_up(entry)]
 
 
 def test_a_failed_transaction_leaves_nothing(store):

@@ -1,13 +1,17 @@
-"""Reads on the event loop where it can, since a thread would double the cost of a look-up."""
+"""The calls that every host of a fleet makes, whether they come on a stream or alone.
+
+They run on the event loop where they can, since a thread would double the cost of a look-up.
+"""
 
 import asyncio
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from convcache._core import checks
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.rpc.pools import CallPool
+from convcache_server.rpc.pools import THREADS, CallPool
 from convcache_server.service import Services
-from convcache_server.service.leases import Plan
+from convcache_server.service.leases import Plan, check_lookup
 from convcache_server.service.lookups import Query
 from convcache_server.service.requests import env_key_of
 from convcache_server.store import EnvironmentRow
@@ -16,17 +20,18 @@ A = TypeVar("A", bound=Hashable)
 T = TypeVar("T")
 
 
-class QuickReads:
-    def __init__(self, services: Services, pool: CallPool, is_local: bool) -> None:
+class QuickCalls:
+    def __init__(self, services: Services, pools: dict[str, CallPool], is_local: bool) -> None:
         self._lookups, self._leases = services.lookups, services.leases
         self._following = services.following
-        self._pool, self._is_local = pool, is_local
+        self._pool, self._lease_pool, self._is_local = pools["read"], pools["lease"], is_local
+        self._granting = asyncio.Semaphore(THREADS["lease"])
         self._latest: dict[Hashable, asyncio.Task[Any]] = {}
         self._unstarted: set[Hashable] = set()
 
     async def lookup(self, request: rpc.LookupRequest) -> bytes:
         """Returns a serialized LookupResponse."""
-        query = await self.query(Query.of, request)
+        query = await self._query(Query.of, request)
         return self._lookups.respond(request, query, *await self._replies(query))
 
     async def report_usage(self, request: rpc.ReportUsageRequest) -> rpc.ReportUsageResponse:
@@ -44,14 +49,32 @@ class QuickReads:
             response = await self._pool.run(self._following.next, env_key, found, request.cursor)
         return response
 
+    async def acquire_leases(self, request: rpc.AcquireLeasesRequest) -> bytes:
+        """Returns a serialized AcquireLeasesResponse."""
+        return self._leases.respond(request, await self.acquire(request))
+
+    async def acquire(self, request: rpc.AcquireLeasesRequest) -> Plan:
+        """Grants the leases that the holder can have, and returns how its problems then stand."""
+        holder = checks.required_text("holder", request.holder)
+        plan = await self.plan(await self._query(check_lookup, request.lookup), holder)
+        # Most calls find everything tuned or taken, and those need no lock.
+        if plan.could_get(request.max_leases):
+            is_queued = self._granting.locked()
+            async with self._granting:
+                if is_queued:  # Those ahead in the queue may have taken the last lease.
+                    plan = await self.plan(plan.query, holder)
+                if plan.could_get(request.max_leases):
+                    plan = await self._lease_pool.run(self._leases.grant, request, plan)
+        return plan
+
     async def plan(self, query: Query, holder: str) -> Plan:
-        """Does as `LeaseService.plan`."""
+        """Returns how the problems stand, and grants nothing."""
         found, replies = await self._replies(query)
         plan = Plan.of(query, replies)
         holders = await self._read(self._leases.holders, found) if plan.leases else {}
         return plan.given(holders, holder)
 
-    async def query(
+    async def _query(
         self, check: Callable[[rpc.LookupRequest], Query], request: rpc.LookupRequest
     ) -> Query:
         # Hashing thousands of problems would hold up every other call.

@@ -12,7 +12,7 @@ from convcache_server.access import Authenticator
 from convcache_server.rpc.calls import SERVICE, Method
 from convcache_server.rpc.open_streams import OpenStreams
 from convcache_server.rpc.pools import CallPool
-from convcache_server.rpc.quick import QuickReads
+from convcache_server.rpc.quick import QuickCalls
 from convcache_server.rpc.streams import Streams
 from convcache_server.rpc.unary import Unary
 from convcache_server.rpc.watching import Watching
@@ -34,7 +34,7 @@ def handler(
     open_streams: OpenStreams,
 ) -> grpc.GenericRpcHandler:
     """Returns the handler of every RPC of ConvCacheService."""
-    quick = QuickReads(services, pools["read"], store.is_local)
+    quick = QuickCalls(services, pools, store.is_local)
     watching = Watching(services)
     streams = Streams(services, quick, watching, open_streams)
 
@@ -50,16 +50,19 @@ def handler(
         name: Unary(method(name, pool, role), partial(pools[pool].finish, work)).handler
         for name, (work, pool, role) in _on_threads(services).items()
     }
-    for name, answer in (
-        ("Lookup", quick.lookup),
-        ("ListChanges", quick.list_changes),
-        ("ReportUsage", quick.report_usage),
+    lookup = method("Lookup", "read", Role.READ)
+    acquire = method("AcquireLeases", "lease", Role.WRITE)
+    for each, answer in (
+        (lookup, quick.lookup),
+        (acquire, quick.acquire_leases),
+        (method("ListChanges", "read", Role.READ), quick.list_changes),
+        (method("ReportUsage", "read", Role.READ), quick.report_usage),
     ):
-        handlers[name] = Unary(method(name, "read", Role.READ), answer).handler
+        handlers[each.name] = Unary(each, answer).handler
     # A stream's requests count as calls of the unary method that they stand for.
     for name, body, counted_as in (
-        ("LookupStream", streams.look_up, method("Lookup", "read", Role.READ)),
-        ("AwaitLeases", streams.await_leases, method("AcquireLeases", "lease", Role.WRITE)),
+        ("LookupStream", streams.look_up, lookup),
+        ("AwaitLeases", streams.await_leases, acquire),
         ("Follow", streams.follow, method("Follow", "read", Role.READ)),
     ):
         handlers[name] = streams.handler(name, counted_as, body)
@@ -81,7 +84,6 @@ def _on_threads(services: Services) -> dict[str, Route]:
         "Suggest": Route(services.suggestions.suggest, "search", Role.READ),
         "Diff": Route(services.comparisons.diff, "survey", Role.READ),
         "GetStats": Route(catalog.get_stats, "write", Role.READ),  # It saves the counts first.
-        "AcquireLeases": Route(leases.acquire_leases, "lease", Role.WRITE),
         "LeaseWanted": Route(wanted.lease_wanted, "lease", Role.WRITE),
         "RenewLeases": Route(leases.renew_leases, "lease", Role.WRITE),
         "ReleaseLeases": Route(leases.release_leases, "lease", Role.WRITE),
@@ -90,8 +92,8 @@ def _on_threads(services: Services) -> dict[str, Route]:
         "MergeEntries": Route(writes.merge_entries, "write"),  # Admin, as an entry can hold a pin.
         "Pin": Route(controls.pin, "write"),
         "Unpin": Route(controls.unpin, "write"),
-        "Block": Route(services.blocks.block, "write"),
-        "Unblock": Route(services.blocks.unblock, "write"),
+        "Block": Route(controls.block, "write"),
+        "Unblock": Route(controls.unblock, "write"),
         "ForgetSource": Route(sources.forget_source, "write"),
         "BlockSource": Route(sources.block_source, "write"),
         "UnblockSource": Route(sources.unblock_source, "write"),

@@ -7,16 +7,14 @@ from typing import Any
 
 import grpc
 
-from convcache._core import checks
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import metrics
 from convcache_server.rpc.calls import Context, Method, authorization_of
 from convcache_server.rpc.open_streams import OpenStreams
-from convcache_server.rpc.quick import QuickReads
+from convcache_server.rpc.quick import QuickCalls
 from convcache_server.rpc.unary import receive
 from convcache_server.rpc.watching import Watching
 from convcache_server.service import Services
-from convcache_server.service.leases import check_lookup
 from convcache_server.service.requests import env_key_of
 
 # With few streams open, each hears from us every second, and a waiter sees the progress. With many,
@@ -33,7 +31,7 @@ Body = Callable[[Method, Context], Awaitable[None]]
 
 class Streams:
     def __init__(
-        self, services: Services, quick: QuickReads, watching: Watching, streams: OpenStreams
+        self, services: Services, quick: QuickCalls, watching: Watching, streams: OpenStreams
     ) -> None:
         self._services, self._quick = services, quick
         self._watching, self._streams = watching, streams
@@ -59,7 +57,7 @@ class Streams:
         while isinstance(serialized := await pause(context.read()), bytes):
             began = time.perf_counter()
             with method.pool:
-                await self._give_way()
+                await self._yield_to_new_calls()
                 grant = await method.authorize(authorization)
                 request = method.parse(rpc.LookupRequest, serialized, grant)
                 response = await self._quick.lookup(request)
@@ -70,17 +68,10 @@ class Streams:
         authorization, leases = authorization_of(context), self._services.leases
         grant, began = await method.authorize(authorization), time.perf_counter()
         request = method.parse(rpc.AcquireLeasesRequest, await receive(context), grant)
-        holder = checks.required_text("holder", request.holder)
-        query = await self._quick.query(check_lookup, request.lookup)
-        if (plan := await self._quick.plan(query, holder)).could_get(request.max_leases):
-            is_queued = method.pool.turns.locked()
-            async with method.pool.turns:
-                if is_queued:  # Those ahead in the queue may have taken the last lease.
-                    plan = await self._quick.plan(query, holder)
-                if plan.could_get(request.max_leases):
-                    plan = await method.pool.run(leases.grant, request, plan)
+        plan = await self._quick.acquire(request)
         method.succeed(began)
 
+        query = plan.query
         while plan.must_wait:
             response = leases.respond(request, plan, is_last=False)
             with self._watching.turn(plan, request.max_leases or 1) as woken:
@@ -91,7 +82,7 @@ class Streams:
                     await method.authorize(authorization)
                     response = b""
             await method.authorize(authorization)
-            plan = await self._quick.plan(query, holder)
+            plan = await self._quick.plan(query, request.holder)
             # A free lease is for the waiter that was woken for it. Not all should rush at it.
             plan = plan if woken.done() else plan.as_if_taken()
         await context.write(leases.respond(request, plan))
@@ -114,8 +105,8 @@ class Streams:
             response = changed.result() if is_news else rpc.FollowResponse(cursor=cursor)
             await method.authorize(authorization)
 
-    async def _give_way(self) -> None:
-        """Keeps the event loop's turns short. gRPC accepts only one new call in each."""
+    async def _yield_to_new_calls(self) -> None:
+        """Lets new calls in. gRPC accepts one in each loop iteration, which streams prolong."""
         if self._streams.count > 1:
             async with self._gate:
                 await asyncio.sleep(0)

@@ -1,6 +1,5 @@
 """The logic of each RPC. It takes and returns messages, and knows no gRPC, HTTP or SQL."""
 
-from convcache_server.service.blocks import Blocks
 from convcache_server.service.browsing import Browsing
 from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
@@ -24,7 +23,6 @@ class Services:
         self.writes = Writes(store)
         self.leases = LeaseService(store, self.lookups, usage, terms)
         self.controls = Controls(store)
-        self.blocks = Blocks(store)
         self.sources = Sources(store)
         self.wanted = WantedService(store, usage, terms)
         self.following = Following(store)

@@ -1,12 +1,13 @@
-"""The RPCs for an operator's overrides: pins and frozen namespaces."""
+"""The RPCs for an operator's overrides: pins, blocks and frozen namespaces."""
 
 from functools import partial
 
-from convcache._core import checks
-from convcache._core.answer import look_up
+from convcache._core import checks, limits
+from convcache._core.answer import look_up, served_candidate
 from convcache._core.pins import is_pinned, pin, unpin
 from convcache._core.summary import describe_selector
-from convcache._core.withholding import check_selector
+from convcache._core.withholding import as_block, check_selector, is_blocked
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import events, sweeping
 from convcache_server.service.editing import Editor
@@ -38,6 +39,44 @@ class Controls:
                 editor.edit(key, request.problem, unpin)
                 editor.save()
         return response
+
+    def block(self, request: rpc.BlockRequest) -> rpc.BlockResponse:
+        with checks.within("selector"):
+            block = as_block(request.selector)
+        cause, counts = events.cause("block", describe_selector(block)), rpc.BlockResponse()
+
+        def count(entry: pb.Entry) -> None:
+            if any(is_blocked(candidate, block) for candidate in entry.candidates):
+                counts.matching_entries += 1
+                counts.entries_with_no_alternative += served_candidate(entry) is None
+
+        sweep = sweeping.Sweep(self._store, env_key_of(request), cause, observe=count)
+        with self._store.writing(sweep.env_key) as contents:
+            if block not in contents.blocks:
+                checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
+                contents.set_blocks([*contents.blocks, block])
+                contents.events.append(events.of_many(cause))
+            sweep.step(contents)
+        sweep.finish()
+        return counts
+
+    def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
+        with checks.within("selector"):
+            block = as_block(request.selector)
+        cause = events.cause("unblock", describe_selector(block))
+        sweep = sweeping.Sweep(self._store, env_key_of(request), cause)
+        with self._store.writing_if_known(sweep.env_key) as contents:
+            was_blocked = contents is not None and block in contents.blocks
+            if contents and was_blocked:
+                contents.set_blocks([other for other in contents.blocks if other != block])
+                contents.events.append(events.of_many(cause))
+                sweep.step(contents)
+                contents.drop_if_empty()
+        if was_blocked:
+            sweep.finish()
+        else:  # This may be the retry of an interrupted call.
+            sweeping.resume(self._store, sweep.env_key.namespace)
+        return rpc.UnblockResponse(was_blocked=was_blocked)
 
     def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
         name = checks.required_text("name", request.name)

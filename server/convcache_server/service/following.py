@@ -86,14 +86,9 @@ def _response(found: EnvironmentRow, start_over: bool = False) -> rpc.FollowResp
 
 def _fill(response: rpc.FollowResponse, contents: Contents | None, keys: list[bytes]) -> int:
     """Adds the first entries that fit, and always at least one. Returns how many."""
-    small, size = (
-        contents.entries.read_small("entry", keys) if contents else {},
-        response.ByteSize(),
-    )
-    for count, key in enumerate(keys):
-        stored = small.get(key)
-        if contents and stored == b"":
-            stored = contents.entries.read("entry", key)
+    size = response.ByteSize()
+    entries = contents.entries.read("entry", keys) if contents else [None] * len(keys)
+    for count, (key, stored) in enumerate(zip(keys, entries, strict=True)):
         if (size := size + len(stored or b"")) > limits.BATCH_BYTES and count:
             return count
         if stored:

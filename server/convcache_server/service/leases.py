@@ -82,21 +82,6 @@ class LeaseService:
         self._usage = usage
         self._terms = terms
 
-    def acquire_leases(self, request: rpc.AcquireLeasesRequest) -> bytes:
-        """Returns a serialized AcquireLeasesResponse."""
-        holder = checks.required_text("holder", request.holder)
-        plan = self.plan(check_lookup(request.lookup), holder)
-        # Most calls find everything tuned or taken, and those need no lock.
-        if plan.could_get(request.max_leases):
-            plan = self.grant(request, plan)
-        return self.respond(request, plan)
-
-    def plan(self, query: Query, holder: str) -> Plan:
-        """Returns how the problems stand, and grants nothing."""
-        found = self._lookups.catch_up(query.env_key)
-        plan = Plan.of(query, self._lookups.replies(query, found))
-        return plan.given(self.holders(found) if plan.leases else {}, holder)
-
     def grant(self, request: rpc.AcquireLeasesRequest, plan: Plan) -> Plan:
         """Grants the first free leases whose problems, read again under the lock, want tuning."""
 

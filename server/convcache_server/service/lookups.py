@@ -136,12 +136,10 @@ class Lookups:
 
         replies = self._recall(query, revision)
         missing = [key for key, reply in zip(query.keys, replies, strict=True) if not reply]
-        small, read, size = contents.entries.read_small(column, missing), {}, 0
+        stored, read, size = contents.entries.read(column, missing), {}, 0
         for position, key in enumerate(query.keys):
             if not replies[position]:
-                if (stored := small.get(key)) == b"":
-                    stored = contents.entries.read(column, key)
-                replies[position] = read[key] = reply_of(stored)
+                replies[position] = read[key] = reply_of(next(stored))
             if (size := size + len(replies[position])) > limits.BATCH_BYTES:
                 del replies[position + 1 :]
                 break

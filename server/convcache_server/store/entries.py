@@ -1,7 +1,7 @@
 """The `entries` table."""
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import groupby, zip_longest
 from typing import Literal, NamedTuple
@@ -38,7 +38,7 @@ _SIZES_FROM = _SIZES.where(entries.c.fingerprint >= sa.bindparam("start"))
 
 _USES = sa.select(entries.c.fingerprint, entries.c.uses).where(_IN_ENVIRONMENT)
 
-# `read_small` returns values up to this size, so 10,000 of them take at most 40 MB.
+# `read` loads values up to this size at once, so 10,000 of them take at most 40 MB.
 _SMALL_BYTES = 4096
 
 
@@ -78,13 +78,16 @@ class Entries(EnvironmentRows):
         parsed = {key: pb.Entry.FromString(entry) for key, entry in stored.items()}
         return parsed | {key: entry for key, entry in buffered.items() if entry is not None}
 
-    def read(self, column: Column, fingerprint: bytes) -> bytes | None:
-        """Returns one entry's column, or None if there is no such entry."""
-        return self._fetch(column, [fingerprint]).get(fingerprint)
+    def read(self, column: Column, fingerprints: Sequence[bytes]) -> Iterator[bytes | None]:
+        """Yields each entry's column in order, or None where there is no such entry.
 
-    def read_small(self, column: Column, fingerprints: Iterable[bytes]) -> dict[bytes, bytes]:
-        """Returns a column of the entries that exist. A large value is left empty, for `read`."""
-        return self._fetch(column, fingerprints, only_small=True)
+        It reads the small values at once, and each large one only when the caller gets to it. So a
+        caller that stops at the end of a message never loads much more than that.
+        """
+        small = self._fetch(column, fingerprints, only_small=True)
+        for key in fingerprints:
+            value = small.get(key)
+            yield self._fetch(column, [key]).get(key) if value == b"" else value
 
     def nearest(self, where: Position) -> list[NearbyEntry]:
         return nearby.nearest(self, where)
