@@ -45,7 +45,7 @@ class Readiness:
 
     def _probe(self) -> None:
         try:
-            self._store.probe()
+            self._store.is_frozen("")  # Any query would do.
         except Exception as error:
             if self._answered_at is not None:
                 log.error("not ready: %s", error.__cause__ or error)

@@ -125,15 +125,17 @@ def test_a_change_whose_event_cannot_be_written_does_not_happen(store, monkeypat
     monkeypatch.setattr(History, "add", None)
     with pytest.raises(TypeError):
         record(store, 1)
-    assert store.environments("default") == []
+    with store.read() as tables:
+        assert tables.environments.of("default") == []
 
 
 def test_only_the_newest_are_kept_and_not_for_ever(store, monkeypatch):
     def kept():
         store.trim()
-        with monkeypatch.context() as patch:
+        with monkeypatch.context() as patch, store.read() as tables:
             patch.setattr(limits, "HISTORY_SECONDS", 10**9)
-            return [event.problem for _, event in store.events("default", None, "", None, 100)]
+            newest = tables.history("default").newest(None, "", None, 100)
+            return [event.problem for _, event in newest]
 
     for batch in range(1, 8):
         record(store, batch)

@@ -18,7 +18,7 @@ from convcache._session import Session
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning import wanted
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.store import EnvironmentKey, Miss, Store, migrate, open_database
+from convcache_server.store import Miss, Store, migrate, open_database
 from support.processes import Server, new_token
 from support.samples import ENV, Tuner, algo_id, conv, eventually, timed
 
@@ -95,14 +95,16 @@ def test_a_readers_tuning_leaves_the_problem_wanted(sqlite_url, connect):
 
 def test_the_list_keeps_the_most_asked_and_not_for_ever(database_url, monkeypatch):
     def kept():
-        return [miss.asks for _, miss in store.misses(key)]
+        with store.read() as tables:
+            return [miss.asks for _, miss in tables.wanted("default").misses(ENV)]
 
     monkeypatch.setattr(limits, "WANTED_PROBLEMS", 3)
     with closing(open_database(database_url)) as database:
         migrate(database)
-        store, key = Store(database), EnvironmentKey("default", ENV)
+        store = Store(database)
         for asks in (4, 1, 5, 2, 3):
-            store.want(key, {conv(asks).fingerprint: Miss(b"", asks)})
+            with store.write("default") as tables:
+                tables.wanted("default").add(ENV, {conv(asks).fingerprint: Miss(b"", asks)})
         assert kept() == [5, 4, 3]
         with monkeypatch.context() as patch:
             patch.setattr(limits, "WANTED_SECONDS", -1)

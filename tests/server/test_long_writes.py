@@ -47,6 +47,14 @@ class Harness:
         )
         return [candidates[0].algorithm.algo_id for candidates in usable]
 
+    def half_blocked(self):
+        with self.store.read() as tables:
+            return tables.environments.half_blocked(-1)
+
+    def drafts(self):
+        with self.store.read() as tables:
+            return tables.namespaces.drafts(-1)
+
     def sleep(self, _):
         between, self.between = self.between, lambda: None
         between()
@@ -76,7 +84,7 @@ def test_writes_go_on_during_a_block_and_obey_it(harness):
     assert len(served := harness.served()) >= 34
     assert set(served) == {2}
     assert 30 <= counts.matching_entries <= len(served)
-    assert harness.store.half_blocked(-1) == []
+    assert harness.half_blocked() == []
 
 
 @pytest.mark.parametrize("finisher", ["a retry", "a freeze", "any server"])
@@ -93,7 +101,7 @@ def test_an_interrupted_block_is_finished(harness, finisher, monkeypatch):
         assert set(harness.served("v1")) == {2}
     else:
         with kept_up(harness.store, monkeypatch):
-            eventually(lambda: not harness.store.half_blocked(-1))
+            eventually(lambda: not harness.half_blocked())
     assert set(harness.served()) == {2}
 
 
@@ -101,15 +109,16 @@ def test_an_unblock_in_the_middle_of_a_block_wins(harness):
     harness.between = lambda: harness.services.controls.unblock(rpc.UnblockRequest(**FIRST))
     harness.services.controls.block(rpc.BlockRequest(**FIRST))
     assert set(harness.served()) == {1}
-    assert harness.store.half_blocked(-1) == []
+    assert harness.half_blocked() == []
 
 
 def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
     added = iter(range(100, 200))
 
     def between():
-        assert harness.store.namespace_names() == ["default"]
-        assert [info.key.namespace for info in harness.store.environment_infos()] == ["default"]
+        assert harness.services.browsing.namespaces() == ["default"]
+        infos = harness.services.browsing.environment_infos()
+        assert [info.key.namespace for info in infos] == ["default"]
         harness.record(next(added))
         harness.services.controls.block(rpc.BlockRequest(**FIRST))
 
@@ -117,10 +126,9 @@ def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
     assert harness.services.controls.freeze(rpc.FreezeRequest(name="v1")).entries == 30
     assert harness.served("v1") == [1] * 30
     assert len(harness.served()) >= 33
-    assert [(n.name, n.frozen) for n in harness.store.namespaces()] == [
-        ("default", False),
-        ("v1", True),
-    ]
+    with harness.store.read() as tables:
+        listed = [(info.name, info.frozen) for info in tables.namespaces.infos()]
+    assert listed == [("default", False), ("v1", True)]
 
 
 @pytest.mark.parametrize("is_killed", [False, True])
@@ -130,10 +138,10 @@ def test_an_interrupted_freeze_leaves_nothing(harness, is_killed, monkeypatch):
     harness.between = die
     with pytest.raises(SystemExit):
         harness.services.controls.freeze(rpc.FreezeRequest(name="v1"))
-    assert len(harness.store.drafts(-1)) == is_killed
+    assert len(harness.drafts()) == is_killed
     with kept_up(harness.store, monkeypatch):
-        eventually(lambda: not harness.store.drafts(-1))
-    assert harness.store.namespace_names() == ["default"]
+        eventually(lambda: not harness.drafts())
+    assert harness.services.browsing.namespaces() == ["default"]
 
 
 @contextmanager

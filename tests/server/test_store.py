@@ -68,7 +68,8 @@ def test_a_failed_transaction_leaves_nothing(store):
 
     with pytest.raises(KeyError):
         write_then_fail()
-    assert store.environments("default") == []
+    with store.read() as tables:
+        assert tables.environments.of("default") == []
 
 
 def test_nothing_leaks_between_scopes(store):
@@ -94,7 +95,8 @@ def test_text_stays_text_up_to_its_limits(store):
     env_key = EnvironmentKey(text, Environment(text, "x" * 1024, text, tags))
     problem = Problem.opaque(text + "k" * 2_000_000)
     record(store, [(problem, [Measurement(name=text)])], env_key)
-    assert store.environments(text) == [env_key.environment]
+    with store.read() as tables:
+        assert tables.environments.of(text) == [env_key.environment]
     assert load(store, problem, env_key).problem.variant == problem.variant
 
 
@@ -203,11 +205,14 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
 
 def test_usage_adds_up(store):
     record(store, [(conv(), [])])
+    usage = Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25)
     for _ in range(2):
-        store.add_usage(KEY, Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25))
-    [(_, stats)] = store.stats("default", b"")
+        with store.write("default") as tables:
+            tables.environments.add_usage(KEY, usage)
+    with store.read() as tables:
+        [(_, stats)] = tables.environments.stats("default", b"")
+        assert tables.namespaces.unknown_environment_misses("default") == 6
     assert (stats.entries, stats.hits, stats.misses, stats.seconds_saved) == (1, 2**41, 4, 0.5)
-    assert store.unknown_environment_misses("default") == 6
 
 
 def test_plain_sql_reads_the_best_algorithm(store, database):
@@ -249,5 +254,6 @@ def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
     counter.save()
     with store.reading(KEY) as contents:
         assert contents.entries.count_unused(3600) == unmarked
-    assert [stats.hits for _, stats in store.stats("default", b"")] == [10]
+    with store.read() as tables:
+        assert [stats.hits for _, stats in tables.environments.stats("default", b"")] == [10]
     assert ("prune may take" in caplog.text) == (unmarked > 1)

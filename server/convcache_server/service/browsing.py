@@ -29,11 +29,13 @@ class Browsing:
         self._store = store
 
     def environment_infos(self) -> list[EnvironmentInfo]:
-        return self._store.environment_infos()
+        with self._store.read() as tables:
+            return tables.environments.infos()
 
     def namespaces(self) -> list[str]:
         """Returns all namespace names, including empty ones that have had look-ups."""
-        return self._store.namespace_names()
+        with self._store.read() as tables:
+            return tables.namespaces.names()
 
     def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
         """Returns whether two environments share a noticeable part of either's problems."""

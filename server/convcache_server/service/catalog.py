@@ -3,7 +3,6 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterable
-from contextlib import closing
 from typing import Protocol, TypeVar
 
 from convcache._core import checks, limits
@@ -68,19 +67,18 @@ class Catalog:
         self, request: rpc.ListEnvironmentsRequest
     ) -> rpc.ListEnvironmentsResponse:
         namespace = namespace_of(request)
-        listing = self._store.environment_listing(namespace, _position(request))
-        with closing(listing):
+        with self._store.read() as tables:
+            listing = tables.environments.listing(namespace, _position(request))
             items = ((key, (environment_to_proto(e), has, at)) for key, e, has, at in listing)
             page, token = _page(request, items, lambda item: item[0].ByteSize())
+            blocked = () if request.page_token else tables.namespaces.blocked_sources(namespace)
         page.sort(key=lambda item: _order(item[0]))
         return rpc.ListEnvironmentsResponse(
             environments=[environment for environment, _, _ in page],
             has_blocks=[has_blocks for _, has_blocks, _ in page],
             cursors=[cursor_at(revision) for _, _, revision in page],
             next_page_token=token,
-            blocked_sources=sorted(
-                () if request.page_token else self._store.blocked_sources(namespace)
-            ),
+            blocked_sources=sorted(blocked),
         )
 
     def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
@@ -90,11 +88,13 @@ class Catalog:
     def saved_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
         """Returns statistics without the latest unsaved counts, and so never waits for a writer."""
         namespace = namespace_of(request)
-        with closing(self._store.stats(namespace, _position(request))) as rows:
+        with self._store.read() as tables:
+            rows = tables.environments.stats(namespace, _position(request))
             page, token = _page(request, rows, rpc.EnvironmentStats.ByteSize)
+            unknown = tables.namespaces.unknown_environment_misses(namespace)
         return rpc.GetStatsResponse(
             environments=sorted(page, key=lambda row: _order(row.environment)),
-            unknown_environment_misses=self._store.unknown_environment_misses(namespace),
+            unknown_environment_misses=unknown,
             next_page_token=token,
         )
 
@@ -108,13 +108,14 @@ class Catalog:
 
     def list_namespaces(self, request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
         after, grant = _position(request), events.caller.get().grant
-        covered = (info for info in self._store.namespaces() if grant.covers(info.name))
-        # Pages go by a hash of the name, since a page token has 16 bytes.
-        keyed = {hashlib.sha256(info.name.encode()).digest()[:16]: info for info in covered}
-        items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
-        page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
-        for info in [] if request.without_counts else page:
-            info.entries = self._store.count_entries(info.name)
+        with self._store.read() as tables:
+            covered = (info for info in tables.namespaces.infos() if grant.covers(info.name))
+            # Pages go by a hash of the name, since a page token has 16 bytes.
+            keyed = {hashlib.sha256(info.name.encode()).digest()[:16]: info for info in covered}
+            items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
+            page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
+            for info in [] if request.without_counts else page:
+                info.entries = tables.namespaces.count_entries(info.name)
         page.sort(key=lambda info: info.name)
         return rpc.ListNamespacesResponse(namespaces=page, next_page_token=token)
 
@@ -123,7 +124,9 @@ class Catalog:
         env_key = env_key_of(request) if request.HasField("environment") else None
         before = min(int.from_bytes(_position(request), "big"), checks.INT64_MAX) or None
         namespace, size = namespace_of(request), page_size_of(request)
-        found = self._store.events(namespace, env_key, request.fingerprint_prefix, before, size + 1)
+        with self._store.read() as tables:
+            history = tables.history(namespace)
+            found = list(history.newest(env_key, request.fingerprint_prefix, before, size + 1))
         for _, event in found:
             events.hide_other_namespaces(event, namespace)
         page = next(limits.batches(found, lambda each: each[1].ByteSize(), size), [])

@@ -123,7 +123,9 @@ class Comparisons:
         if env_keys:
             yield Pair(*env_keys)
             return
-        for environment in dict.fromkeys(e for n in names for e in self._store.environments(n)):
+        with self._store.read() as tables:
+            either = dict.fromkeys(each for name in names for each in tables.environments.of(name))
+        for environment in either:
             yield Pair(*(EnvironmentKey(name, environment) for name in names))
 
     def _compare(

@@ -58,5 +58,11 @@ class Deletions:
     def delete_namespace(self, request: rpc.DeleteNamespaceRequest) -> rpc.DeleteNamespaceResponse:
         name = checks.required_text("namespace", request.namespace)
         self._usage.save()  # Otherwise a later namespace of that name would get its counts.
-        count = self._store.delete_namespace(name, events.cause("delete namespace", name))
+        with self._store.write(name, shared=False) as tables:
+            was_there = any(tables.environments.listing(name, b""))
+            count = tables.namespaces.delete(name)
+            if was_there:  # This event is all that is left of it.
+                history = tables.history(name)
+                history.clear()
+                history.add_now(events.of_many(events.cause("delete namespace", name), count))
         return rpc.DeleteNamespaceResponse(entries=count)

@@ -104,7 +104,7 @@ class LeaseService:
             replies = fitting([fresh.get(k, r) for k, r in zip(query.keys, replies, strict=False)])
             return Plan(query, replies, leases, len(granted))
 
-        return self._store.write(plan.query.env_key, (), work)
+        return self._store.write_together(plan.query.env_key, (), work)
 
     def respond(self, request: rpc.AcquireLeasesRequest, plan: Plan, is_last: bool = True) -> bytes:
         """Returns a plan as a serialized response. The last one of a call counts the look-ups."""
@@ -183,4 +183,5 @@ class LeaseService:
                 contents.drop_if_empty()
             return look_up(editor.entries.get(key, pb.Entry()), limit)
 
-        return rpc.RecordTuningResponse(result=self._store.write(env_key_of(request), [key], edit))
+        result = self._store.write_together(env_key_of(request), [key], edit)
+        return rpc.RecordTuningResponse(result=result)

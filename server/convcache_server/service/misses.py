@@ -54,7 +54,8 @@ class MissCounter:
                 earlier = misses[key].asks if key in misses else 0
                 misses[key] = Miss(problem.SerializeToString(), earlier + asks)
         if misses:
-            self._store.want(env_key, misses)
+            with self._store.write(env_key.namespace) as tables:
+                tables.wanted(env_key.namespace).add(env_key.environment, misses)
 
 
 def _count(asks: Asks) -> Counter[bytes]:

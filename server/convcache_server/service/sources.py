@@ -1,6 +1,7 @@
 """The RPCs that remove a source's samples, and keep them out."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from convcache._core import checks, limits
 from convcache._core.sources import Source, summarize_sources
@@ -27,14 +28,16 @@ class Sources:
                 sweeping.update(entry, contents, [source], removal)
         else:
             cause = events.cause("forget source", source)
-            self._store.add_event(namespace, events.of_many(cause), env_key)
+            with self._store.write(namespace) as tables:
+                tables.refuse_if_frozen(namespace)
+                tables.history(namespace).add_now(events.of_many(cause), env_key)
             removal = self._sweep(env_keys, cause, source)
         return rpc.ForgetSourceResponse(removal=removal)
 
     def block_source(self, request: rpc.BlockSourceRequest) -> rpc.BlockSourceResponse:
         source, namespace = checks.required_text("source", request.source), namespace_of(request)
         cause = events.cause("block source", source)
-        with self._store.blocking_sources(namespace, cause) as blocked:
+        with self._changing_blocks(namespace, cause) as blocked:
             blocked.add(source)
             checks.at_most("the namespace", len(blocked), limits.BLOCKS, "blocked sources")
             size = len("".join(blocked).encode())
@@ -45,9 +48,7 @@ class Sources:
 
     def unblock_source(self, request: rpc.UnblockSourceRequest) -> rpc.UnblockSourceResponse:
         source, namespace = checks.required_text("source", request.source), namespace_of(request)
-        with self._store.blocking_sources(
-            namespace, events.cause("unblock source", source)
-        ) as blocked:
+        with self._changing_blocks(namespace, events.cause("unblock source", source)) as blocked:
             was_blocked = source in blocked
             blocked.discard(source)
         return rpc.UnblockSourceResponse(was_blocked=was_blocked)
@@ -57,10 +58,26 @@ class Sources:
         found = self._entries(
             [env_key] if env_key else self._env_keys(namespace), rpc.EntryFilter()
         )
-        return summarize_sources((e for _, e in found), self._store.blocked_sources(namespace))
+        with self._store.read() as tables:
+            blocked = tables.namespaces.blocked_sources(namespace)
+        return summarize_sources((entry for _, entry in found), blocked)
+
+    @contextmanager
+    def _changing_blocks(self, namespace: str, event: rpc.Event) -> Iterator[set[str]]:
+        """Yields a namespace's blocked sources. If they change, it saves them and the event."""
+        with self._store.write(namespace, shared=False) as tables:
+            tables.refuse_if_frozen(namespace)
+            before = tables.namespaces.blocked_sources(namespace)
+            yield (after := set(before))
+            if after != before:
+                tables.namespaces.set_blocked_sources(namespace, after)
+                tables.history(namespace).add_now(event)
+            if after - before:
+                tables.environments.mark_all_blocking(namespace)
 
     def _env_keys(self, namespace: str) -> list[EnvironmentKey]:
-        return [EnvironmentKey(namespace, each) for each in self._store.environments(namespace)]
+        with self._store.read() as tables:
+            return [EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)]
 
     def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
         removal = rpc.Removal()

@@ -24,7 +24,8 @@ class Suggestions:
     def suggest(self, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
         checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
         env_key, limit = env_key_of(request), limit_of(request)
-        others = other_versions(env_key.environment, self._store.versions(env_key))
+        with self._store.read() as tables:
+            others = other_versions(env_key.environment, tables.environments.versions(env_key))
         results = (self._result(problem, env_key, others, limit) for problem in request.problems)
         fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
         return rpc.SuggestResponse(results=fitting)

@@ -98,7 +98,9 @@ def update(
 
 def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1) -> None:
     """Finishes applying the blocks that other calls began, in one namespace or in all."""
-    for env_key in store.half_blocked(idle_seconds):
+    with store.read() as tables:
+        unfinished = tables.environments.half_blocked(idle_seconds)
+    for env_key in unfinished:
         if namespace in (None, env_key.namespace):
             Sweep(store, env_key, rpc.Event(action="block")).finish()
 

@@ -20,11 +20,18 @@ def keep_up(store: Store, stop: threading.Event) -> None:
     for turn in itertools.takewhile(lambda _: not stop.wait(EVERY_SECONDS), itertools.count()):
         try:
             sweeping.resume(store, idle_seconds=BLOCK_IDLE_SECONDS)
-            for draft in store.drafts(DRAFT_IDLE_SECONDS):
-                store.delete_namespace(draft)
+            _delete_abandoned_drafts(store)
             if turn % _TRIM_EVERY == 0:
                 store.trim()
         except DatabaseUnavailableError:
             pass  # The readiness probe logs that.
         except Exception:
             log.exception("could not finish an interrupted block or freeze, or trim the history")
+
+
+def _delete_abandoned_drafts(store: Store) -> None:
+    with store.read() as tables:
+        drafts = tables.namespaces.drafts(DRAFT_IDLE_SECONDS)
+    for draft in drafts:
+        with store.write(draft, shared=False) as tables:
+            tables.namespaces.delete(draft)

@@ -69,7 +69,8 @@ class UsageCounter:
             try:
                 for env_key, unsaved in list(batch.items()):
                     self._mark_used(env_key, unsaved.packs)
-                    self._store.add_usage(env_key, unsaved.usage)
+                    with self._store.write(env_key.namespace) as tables:
+                        tables.environments.add_usage(env_key, unsaved.usage)
                     del batch[env_key]
                 self.misses.save()
             except DatabaseUnavailableError as error:
@@ -110,7 +111,10 @@ class UsageCounter:
                     self._has_lost_marks = True
                     return
                 time.sleep(_PAUSE_SECONDS if start else 0)
-                self._store.mark_used(env_key, dict(uses[start : start + _MARKED_AT_ONCE]))
+                with self._store.write(env_key.namespace) as tables:
+                    if found := tables.environments.lock(env_key):
+                        entries = tables.contents(env_key, found).entries
+                        entries.mark_used(dict(uses[start : start + _MARKED_AT_ONCE]))
 
 
 def _merged(packs: Mapping[bytes, int]) -> Iterator[list[tuple[bytes, int]]]:

@@ -44,19 +44,21 @@ class WantedService:
     def saved(self, request: rpc.ListWantedRequest) -> rpc.ListWantedResponse:
         """Lists without the latest unsaved counts, and so never waits for a writer."""
         namespace, source = namespace_of(request), checks.text("source", request.source)
-        if source and is_from(source, self._store.blocked_sources(namespace)):
-            raise PreconditionError(f"the source {source!r} is blocked")
-        if not request.HasField("environment"):
-            found = sorted(self._store.environments_with_misses(namespace), key=environment_order)
-            return rpc.ListWantedResponse(
-                environments=_fitting(map(environment_to_proto, found), limits.BATCH_ITEMS)
-            )
+        with self._store.read() as tables:
+            if source and is_from(source, tables.namespaces.blocked_sources(namespace)):
+                raise PreconditionError(f"the source {source!r} is blocked")
+            if not request.HasField("environment"):
+                found = sorted(tables.wanted(namespace).environments(), key=environment_order)
+                return rpc.ListWantedResponse(
+                    environments=_fitting(map(environment_to_proto, found), limits.BATCH_ITEMS)
+                )
         env_key = env_key_of(request)
         limit = min(request.limit or _DEFAULT_LIMIT, limits.WANTED_PROBLEMS)
         if request.HasField("like_version"):
             with closing(self._only_in(env_key, request.like_version)) as lacking:
                 return rpc.ListWantedResponse(wanted=_fitting(lacking, limit))
-        misses = self._store.misses(env_key)
+        with self._store.read() as tables:
+            misses = tables.wanted(namespace).misses(env_key.environment)
         with self._store.reading(env_key) as contents:
             wanted = chain(_missed(misses, contents), _unconfirmed(contents, source or None))
             return rpc.ListWantedResponse(wanted=_fitting(wanted, limit))
@@ -82,13 +84,14 @@ class WantedService:
                 leases.append(rpc.LEASE_TAKEN)
             return leases
 
-        leases = self._store.write(env_key_of(request), (), grant)
+        leases = self._store.write_together(env_key_of(request), (), grant)
         return rpc.LeaseWantedResponse(leases=leases, lease_seconds=self._terms.seconds)
 
     def _only_in(self, env_key: EnvironmentKey, version: str) -> Generator[rpc.Wanted, None, None]:
         like = replace(env_key.environment, version=checks.text("like_version", version))
-        other = _nearest(like, self._store.versions(env_key))
-        ours = self._store.find(env_key)
+        with self._store.read() as tables:
+            other = _nearest(like, tables.environments.versions(env_key))
+            ours = tables.environments.find(env_key)
         with self._store.reading(env_key._replace(environment=other)) as contents:
             if contents is None:
                 raise InvalidInputError(f"like_version: there is no environment {other}")

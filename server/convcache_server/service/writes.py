@@ -96,7 +96,7 @@ class Writes:
                     result.error.CopyFrom(refusal(error, OUT_OF_RANGE))
             editor.save()
 
-        self._store.write(env_key, [key for key, _, _ in accepted], edit)
+        self._store.write_together(env_key, [key for key, _, _ in accepted], edit)
         return results
 
 

@@ -5,12 +5,16 @@ from convcache_server.store.contents import Contents
 from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, Page, winner_of
-from convcache_server.store.environments import EnvironmentInfo, EnvironmentKey, EnvironmentRow
+from convcache_server.store.environments import (
+    EnvironmentInfo,
+    EnvironmentKey,
+    EnvironmentRow,
+    Usage,
+)
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
 from convcache_server.store.store import Store
 from convcache_server.store.tokens import Grant, Role, Tokens
-from convcache_server.store.usage import Usage
 from convcache_server.store.wanted import Miss
 
 __all__ = [

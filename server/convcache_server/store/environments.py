@@ -5,14 +5,16 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from convcache._core.environment import Environment, environment_order, environment_to_proto
 from convcache.v1.service_pb2 import EnvironmentStats
-from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
+from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
+from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 
@@ -43,6 +45,22 @@ class EnvironmentRow(NamedTuple):
     """The namespace's, as stored. Only read under the lock."""
 
 
+@dataclass
+class Usage:
+    """Counts of look-ups in one environment."""
+
+    hits: int = 0
+    misses: int = 0
+    unknown_environment_misses: int = 0
+    seconds_saved: float = 0
+
+    def add(self, other: "Usage") -> None:
+        self.hits += other.hits
+        self.misses += other.misses
+        self.unknown_environment_misses += other.unknown_environment_misses
+        self.seconds_saved += other.seconds_saved
+
+
 # An environment's tags can take 128 KiB.
 _ROWS_AT_ONCE = 64
 
@@ -54,47 +72,35 @@ _FIND = (
     .where(environments.c.digest == sa.bindparam("digest"))
 )
 _LOCK = _FIND.add_columns(namespaces.c.blocked_sources).with_for_update(of=environments)
-_VERSIONS = (
-    sa.select(*environments.c["device", "library", "version", "tags"])
-    .join(namespaces)
-    .where(namespaces.c.name == sa.bindparam("namespace"))
-    .where(environments.c.device == sa.bindparam("device"))
-    .where(environments.c.library == sa.bindparam("library"))
+_KEYS = sa.select(
+    namespaces.c.name, *environments.c["device", "library", "version", "tags"]
+).join_from(environments, namespaces)
+_VERSIONS = _KEYS.where(
+    namespaces.c.name == sa.bindparam("namespace"),
+    environments.c.device == sa.bindparam("device"),
+    environments.c.library == sa.bindparam("library"),
 )
 
 
-def find(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow | None:
-    row = connection.execute(_FIND, _key(env_key)).first()
-    return EnvironmentRow(*row) if row else None
+class Environments(Rows):
+    def find(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+        row = self.connection.execute(_FIND, _key(env_key)).first()
+        return EnvironmentRow(*row) if row else None
 
+    def lock(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+        """Returns the environment's row, locked until the transaction ends.
 
-def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
-    """Does the same as `find`, on the fast path of `Database.read_rows`."""
-    rows = database.read_rows(_FIND, _key(env_key))
-    return EnvironmentRow(*rows[0]) if rows else None
+        This serializes the writers of one environment, so they cannot lose each other's samples,
+        grant a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
+        """
+        row = self.connection.execute(_LOCK, _key(env_key)).first()
+        return EnvironmentRow(*row) if row else None
 
-
-def lock(connection: sa.Connection, env_key: EnvironmentKey) -> EnvironmentRow | None:
-    """Returns the environment's row, locked until the transaction ends.
-
-    This serializes the writers of one environment, so they cannot lose each other's samples, grant
-    a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
-    """
-    row = connection.execute(_LOCK, _key(env_key)).first()
-    return EnvironmentRow(*row) if row else None
-
-
-def lock_or_create(
-    database: Database, connection: sa.Connection, env_key: EnvironmentKey
-) -> EnvironmentRow:
-    environment = env_key.environment
-    while (found := lock(connection, env_key)) is None:
-        connection.execute(
-            database.insert(environments).on_conflict_do_nothing(),
-            {
-                "namespace_id": namespace_rows.find_or_create(
-                    database, connection, env_key.namespace
-                ),
+    def lock_or_create(self, env_key: EnvironmentKey) -> EnvironmentRow:
+        namespace, environment = env_key
+        while (found := self.lock(env_key)) is None:
+            row = {
+                "namespace_id": self._namespaces.find_or_create(namespace),
                 "digest": digest_of(environment),
                 "device": environment.device,
                 "library": environment.library,
@@ -102,98 +108,101 @@ def lock_or_create(
                 "tags": json.dumps(dict(environment.tags), ensure_ascii=False),
                 "blocks": b"",
                 "revision": secrets.randbits(62) + 1,  # Not that of any earlier one of this name.
-            },
+            }
+            insert = self.database.insert(environments).on_conflict_do_nothing()
+            self.connection.execute(insert, row)
+        return found
+
+    def of(self, namespace: str) -> list[Environment]:
+        """Returns a namespace's environments, sorted."""
+        return sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
+
+    def listing(
+        self, namespace: str, after: bytes
+    ) -> Iterator[tuple[bytes, Environment, bool, int]]:
+        """Lazily yields each environment after a digest: its digest, any blocks and revision."""
+        more = (environments.c.blocks != b"").label("blocked"), environments.c.revision
+        for row in self._rows(namespace, after, *more):
+            yield row.digest, _environment(row), row.blocked, row.revision
+
+    def infos(self) -> list[EnvironmentInfo]:
+        """Returns the environments of all namespaces."""
+        query = _KEYS.add_columns(environments.c.id, _IS_FROZEN).where(IS_LISTED, IS_VISIBLE)
+        found = (
+            EnvironmentInfo(row.id, EnvironmentKey(row.name, _environment(row)), row[-1])
+            for row in self.connection.execute(query)
         )
-    return found
+        return sorted(
+            found, key=lambda env: (env.key.namespace, environment_order(env.key.environment))
+        )
 
+    def half_blocked(self, idle_seconds: float) -> list[EnvironmentKey]:
+        """Returns the environments where applying a block has been idle for so long."""
+        is_idle = environments.c.blocking_at < self.database.now(self.connection) - idle_seconds
+        rows = self.connection.execute(_KEYS.where(is_idle))
+        return [EnvironmentKey(row.name, _environment(row)) for row in rows]
 
-def list_all(connection: sa.Connection, namespace: str) -> list[Environment]:
-    found = (environment for _, environment, *_ in listing(connection, namespace, b""))
-    return sorted(found, key=environment_order)
+    def mark_all_blocking(self, namespace: str) -> None:
+        ours = sa.select(namespaces.c.id).where(namespaces.c.name == namespace).scalar_subquery()
+        update = environments.update().where(environments.c.namespace_id == ours, IS_LISTED)
+        self.connection.execute(update, {"blocking_at": self.database.now(self.connection)})
 
+    def versions(self, env_key: EnvironmentKey) -> list[Environment]:
+        """Returns the environments with the same namespace, device and library."""
+        device, library = env_key.environment.device, env_key.environment.library
+        wanted = {"namespace": env_key.namespace, "device": device, "library": library}
+        return list(map(_environment, self.connection.execute(_VERSIONS, wanted)))
 
-def listing(
-    connection: sa.Connection, namespace: str, after: bytes
-) -> Iterator[tuple[bytes, Environment, bool, int]]:
-    """Lazily yields each environment after a digest, with its digest, any blocks and revision."""
-    more = (environments.c.blocks != b"").label("blocked"), environments.c.revision
-    for row in _rows(connection, namespace, after, *more):
-        yield row.digest, _environment(row), row.blocked, row.revision
+    def add_usage(self, env_key: EnvironmentKey, usage: Usage) -> None:
+        if misses := usage.unknown_environment_misses:
+            self._namespaces.add_unknown_environment_misses(env_key.namespace, misses)
+        if (usage.hits or usage.misses) and (found := self.lock(env_key)):
+            update = environments.update().values(
+                hits=environments.c.hits + usage.hits,
+                misses=environments.c.misses + usage.misses,
+                seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
+            )
+            self.connection.execute(update.where(environments.c.id == found.id))
 
-
-def infos(connection: sa.Connection) -> list[EnvironmentInfo]:
-    """Returns the environments of all namespaces."""
-    columns = environments.c["id", "device", "library", "version", "tags"]
-    query = sa.select(*columns, namespaces.c.name, _IS_FROZEN).join(namespaces)
-    rows = connection.execute(query.where(IS_LISTED, namespace_rows.IS_VISIBLE))
-    found = (
-        EnvironmentInfo(row.id, EnvironmentKey(row.name, _environment(row)), row[-1])
-        for row in rows
-    )
-    return sorted(
-        found, key=lambda env: (env.key.namespace, environment_order(env.key.environment))
-    )
-
-
-def half_blocked(connection: sa.Connection, before: float) -> list[EnvironmentKey]:
-    """Returns the environments whose blocks are being applied, last at a time before `before`."""
-    columns = environments.c["device", "library", "version", "tags"]
-    query = sa.select(*columns, namespaces.c.name).join(namespaces)
-    rows = connection.execute(query.where(environments.c.blocking_at < before))
-    return [EnvironmentKey(row.name, _environment(row)) for row in rows]
-
-
-def mark_all_blocking(connection: sa.Connection, namespace: str, now: float) -> None:
-    ours = sa.select(namespaces.c.id).where(namespaces.c.name == namespace).scalar_subquery()
-    update = environments.update().where(environments.c.namespace_id == ours, IS_LISTED)
-    connection.execute(update, {"blocking_at": now})
-
-
-def versions(connection: sa.Connection, env_key: EnvironmentKey) -> list[Environment]:
-    """Returns the environments with the same namespace, device and library."""
-    device, library = env_key.environment.device, env_key.environment.library
-    wanted = {"namespace": env_key.namespace, "device": device, "library": library}
-    return list(map(_environment, connection.execute(_VERSIONS, wanted)))
-
-
-def stats(
-    connection: sa.Connection, namespace: str, after: bytes
-) -> Iterator[tuple[bytes, EnvironmentStats]]:
-    """Lazily yields the digest and the counts of each environment after a digest."""
-    count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
-    counts = (
-        count.scalar_subquery().label("entries"),
-        *environments.c["hits", "misses", "seconds_saved"],
-    )
-    for row in _rows(connection, namespace, after, *counts):
-        yield (
-            row.digest,
-            EnvironmentStats(
+    def stats(self, namespace: str, after: bytes) -> Iterator[tuple[bytes, EnvironmentStats]]:
+        """Lazily yields the digest and the counts of each environment after a digest."""
+        count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
+        counts = environments.c["hits", "misses", "seconds_saved"]
+        for row in self._rows(namespace, after, count.scalar_subquery().label("entries"), *counts):
+            stats = EnvironmentStats(
                 environment=environment_to_proto(_environment(row)),
                 entries=row.entries,
                 hits=row.hits,
                 misses=row.misses,
                 seconds_saved=row.seconds_saved,
-            ),
+            )
+            yield row.digest, stats
+
+    @property
+    def _namespaces(self) -> Namespaces:
+        return Namespaces(self.database, self.connection)
+
+    def _rows(
+        self, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
+    ) -> Iterator[sa.Row[Any]]:
+        query = (
+            _KEYS.add_columns(environments.c.digest, *more)
+            .where(namespaces.c.name == namespace, IS_LISTED)
+            .where(environments.c.digest > sa.bindparam("after"))
+            .order_by(environments.c.digest)
+            .limit(_ROWS_AT_ONCE)
         )
+        while rows := self.connection.execute(query, {"after": after}).all():
+            yield from rows
+            if len(rows) < _ROWS_AT_ONCE:
+                return
+            after = rows[-1].digest
 
 
-def _rows(
-    connection: sa.Connection, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
-) -> Iterator[sa.Row[Any]]:
-    query = (
-        sa.select(*environments.c["digest", "device", "library", "version", "tags"], *more)
-        .join(namespaces)
-        .where(namespaces.c.name == namespace, IS_LISTED)
-        .where(environments.c.digest > sa.bindparam("after"))
-        .order_by(environments.c.digest)
-        .limit(_ROWS_AT_ONCE)
-    )
-    while rows := connection.execute(query, {"after": after}).all():
-        yield from rows
-        if len(rows) < _ROWS_AT_ONCE:
-            return
-        after = rows[-1].digest
+def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    """Does the same as `Environments.find`, on the fast path of `Database.read_rows`."""
+    rows = database.read_rows(_FIND, _key(env_key))
+    return EnvironmentRow(*rows[0]) if rows else None
 
 
 def _key(env_key: EnvironmentKey) -> Mapping[str, object]:

@@ -15,9 +15,9 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import DatabaseUnavailableError
-from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
 from convcache_server.store.history import History
+from convcache_server.store.namespaces import Namespaces
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 _COPIED = environments.c["digest", "device", "library", "version", "tags", "blocks", "revision"]
@@ -53,7 +53,7 @@ class Freeze:
         """Returns the number of entries, or None if a block is still being applied to `source`."""
         with self._database.snapshot() as reader:
             if self._was_done(reader):
-                return namespace_rows.count_entries(reader, self._name)
+                return Namespaces(self._database, reader).count_entries(self._name)
             originals = reader.execute(_environments_of(source)).all()
             if not originals:
                 raise InvalidInputError(
@@ -61,9 +61,10 @@ class Freeze:
                 )
             if any(each.blocking_at for each in originals):
                 return None
+            blocked = Namespaces(self._database, reader).blocked_sources(source)
             try:
                 parts = (part for each in originals for part in _parts(reader, each))
-                return self._copy(source, parts, namespace_rows.blocked_sources(reader, source))
+                return self._copy(source, parts, blocked)
             finally:
                 self._discard_draft()
 
@@ -79,13 +80,13 @@ class Freeze:
 
         with self._write(self._name) as connection:
             if self._was_done(connection):
-                return namespace_rows.count_entries(connection, self._name)
+                return Namespaces(self._database, connection).count_entries(self._name)
             self._add(connection, waiting)
             # A row with no entries only counts the look-ups that found nothing under this name.
             connection.execute(namespaces.delete().where(namespaces.c.name == self._name))
             final = {"name": self._name, "frozen_by": self._request_id, "drafted_at": None}
             connection.execute(namespaces.update().where(namespaces.c.id == self._draft_id), final)
-            namespace_rows.set_blocked_sources(connection, self._draft_id or 0, blocked)
+            Namespaces(self._database, connection).set_blocked_sources(self._name, blocked)
             self._event.entries = self._count
             for namespace in (source, self._name):
                 History(self._database, connection, namespace).add_now(self._event)
@@ -103,7 +104,7 @@ class Freeze:
 
     def _add(self, connection: sa.Connection, parts: list[_Part]) -> None:
         if self._draft_id is None:
-            self._draft_id = namespace_rows.find_or_create(self._database, connection, self._draft)
+            self._draft_id = Namespaces(self._database, connection).find_or_create(self._draft)
         draft = namespaces.update().where(namespaces.c.id == self._draft_id)
         if not connection.execute(draft, {"drafted_at": self._database.now(connection)}).rowcount:
             raise DatabaseUnavailableError("the freeze stalled for too long")
@@ -123,7 +124,7 @@ class Freeze:
         if self._draft_id is not None:
             # If this fails too, a server deletes the draft later.
             with suppress(DatabaseUnavailableError), self._write(self._draft) as connection:
-                namespace_rows.delete(connection, self._draft)
+                Namespaces(self._database, connection).delete(self._draft)
 
 
 def _environments_of(name: str) -> Any:

@@ -7,6 +7,7 @@ import sqlalchemy as sa
 
 from convcache.v1.service_pb2 import NamespaceInfo
 from convcache_server.store.database import Database
+from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 IS_VISIBLE = namespaces.c.drafted_at.is_(None)
@@ -16,65 +17,71 @@ _FROZEN = sa.select(namespaces.c.id).where(
 )
 
 
-def find_or_create(database: Database, connection: sa.Connection, name: str) -> int:
-    """Returns a namespace's id."""
-    query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
-    while (namespace_id := connection.scalar(query)) is None:
-        connection.execute(database.insert(namespaces).on_conflict_do_nothing(), {"name": name})
-    return int(namespace_id)
+class Namespaces(Rows):
+    def find_or_create(self, name: str) -> int:
+        """Returns a namespace's id."""
+        query = sa.select(namespaces.c.id).where(namespaces.c.name == name)
+        while (namespace_id := self.connection.scalar(query)) is None:
+            insert = self.database.insert(namespaces).on_conflict_do_nothing()
+            self.connection.execute(insert, {"name": name})
+        return int(namespace_id)
 
+    def is_frozen(self, name: str) -> bool:
+        return self.connection.scalar(_FROZEN, {"name": name}) is not None
 
-def is_frozen(connection: sa.Connection, name: str) -> bool:
-    return connection.scalar(_FROZEN, {"name": name}) is not None
+    def blocked_sources(self, name: str) -> frozenset[str]:
+        query = sa.select(namespaces.c.blocked_sources).where(namespaces.c.name == name)
+        return parse_sources(self.connection.scalar(query))
+
+    def set_blocked_sources(self, name: str, sources: Collection[str]) -> None:
+        stored = json.dumps(sorted(sources), ensure_ascii=False) if sources else None
+        self._update(name, blocked_sources=stored)
+
+    def unknown_environment_misses(self, name: str) -> int:
+        query = sa.select(namespaces.c.unknown_environment_misses)
+        return self.connection.scalar(query.where(namespaces.c.name == name)) or 0
+
+    def add_unknown_environment_misses(self, name: str, count: int) -> None:
+        total = namespaces.c.unknown_environment_misses + count
+        self._update(name, unknown_environment_misses=total)
+
+    def infos(self) -> list[NamespaceInfo]:
+        """Returns the namespaces that have an environment, sorted, without their counts."""
+        # A row with no environment only counts the look-ups that found nothing there.
+        is_filled = sa.exists().where(environments.c.namespace_id == namespaces.c.id, IS_LISTED)
+        query = sa.select(*namespaces.c["name", "frozen_by"]).where(is_filled, IS_VISIBLE)
+        rows = self.connection.execute(query)
+        found = (NamespaceInfo(name=name, frozen=by is not None) for name, by in rows)
+        return sorted(found, key=lambda each: each.name)
+
+    def names(self) -> list[str]:
+        """Returns all names, including those of empty namespaces that have had look-ups."""
+        return sorted(self.connection.scalars(sa.select(namespaces.c.name).where(IS_VISIBLE)))
+
+    def drafts(self, idle_seconds: float) -> list[str]:
+        """Returns the hidden namespaces of the freezes that have been idle for so long."""
+        is_idle = namespaces.c.drafted_at < self.database.now(self.connection) - idle_seconds
+        return list(self.connection.scalars(sa.select(namespaces.c.name).where(is_idle)))
+
+    def delete(self, name: str) -> int:
+        """Deletes a namespace, and returns how many entries it had."""
+        count = self.count_entries(name)
+        self.connection.execute(namespaces.delete().where(namespaces.c.name == name))
+        return count
+
+    def count_entries(self, name: str) -> int:
+        query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
+        return self.connection.execute(query.where(namespaces.c.name == name)).scalar_one()
+
+    def _update(self, name: str, **columns: object) -> None:
+        update = namespaces.update().where(namespaces.c.id == self.find_or_create(name))
+        self.connection.execute(update.values(columns))
 
 
 def is_frozen_with_driver(database: Database, name: str) -> bool:
-    """Does the same as `is_frozen`, on the fast path of `Database.read_rows`."""
+    """Does the same as `Namespaces.is_frozen`, on the fast path of `Database.read_rows`."""
     return bool(database.read_rows(_FROZEN, {"name": name}))
-
-
-def blocked_sources(connection: sa.Connection, name: str) -> frozenset[str]:
-    query = sa.select(namespaces.c.blocked_sources).where(namespaces.c.name == name)
-    return parse_sources(connection.scalar(query))
 
 
 def parse_sources(stored: str | None) -> frozenset[str]:
     return frozenset(json.loads(stored) if stored else ())
-
-
-def set_blocked_sources(connection: sa.Connection, number: int, sources: Collection[str]) -> None:
-    stored = json.dumps(sorted(sources), ensure_ascii=False) if sources else None
-    update = namespaces.update().where(namespaces.c.id == number)
-    connection.execute(update, {"blocked_sources": stored})
-
-
-def list_all(connection: sa.Connection) -> list[NamespaceInfo]:
-    """Returns the namespaces that have an environment, sorted, without their counts."""
-    # A row with no environment only counts the look-ups that found nothing there.
-    is_filled = sa.exists().where(environments.c.namespace_id == namespaces.c.id, IS_LISTED)
-    query = sa.select(*namespaces.c["name", "frozen_by"]).where(is_filled, IS_VISIBLE)
-    rows = connection.execute(query)
-    found = (NamespaceInfo(name=name, frozen=by is not None) for name, by in rows)
-    return sorted(found, key=lambda each: each.name)
-
-
-def names(connection: sa.Connection) -> list[str]:
-    return sorted(connection.scalars(sa.select(namespaces.c.name).where(IS_VISIBLE)))
-
-
-def drafts(connection: sa.Connection, before: float) -> list[str]:
-    """Returns the drafts of freezes whose latest step came before a time."""
-    query = sa.select(namespaces.c.name).where(namespaces.c.drafted_at < before)
-    return list(connection.scalars(query))
-
-
-def delete(connection: sa.Connection, name: str) -> int:
-    """Deletes a namespace, and returns how many entries it had."""
-    count = count_entries(connection, name)
-    connection.execute(namespaces.delete().where(namespaces.c.name == name))
-    return count
-
-
-def count_entries(connection: sa.Connection, name: str) -> int:
-    query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
-    return connection.execute(query.where(namespaces.c.name == name)).scalar_one()

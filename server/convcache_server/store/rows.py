@@ -1,4 +1,4 @@
-"""The base class for tables whose rows belong to an environment."""
+"""The base classes of the tables, and the statements that they share."""
 
 import functools
 from typing import Any
@@ -30,12 +30,19 @@ def upsert(database: type[Database], table: sa.Table, *kept: str) -> sa.Insert:
     return insert.on_conflict_do_update(index_elements=table.primary_key, set_=replacing)
 
 
-class EnvironmentRows:
+class Rows:
+    """A table, on one connection."""
+
+    def __init__(self, database: Database, connection: sa.Connection) -> None:
+        self.database = database
+        self.connection = connection
+
+
+class EnvironmentRows(Rows):
     """One environment's rows of a table, on one connection."""
 
     def __init__(self, database: Database, connection: sa.Connection, environment_id: int) -> None:
-        self.database = database
-        self.connection = connection
+        super().__init__(database, connection)
         self.environment_id = environment_id
         self._now: float | None = None
 

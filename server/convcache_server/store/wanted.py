@@ -13,9 +13,9 @@ import sqlalchemy as sa
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache.v1 import cache_pb2 as pb
-from convcache_server.store import namespaces as namespace_rows
 from convcache_server.store.database import Database
 from convcache_server.store.environments import digest_of
+from convcache_server.store.namespaces import Namespaces
 from convcache_server.store.schema import entries, environments, namespaces, wanted
 
 _IS_SERVED = sa.exists().where(
@@ -50,7 +50,7 @@ class WantedList:
         self._lock()
         database, connection = self._database, self._connection
         shared = {
-            "namespace_id": namespace_rows.find_or_create(database, connection, self._namespace),
+            "namespace_id": Namespaces(database, connection).find_or_create(self._namespace),
             "digest": digest_of(environment),
             "environment": where,
             "asked_at": database.now(connection),
