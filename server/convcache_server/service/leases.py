@@ -82,21 +82,6 @@ class LeaseService:
         self._usage = usage
         self._terms = terms
 
-    def acquire_leases(self, request: rpc.AcquireLeasesRequest) -> bytes:
-        """Returns a serialized AcquireLeasesResponse."""
-        holder = checks.required_text("holder", request.holder)
-        plan = self.plan(check_lookup(request.lookup), holder)
-        # Most calls find everything tuned or taken, and those need no lock.
-        if plan.could_get(request.max_leases):
-            plan = self.grant(request, plan)
-        return self.respond(request, plan)
-
-    def plan(self, query: Query, holder: str) -> Plan:
-        """Returns how the problems stand, and grants nothing."""
-        found = self._lookups.catch_up(query.env_key)
-        plan = Plan.of(query, self._lookups.replies(query, found))
-        return plan.given(self.holders(found) if plan.leases else {}, holder)
-
     def grant(self, request: rpc.AcquireLeasesRequest, plan: Plan) -> Plan:
         """Grants the first free leases whose problems, read again under the lock, want tuning."""
 
@@ -119,7 +104,7 @@ class LeaseService:
             replies = fitting([fresh.get(k, r) for k, r in zip(query.keys, replies, strict=False)])
             return Plan(query, replies, leases, len(granted))
 
-        return self._store.write(plan.query.env_key, (), work)
+        return self._store.write_together(plan.query.env_key, (), work)
 
     def respond(self, request: rpc.AcquireLeasesRequest, plan: Plan, is_last: bool = True) -> bytes:
         """Returns a plan as a serialized response. The last one of a call counts the look-ups."""
@@ -198,4 +183,5 @@ class LeaseService:
                 contents.drop_if_empty()
             return look_up(editor.entries.get(key, pb.Entry()), limit)
 
-        return rpc.RecordTuningResponse(result=self._store.write(env_key_of(request), [key], edit))
+        result = self._store.write_together(env_key_of(request), [key], edit)
+        return rpc.RecordTuningResponse(result=result)

@@ -2,15 +2,19 @@
 
 from convcache_server.store.aggregates import Change, DiffCounts, Listed, Search
 from convcache_server.store.contents import Contents
-from convcache_server.store.copying import back_up, copy
+from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, Page, winner_of
-from convcache_server.store.environments import EnvironmentInfo, EnvironmentKey, EnvironmentRow
+from convcache_server.store.environments import (
+    EnvironmentInfo,
+    EnvironmentKey,
+    EnvironmentRow,
+    Usage,
+)
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
 from convcache_server.store.store import Store
 from convcache_server.store.tokens import Grant, Role, Tokens
-from convcache_server.store.usage import Usage
 from convcache_server.store.wanted import Miss
 
 __all__ = [
@@ -37,5 +41,6 @@ __all__ = [
     "migrate",
     "open_database",
     "require_current",
+    "restore",
     "winner_of",
 ]

@@ -1,12 +1,14 @@
 """Connections and transactions, and everything that differs between SQLite and PostgreSQL."""
 
+import fcntl
 import functools
 import logging
+import os
 import sqlite3
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
@@ -23,6 +25,7 @@ _STALL_SECONDS = 30
 _READERS = 12
 _PREPARE_THRESHOLD = 5  # psycopg's default.
 _DISK_FULL, _READ_ONLY, _CANCELED, _DEADLOCK = "53100", "25006", "57014", "40P01"  # SQLSTATEs.
+_NO_SUCH_TABLE = "42P01"
 _LONGEST_PAUSE = 10.0
 
 log = logging.getLogger(__name__)
@@ -186,14 +189,47 @@ class SQLite(Database):
             raise StartupError("a SQLite database needs a file, as in sqlite:///convcache.db")
         self.path = Path(url.database or "")
         url = url.set(drivername="sqlite+pysqlite")
-        # One connection does every write and checkpoint. That queues the writers, and avoids a
-        # race between the two that can corrupt the file in SQLite up to 3.51.2.
+        # A write during another connection's checkpoint can corrupt the file in SQLite up to
+        # 3.51.2. So one connection does both, and holds `sole_writer` meanwhile.
         self._writer = self._engine(url, connections=1)
         self._reader = self._engine(url, connections=_READERS)
         self._quick = self._engine(url, connections=0)  # As many as there are threads that ask.
         sa.event.listen(self._writer, "connect", self._set_up_writer)
         # A transaction that reads before it writes fails at once if another committed meanwhile.
         sa.event.listen(self._writer, "begin", lambda c: c.exec_driver_sql("BEGIN IMMEDIATE"))
+
+    @contextmanager
+    def write(self) -> Iterator[sa.Connection]:
+        # The connection comes first, so that this process's threads queue in the pool.
+        with (
+            _outages(),
+            self._writer.connect() as connection,
+            self.sole_writer(),
+            connection.begin(),
+        ):
+            yield connection
+
+    def close(self) -> None:
+        with ExitStack() as held:
+            with suppress(DatabaseUnavailableError):
+                if self.path.exists():
+                    held.enter_context(self.sole_writer())
+            super().close()
+
+    @contextmanager
+    def sole_writer(self) -> Iterator[None]:
+        """Keeps other processes, such as `token create`, from writing or checkpointing.
+
+        SQLite's own lock ends with the commit, before the checkpoint that may follow it.
+        """
+        with ExitStack() as held:
+            try:
+                descriptor = os.open(f"{self.path.resolve()}-lock", os.O_RDONLY | os.O_CREAT, 0o644)
+                held.callback(os.close, descriptor)
+                _lock_file(descriptor)
+            except OSError as error:
+                raise DatabaseUnavailableError from error
+            yield
 
     @staticmethod
     def insert(table: sa.Table) -> sqlite.Insert:
@@ -362,14 +398,10 @@ class PostgreSQL(Database):
 
     @staticmethod
     def _limit_waits(connection: sa.Connection) -> None:
-        """Sets timeouts, so that a server that stalls in a write cannot block others for ever.
-
-        It also sets `convcache.schema`, by which a trigger tells our writes from those of 0.1.0.
-        """
+        """Sets timeouts, so that a server that stalls in a write cannot block others for ever."""
         # For this transaction alone, which also works behind PgBouncer.
         connection.exec_driver_sql(
             f"SELECT set_config('lock_timeout', '{_LOCK_SECONDS}s', true),"
-            " set_config('convcache.schema', '4', true),"
             f" set_config('idle_in_transaction_session_timeout', '{_STALL_SECONDS}s', true)"
         )
 
@@ -389,6 +421,16 @@ def open_database(url: str) -> Database:
     raise StartupError(
         "the database must be sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME"
     )
+
+
+def _lock_file(descriptor: int) -> None:
+    """Takes an exclusive lock. It polls, since a blocking `flock` has no timeout."""
+    give_up = time.monotonic() + _WAIT_SECONDS
+    while time.monotonic() < give_up:
+        with suppress(BlockingIOError):
+            return fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.002)
+    raise TimeoutError("another process keeps the database locked")
 
 
 @functools.lru_cache(64)
@@ -417,10 +459,17 @@ def _outages() -> Iterator[None]:
     except sa.exc.TimeoutError as error:
         raise DatabaseUnavailableError from error
     except sa.exc.DBAPIError as error:
+        if _is_table_missing(error.orig):
+            raise DatabaseUnavailableError("another release has migrated it") from error.orig
         is_temporary = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
         if is_temporary or error.connection_invalidated:
             raise DatabaseUnavailableError(_safe_cause(error.orig)) from error.orig
         raise
+
+
+def _is_table_missing(error: BaseException | None) -> bool:
+    is_postgresqls = getattr(error, "sqlstate", None) == _NO_SUCH_TABLE
+    return is_postgresqls or str(error).startswith("no such table")
 
 
 def _safe_cause(error: BaseException | None) -> str:
