@@ -2,10 +2,9 @@
 
 import difflib
 import re
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
 
 from convcache._core import limits
 from convcache._core.environment import (
@@ -24,11 +23,6 @@ from convcache.v1 import service_pb2 as rpc
 _NUMBER = re.compile(r"\d+")
 
 
-class _Listed(NamedTuple):
-    has_blocks: bool
-    cursor: str
-
-
 class Bulk:
     """One reading of a namespace. It fetches the environments and their blocks only once."""
 
@@ -38,7 +32,7 @@ class Bulk:
 
     @property
     def environments(self) -> list[Environment]:
-        return list(self._listed)
+        return list(self._listing[0])
 
     @property
     def blocked_sources(self) -> list[str]:
@@ -57,49 +51,25 @@ class Bulk:
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         if environment not in self._blocks:
-            has_blocks = environment in self._listed and self._listed[environment].has_blocks
+            has_blocks = self._listing[0].get(environment)
             self._blocks[environment] = self._server.blocks(environment) if has_blocks else []
         return self._blocks[environment]
 
     def entries(
-        self,
-        environments: Iterable[Environment],
-        where: rpc.EntryFilter | None = None,
-        *,
-        mark_used: bool = False,
+        self, environments: Iterable[Environment], where: rpc.EntryFilter | None = None
     ) -> Iterator[tuple[Environment, pb.Entry]]:
-        """Yields the entries of each environment in turn. Small environments share a call.
-
-        `mark_used` keeps the entries from `prune`.
-        """
+        """Yields the entries of each environment in turn. Small environments share a call."""
         server, wanted, done = self._server, list(environments), 0
         while done < len(wanted):
             first, *others = wanted[done : done + 1 + limits.MORE_ENVIRONMENTS]
             described = map(environment_to_proto, others)
             fitting = next(limits.batches(described, pb.Environment.ByteSize), [])
-            fields = {"filter": where, "mark_used": mark_used, "more_environments": fitting}
+            fields = {"filter": where, "more_environments": fitting}
             for page in server.pages(server.request(rpc.ListEntriesRequest, first, **fields)):
                 yield from ((first, entry) for entry in page.entries)
             for other, listing in zip(others, page.more, strict=False):
                 yield from ((other, entry) for entry in listing.entries)
             done += 1 + len(page.more)
-
-    def follow(
-        self, environment: Environment, cursor: str, is_over: Callable[[], bool]
-    ) -> Generator[rpc.FollowResponse, None, None]:
-        """Yields an environment's changes since a cursor, across reconnects, until `is_over`."""
-        return self._server.follow(environment, cursor, is_over)
-
-    def cursor(self, environment: Environment) -> str:
-        """Returns where `follow` goes on from, for entries that are read after `environments`."""
-        listed = self._listed.get(environment)
-        return listed.cursor if listed else ""
-
-    def count(
-        self, environment: Environment, keys: list[bytes], limit: int | None, would_tune: bool
-    ) -> None:
-        """Has the server count look-ups that were made in a copy of its entries."""
-        self._server.lookup(environment, keys, limit, will_tune=would_tune)
 
     def sources(self, environments: Iterable[Environment] | None) -> list[Source]:
         """Returns who has recorded in some environments, or with None in all."""
@@ -137,17 +107,13 @@ class Bulk:
         advice = f". Did you mean {similar!r}?" if similar else ""
         return f"the namespace {self._server.namespace!r} is empty{advice}"
 
-    @property
-    def _listed(self) -> dict[Environment, _Listed]:
-        return self._listing[0]
-
     @cached_property
-    def _listing(self) -> tuple[dict[Environment, _Listed], list[str]]:
-        """The environments, sorted, and the blocked sources."""
-        found: dict[Environment, _Listed] = {}
+    def _listing(self) -> tuple[dict[Environment, bool], list[str]]:
+        """The environments, sorted, with whether each has blocks, and the blocked sources."""
+        found: dict[Environment, bool] = {}
         blocked_sources: list[str] = []
         for page in self._server.pages(self._server.request(rpc.ListEnvironmentsRequest, None)):
             blocked_sources += page.blocked_sources
-            facts = map(_Listed, page.has_blocks, page.cursors)
-            found.update(zip(map(environment_from_proto, page.environments), facts, strict=True))
+            listed = map(environment_from_proto, page.environments)
+            found.update(zip(listed, page.has_blocks, strict=True))
         return {each: found[each] for each in sorted(found, key=environment_order)}, blocked_sources

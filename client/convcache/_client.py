@@ -11,7 +11,6 @@ from convcache._arguments import (
     problem_list,
     record_items,
 )
-from convcache._bulk import Bulk
 from convcache._core import checks, limits
 from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
@@ -25,7 +24,6 @@ from convcache._stats import Stats
 from convcache._transport.credentials import Credentials, PathArgument
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning.batch import Tune, TuningBatch
-from convcache._tuning.turn import Turn
 from convcache._tuning.wanted import Worker
 from convcache.v1 import service_pb2 as rpc
 
@@ -371,23 +369,3 @@ class Client(Operations):
             **server.credentials.arguments(),
         )
         return reconnect, (server.address,)
-
-    # Only `_run` calls the rest.
-
-    def _turn(self, env: Environment, problem: Problem) -> Turn:
-        return Turn(self._session.fail_open, self._session.source, env, problem.fingerprint)
-
-    def _missed(self, env: Environment, problem: Problem) -> None:
-        self._session.fail_open.misses.add(env, [problem])
-
-    def _bulk(self) -> Bulk:
-        return self._session.bulk()
-
-    def _record_batch(
-        self,
-        env: Environment,
-        items: Iterable[rpc.RecordItem],
-        source: str,
-        limit: int | None = None,
-    ) -> list[rpc.WriteResult]:
-        return self._session.record_batch(env, items, source, limit)

@@ -18,6 +18,7 @@ from convcache._progress import progress_bar
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
+from convcache._transport.write_queue import WriteQueue
 from convcache._tuning.batch import Tune, TuningBatch
 from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
@@ -33,11 +34,13 @@ class Session:
     It is thread-safe. Unlike `Client`, it is internal, so it trusts its arguments.
     """
 
-    def __init__(self, server: RpcClient, source: str, *, strict: bool) -> None:
+    def __init__(
+        self, server: RpcClient, source: str, *, strict: bool, queue: WriteQueue | None = None
+    ) -> None:
         self.server = server
         self.source = source
         self.counters = Counters()
-        self.fail_open = FailOpen(server, self.counters, strict=strict)
+        self.fail_open = FailOpen(server, self.counters, strict=strict, queue=queue)
         self.memory = Memory()
         self.local = LocalEntries()
         weakref.finalize(self, self.fail_open.abandon)

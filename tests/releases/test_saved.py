@@ -9,6 +9,7 @@ import pytest
 
 import convcache
 from convcache._formats.pasted import problems_in
+from convcache._session import Session
 from convcache.v1.service_pb2 import EntryFilter, Wanted
 from support.miopen import KEY
 from support.processes import Server, new_token
@@ -39,7 +40,7 @@ def test_its_database(request, release, database_url, cli, connect, monkeypatch)
             assert contents(export.stdout) == contents((release / "export.jsonl").read_text())
             cache = connect(server.address, namespace=namespace)
             assert cache.lookup(MIOPEN, *problems_in(KEY)).name == "GemmFwdRest"
-            overridden = cache._bulk().entries([MIOPEN], EntryFilter(overridden=True))
+            overridden = Session.of(cache).bulk().entries([MIOPEN], EntryFilter(overridden=True))
             assert [convcache.Problem(entry.problem) for _, entry in overridden] == problems_in(KEY)
         listing = json.loads(cli("namespaces", "--json", address=server.address).stdout)
         assert [each["frozen"] for each in listing] == [False, True]

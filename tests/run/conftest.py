@@ -41,8 +41,12 @@ class Run:
 
 
 @pytest.fixture
-def variables(server, namespace, tmp_path):
+def variables(server, namespace, tmp_path, tmp_path_factory):
     """The environment variables of a user on a host of their own."""
+    # Root's jobs get their files in the default folder, unless any user can enter this one.
+    top = tmp_path_factory.getbasetemp()
+    for folder in (tmp_path, top, *(each for each in top.parents if "pytest" in each.name)):
+        folder.chmod(0o711)
     inherited = {k: v for k, v in os.environ.items() if k in ("PATH", "LANG", "LD_LIBRARY_PATH")}
     return inherited | {
         "HOME": str(tmp_path / "home"),

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import convcache
-from convcache._run.preload import build
-from support.processes import run
+from support.processes import build_preloaded, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 
@@ -29,7 +28,7 @@ def test_it_is_built_once_and_goes_in_front_of_the_users_own(job, tmp_path):
 @pytest.mark.parametrize("with_cudnn", [False, True])
 def test_it_compiles_with_no_warning(tmp_path, monkeypatch, with_cudnn):
     monkeypatch.setenv("CC", "cc -Wall -Wextra -Werror")
-    assert build.build(tmp_path, with_cudnn=with_cudnn).exists()
+    assert build_preloaded(tmp_path, with_cudnn=with_cudnn).exists()
 
 
 def test_under_another_run_a_job_gets_one_copy(job, tmp_path):

@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from convcache._run import folder, settings
+from convcache._run import folder
+from convcache._run.miopen import settings
 from support.processes import CONVCACHE
 
 

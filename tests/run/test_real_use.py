@@ -6,8 +6,8 @@ from datetime import timedelta
 
 import pytest
 
-from convcache._run import settings
 from convcache._run.miopen import home as miopen_home
+from convcache._run.miopen import settings
 from support import xla
 from support.miopen import FIND_DB, FIND_LINES, KEY, PERF_DB, PERF_LINES, WINNER, write_database
 

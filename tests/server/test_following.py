@@ -12,6 +12,7 @@ import sqlalchemy as sa
 import convcache
 from convcache import Measurement, Problem
 from convcache._core.fingerprint import fingerprint
+from convcache._session import Session
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from convcache_server.store import EnvironmentKey, Store, changes, migrate, open_database
 from support.entries import entry_of
@@ -21,7 +22,7 @@ from support.samples import ENV, conv, eventually, timed
 
 def since(cache, cursor=""):
     """Returns the first response to a cursor."""
-    with closing(cache._bulk().follow(ENV, cursor, lambda: False)) as responses:
+    with closing(Session.of(cache).server.follow(ENV, cursor, lambda: False)) as responses:
         return next(responses)
 
 
@@ -33,7 +34,7 @@ class Mirror:
         self._cache = cache
 
     def run(self):
-        for change in self._cache._bulk().follow(ENV, "", self.stop.is_set):
+        for change in Session.of(self._cache).server.follow(ENV, "", self.stop.is_set):
             entries = {} if change.start_over else dict(self.entries)
             changed = self._cache.entries(ENV) if change.start_over else change.entries
             entries |= {fingerprint(entry.problem): entry for entry in changed}

@@ -1,4 +1,4 @@
-"""A loopback TCP relay in front of a test's own server, which can go silent or cut a reply off."""
+"""A loopback TCP relay before a test's own server, which can lag, go silent or cut a reply off."""
 
 import asyncio
 import threading
@@ -51,6 +51,8 @@ class FaultyRelay:
             while data := await reader.read(65536):
                 while self.fault == "silent":
                     await asyncio.sleep(0.02)
+                if self.fault == "slow":
+                    await asyncio.sleep(0.1)
                 if is_reply and self.fault == "cut" and _holds_data_frame(data):
                     writer.write(data[: len(data) // 2])
                     break

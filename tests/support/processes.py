@@ -139,3 +139,12 @@ def fail_to_serve(*arguments):
             output = process.stdout.read()
         errors.seek(0)
         return subprocess.CompletedProcess(arguments, status, output, errors.read())
+
+
+def build_preloaded(folder, *, with_cudnn):
+    """Compiles the library that `run` preloads."""
+    from convcache._run.libraries import hooks_for
+    from convcache._run.library import Options
+    from convcache._run.preload import build
+
+    return build.build(folder, hooks_for(Options(cudnn=with_cudnn)))

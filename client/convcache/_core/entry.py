@@ -62,6 +62,8 @@ def record(
         candidate = stored.get(key)
         if candidate is None:
             candidate = entry.candidates.add()
+        elif _is_retuned(measurement, source, candidate):
+            candidate.native = measurement.native
         elif _is_copy(measurement, source, candidate) or (
             _is_untimed_success(measurement) and not is_only_pinned(candidate)
         ):
@@ -218,6 +220,17 @@ def _candidate_key(
     # candidate with that algorithm.
     same = [k for k, each in known.items() if (algorithm_identity(each) or _NO_NUMBER) == key]
     return same[0] if len(same) == 1 else key
+
+
+def _is_retuned(measurement: pb.Measurement, source: str, candidate: pb.Candidate) -> bool:
+    """Returns whether a job has found new parameters for an algorithm that has a name and no time.
+
+    Such a record is all that MIOpen keeps of tuning a solver. An imported file may be older than
+    it.
+    """
+    is_untimed = _is_untimed_success(measurement) and not candidate.seconds
+    is_new = bool(measurement.name) and measurement.native not in (b"", candidate.native)
+    return is_untimed and is_new and not source.startswith(FILE_SOURCE)
 
 
 def _is_copy(measurement: pb.Measurement, source: str, candidate: pb.Candidate) -> bool:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn
 
 from convcache._core import checks, limits
@@ -10,6 +10,8 @@ from convcache._core.checks import InvalidInputError
 from convcache.v1 import cache_pb2 as pb
 
 DEFAULT_NAMESPACE = "default"
+RESTRICTED = "restricted"
+"""The tag of results that were found with some algorithms switched off. Its value says how."""
 
 
 class _Tags(dict[str, str]):
@@ -63,6 +65,13 @@ class Environment:
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.device, self.library, self.version, dict(self.tags))
+
+
+def unrestricted(environment: Environment) -> Environment:
+    """Returns the ordinary twin of a restricted environment, or else the environment itself."""
+    if RESTRICTED not in environment.tags:
+        return environment
+    return replace(environment, tags={k: v for k, v in environment.tags.items() if k != RESTRICTED})
 
 
 def environment_from_proto(message: pb.Environment) -> Environment:

@@ -13,6 +13,8 @@ DYNAMIC_ONLY = 2**40
 
 It excludes no workspace, and makes the entry want tuning for a job that would try every solver.
 """
+DEFAULT_PARAMETERS = 2**42
+"""Likewise for a search of every solver that was not exhaustive, and so tuned no parameters."""
 
 
 def note_tuned_under(entry: pb.Entry, max_workspace: int | None) -> None:

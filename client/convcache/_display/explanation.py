@@ -8,7 +8,7 @@ from google.protobuf.message import Message
 from convcache._core.answer import fits, workspace_of
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
-from convcache._core.tuning_limits import DYNAMIC_ONLY, tuned_under
+from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY, tuned_under
 from convcache._core.withholding import failures
 from convcache._display.units import format_exact_size, format_seconds, format_size, plural
 from convcache.v1 import cache_pb2 as pb
@@ -104,4 +104,6 @@ def describe_tuning(entry: pb.Entry, library: str) -> str:
 def _describe_limit(limit: int | None, library: str) -> str:
     if (library, limit) == ("miopen", DYNAMIC_ONLY):
         return "MIOpen's default find mode"
+    if (library, limit) == ("miopen", DEFAULT_PARAMETERS):
+        return "a search of every solver with its default parameters"
     return "no limit" if limit is None else format_size(limit)

@@ -1,63 +1,128 @@
-"""The folder on this host where jobs of the same settings keep their files.
+"""The folder on this host where `run` keeps its files.
 
-xla.pb, miopen-pull.json   the last pull
-outbox/                    results that the server has not accepted yet
-slot-N/                    one job's own files. A job takes the first slot that is free
+copy/               the host copy, which only this user can read
+libconvcache-*.so   the preloaded library
+HASH/               the files of jobs with the same settings
+HASH/slot-N/        one job's own files. A job takes the first slot that is free
+
+A job that root starts may change to any user, who must still reach its files. So root's folders can
+be entered by all and listed by none, and HASH covers the credentials: whoever can work it out could
+as well ask the server.
 """
 
 import fcntl
 import hashlib
 import itertools
 import os
+import secrets
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+
+from convcache._run.processes import Process, clock_ticks, started_since
+from convcache._run.variables import job_id_in
+
+# A job that was started with a standard stream closed must not find the lock in its place.
+_FIRST_FREE_DESCRIPTOR = 10
 
 
-class Folder(NamedTuple):
-    shared: Path
-    slot: Path
+def own_folder(parent: Path = Path("/tmp")) -> Path:
+    """Returns this user's folder in a shared one, after checking that nobody else can write to it.
 
-
-def default_root() -> Path:
-    """Returns /tmp/convcache-UID, after checking that only this user can write to it.
-
-    Hosts often share the home directory, and schedulers set a different $TMPDIR for each job.
+    The default is not in the home directory, which hosts often share, nor in $TMPDIR, which
+    schedulers set anew for each job.
     """
-    root = Path(f"/tmp/convcache-{os.getuid()}")
-    root.mkdir(mode=0o700, exist_ok=True)
-    found = root.lstat()
+    folder = make(parent / f"convcache-{os.getuid()}")
+    found = folder.lstat()
     if found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"others can write to {root}; remove it, or give --folder")
+        raise PermissionError(f"others can write to {folder}; remove it, or give --folder")
+    folder.chmod(_mode())
+    return folder
+
+
+def make(folder: Path) -> Path:
+    """Makes a folder that the job can enter, unless it exists."""
+    with suppress(FileExistsError):
+        folder.mkdir(mode=0o700, parents=True)
+        folder.chmod(_mode())
+    return folder
+
+
+def reachable_by_the_job(root: Path) -> Path:
+    """Returns `root` or, if a job that drops root could not reach that, the default folder."""
+    path = root.resolve()
+    if os.geteuid() == 0 and not all(
+        x.stat().st_mode & stat.S_IXOTH for x in (path, *path.parents)
+    ):
+        with suppress(OSError):
+            return own_folder()
     return root
 
 
 @contextmanager
-def claim(root: Path, settings: object) -> Iterator[Folder]:
-    """Locks a free slot for one job. Equal settings give equal paths on every host and run."""
-    shared = root.absolute() / hashlib.sha256(ascii(settings).encode()).hexdigest()[:12]
-    for number in itertools.count():
-        slot = shared / f"slot-{number}"
-        slot.mkdir(parents=True, exist_ok=True)
-        with (slot / "lock").open("a") as lock:
-            if try_lock(lock):
-                # The job inherits the lock, so the slot stays taken if the wrapper is killed. On a
-                # normal exit it is unlocked explicitly, or a child that outlives the job would keep
-                # it.
-                os.set_inheritable(lock.fileno(), True)
-                try:
-                    yield Folder(shared, slot)
-                finally:
-                    fcntl.flock(lock, fcntl.LOCK_UN)
+def readable_by_the_job() -> Iterator[None]:
+    """Lets any user who can name them read the files that are made meanwhile."""
+    umask = os.umask(0o022)
+    try:
+        yield
+    finally:
+        os.umask(umask)
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """Returns a value that changes whenever the file does, or None if there is no regular file."""
+    with suppress(FileNotFoundError):
+        if stat.S_ISREG((found := path.stat()).st_mode):
+            return found.st_ino, found.st_size, found.st_mtime_ns
+    return None
+
+
+class Slot:
+    """One job's folder. Equal settings give equal paths on every host, and in every run.
+
+    The slot stays taken while any process of the job lives, even after `run` has gone: the next job
+    would take whatever that process writes here for its own.
+    """
+
+    def __init__(self, root: Path, settings: object) -> None:
+        name = hashlib.sha256(ascii(settings).encode()).hexdigest()[:24]
+        self.shared = make(root.absolute() / name)
+        self.job_id = f"{clock_ticks()}-{secrets.token_hex(8)}"
+        for number in itertools.count():
+            self.path = make(self.shared / f"slot-{number}")
+            if self._take():
                 return
 
+    def release(self) -> list[Process]:
+        """Frees the slot, unless processes of the job live on. Returns those."""
+        if not (survivors := list(_processes_of(self.job_id))):
+            (self.path / "job").unlink(missing_ok=True)
+        os.close(self._lock)
+        return survivors
 
-def try_lock(file: IO[Any]) -> bool:
-    """Returns whether it locked `file`. The lock lasts until the file is closed."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    def _take(self) -> bool:
+        with (self.path / "lock").open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            # The job inherits the lock, but its children may close it. So the slot names its job
+            # too, in a link, which needs no room on the disk.
+            link = self.path / "job"
+            with suppress(FileNotFoundError):
+                if any(_processes_of(str(link.readlink()))):
+                    return False
+                link.unlink()
+            link.symlink_to(self.job_id)
+            self._lock = fcntl.fcntl(lock, fcntl.F_DUPFD, _FIRST_FREE_DESCRIPTOR)
+        return True
+
+
+def _processes_of(job_id: str) -> Iterator[Process]:
+    newer = started_since(int(job_id.partition("-")[0]))
+    return (each for each in newer if job_id_in(each.read_variables()) == job_id)
+
+
+def _mode() -> int:
+    return 0o711 if os.geteuid() == 0 else 0o700

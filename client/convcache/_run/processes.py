@@ -1,36 +1,89 @@
-"""Finds the job's processes, and reads their variables, since a script may set its own."""
+"""Finds the job's processes in /proc, and reads what they have set, loaded and opened."""
 
 import os
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+
+# Positions among the fields of /proc/PID/stat that follow the name.
+_PARENT, _START_TIME = 1, 19
+
+
+class Process:
+    """One process. Once it has ended, or if it is another user's, it appears to have nothing."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid, self._folder = pid, Path(f"/proc/{pid}")
+        self.variables: dict[str, str] = {}
+        """What it was started with, as `read_variables` last found them."""
+        self._maps = b""
+        self._first_seen = self._read_maps_at = time.monotonic()
+
+    def read_variables(self) -> dict[str, str]:
+        """Reads `variables` again, since it may now run another program."""
+        with suppress(OSError):
+            if block := (self._folder / "environ").read_text(errors="replace"):
+                self.variables = dict(pair.partition("=")[::2] for pair in block.split("\0"))
+        return self.variables
+
+    def has_mapped(self, name: str) -> bool:
+        """Returns whether it has loaded a library, or mapped a device, with this in its path."""
+        # Ever more rarely, since reading a process's map holds up its allocations.
+        if (now := time.monotonic()) >= self._read_maps_at:
+            self._read_maps_at = now + max((now - self._first_seen) / 20, 0.01)
+            with suppress(OSError):
+                self._maps = (self._folder / "maps").read_bytes()
+        return name.encode() in self._maps
+
+    def open_files(self) -> Iterator[Path]:
+        with suppress(OSError):
+            for descriptor in (self._folder / "fd").iterdir():
+                with suppress(OSError):
+                    yield descriptor.readlink()
+
+    def owner(self) -> tuple[int, int]:
+        """Returns the user and the group that it acts as. Raises `OSError`."""
+        lines = (self._folder / "status").read_text(errors="replace").splitlines()
+        user, group = (int(x.split()[2]) for x in lines if x.startswith(("Uid:", "Gid:")))
+        return user, group
+
+    def stat(self, field: int) -> int:
+        # The name before the fields is in brackets, and may hold any.
+        return int((self._folder / "stat").read_bytes().rpartition(b")")[2].split()[field])
 
 
 class Descendants:
     """The processes that this one has started, directly or not."""
 
     def __init__(self) -> None:
-        self._is_ours = {os.getpid(): True}
+        self._known: dict[int, Process | None] = {}
 
-    def pids(self) -> Iterator[int]:
-        alive = sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208
-        self._is_ours = {pid: self._is_ours[pid] for pid in alive if pid in self._is_ours}
-        for pid in alive:
-            with suppress(OSError):  # It has ended, or is another user's.
-                if self._descends(pid) and pid != os.getpid():
-                    yield pid
+    def __iter__(self) -> Iterator[Process]:
+        alive = _alive()
+        self._known = {pid: self._known[pid] for pid in alive if pid in self._known}
+        return filter(None, map(self.find, alive))
 
-    def _descends(self, pid: int) -> bool:
-        if pid and pid not in self._is_ours:
-            # The parent's id comes second after the name, which is in brackets and may hold any.
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            self._is_ours[pid] = self._descends(int(fields[1]))
-        return self._is_ours.get(pid, False)
+    def find(self, pid: int) -> Process | None:
+        if pid not in self._known and pid not in (0, os.getpid()):
+            with suppress(OSError):
+                parent = (process := Process(pid)).stat(_PARENT)
+                self._known[pid] = process if parent == os.getpid() or self.find(parent) else None
+        return self._known.get(pid)
 
 
-def variables_of(pids: Iterable[int]) -> Iterator[dict[str, str]]:
-    """Yields what each was started with. Later changes within a process cannot be seen."""
-    for pid in pids:
+def clock_ticks() -> int:
+    """Returns the time since the host started, in the unit of a process's start time."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))
+
+
+def started_since(ticks: int) -> Iterator[Process]:
+    """Yields the processes that are no older than this, even if their parents have ended."""
+    for process in map(Process, _alive()):
         with suppress(OSError):
-            block = Path(f"/proc/{pid}/environ").read_text(errors="replace")
-            yield dict(pair.partition("=")[::2] for pair in block.split("\0"))
+            if process.stat(_START_TIME) >= ticks:
+                yield process
+
+
+def _alive() -> list[int]:
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208

@@ -1,163 +1,243 @@
-"""Runs a job while syncing it with the cache. No failure of the sync stops the job."""
+"""Runs a job on the cache's results. No failure of ours stops the job."""
 
-import itertools
+import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
-from convcache import Client
 from convcache._client import default_source
 from convcache._core.environment import Environment
-from convcache._run import folder, settings
-from convcache._run.child import Job
-from convcache._run.cudnn.library import Cudnn
-from convcache._run.fleet import Fleet
-from convcache._run.hint import Hint
-from convcache._run.miopen.finding import Finding
-from convcache._run.miopen.library import Miopen
-from convcache._run.outbox import Outbox
+from convcache._display.units import plural
+from convcache._run import folder
+from convcache._run.child import Child
+from convcache._run.claims import Claims
+from convcache._run.host_copy.mirror import Mirror
+from convcache._run.libraries import LIBRARIES, hooks_for
+from convcache._run.library import Job, Library, Options
 from convcache._run.preload import build
-from convcache._run.preload.hooks import Hook, Hooks
-from convcache._run.processes import Descendants, variables_of
-from convcache._run.pytorch.library import Loader
-from convcache._run.sync import Sync
-from convcache._run.xla.installed import installed_xla
-from convcache._run.xla.library import Xla
+from convcache._run.preload.channel import Channel, Connection, Event
+from convcache._run.processes import Descendants
+from convcache._run.variables import MARK, Variables, assigned_in
+from convcache._transport.rpc_client import RpcClient
 
-_POLL_SECONDS = 1.0
-_MAX_WARNINGS = 20
-_NOT_PUSHED = "results not pushed"
+log = logging.getLogger("convcache")
+
+# The first polls come sooner, to see the processes of a short job.
+_FIRST_POLL_SECONDS, _POLL_SECONDS = 0.05, 1.0
+_WARNINGS_OF_A_KIND = 5
+_REMOTE_LAUNCHERS = "srun", "mpirun", "mpiexec"
+_GPU_LIBRARIES = "/libcuda.so", "/libamdhip64.so", "/libMIOpen.so"
 # A shell's exit statuses for a command that cannot be started.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
 
 
 class EnvironmentMatcher(Protocol):
-    """Selects the environments to pull. Its `repr` must be the same in every run."""
+    """Selects the environments to serve. Its `repr` must be the same in every run."""
 
     def matches(self, environment: Environment) -> bool: ...
 
 
-class Options(NamedTuple):
-    """The options of `convcache run`. None means that a flag was not given."""
-
-    folder: Path | None
-    shared_dump: bool | None
-    preload: bool
-    cudnn: bool | None
-    tune_torch: bool | None
-    tune_budget: float
-    max_wait: float
-
-
 def wrap(
+    child: Child,
     command: Sequence[str],
-    open_cache: Callable[[], Client],
+    connect: Callable[[], RpcClient],
     matcher: EnvironmentMatcher,
     options: Options,
     say: Callable[[str], None],
 ) -> NoReturn:
-    said: set[str] = set()
-
-    def warn(message: str) -> None:
-        if message not in said and len(said) < _MAX_WARNINGS:
-            said.add(message)
-            say(f"warning: {message}")
-
-    @contextmanager
-    def warn_on_error(consequence: str) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            warn(f"{consequence}: {error}")
-
+    log.addHandler(_Warnings(say))
+    log.propagate = False
     with ExitStack() as cleanup:
-        sync, variables, watched = None, dict(os.environ), settings.Settings(warn)
-        hooks, loader, hint = None, None, Hint(options.cudnn, options.tune_torch)
-        with warn_on_error("the job runs without the cache"):
-            assigned = list(settings.assigned_in(command))
-            for each in (variables, *assigned):
-                watched.observe(each)
-            if warning := settings.launcher_warning(command):
-                warn(warning)
-            is_jax, entry_versions = installed_xla(command[0])
-            if (shared_dump := options.shared_dump) is None:
-                # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
-                shared_dump = settings.is_a_rank_of_jax(variables, is_jax)
-            cache = open_cache()
-            identity = cache.address, cache.namespace, matcher, entry_versions
-            root = options.folder or folder.default_root()
-            claimed = cleanup.enter_context(folder.claim(root, identity))
-            library = None
-            with warn_on_error("the job runs on files alone, without the preloaded library"):
-                if options.preload:
-                    library = build.library(root, with_cudnn=bool(options.cudnn))
-            fleet = Fleet(cache, options.max_wait, warn)
-            xla = Xla(claimed, warn, watched, entry_versions, shared_dump)
-            miopen = Miopen(claimed, fleet, watched, matcher.matches, is_hooked=bool(library))
-            outbox = Outbox(claimed.shared / "outbox", cache, default_source(), warn)
-            starting = Sync(cache, [fleet, xla, miopen], outbox, warn)
-            sync, variables = starting, starting.begin(matcher.matches, variables)
-            if library:
-                served: list[Hook] = [
-                    Finding(miopen, fleet, sync.poll),
-                    Cudnn(fleet, matcher.matches),
-                ]
-                hooks = Hooks(library, served, fleet.longest_reply, warn)
-                hooks.prepare(variables)
-            if options.tune_torch:
-                with warn_on_error("the job runs without --tune-torch"):
-                    loading = Loader(claimed.slot, cache, options.tune_budget, warn)
-                    loading.prepare(variables)
-                    loader = loading
-            for each in assigned:
-                watched.observe_inside(each)
-
+        serving, variables = None, dict(os.environ)
+        with _warn_on_error("the job runs without the cache"):
+            serving = _Serving(command, connect(), matcher, options, cleanup)
+            variables = serving.job.variables.for_the_job()
         try:
-            job = Job(command, variables)
+            child.start(command, variables)
         except OSError as error:
             say(f"cannot run {command[0]}: {error.strerror}")
             missing = isinstance(error, FileNotFoundError)
             raise SystemExit(_NOT_FOUND if missing else _NOT_EXECUTABLE) from None
 
-        if sync is None:
-            job.wait()
+        if serving is None:
+            child.wait()
         else:
-            descendants = Descendants()
+            with _repeating(serving.poll):
+                child.wait()
+            with _warn_on_error("results not pushed"):
+                say(serving.finish())
+    child.exit_with_same_status()
 
-            @warn_on_error(_NOT_PUSHED)
-            def poll() -> None:
-                pids = list(descendants.pids())
-                for found in variables_of(pids):
-                    watched.observe_inside(found)
-                hint.observe(pids)
-                miopen.observe(pids)
-                sync.poll()
 
-            with _repeating(poll):
-                job.wait()
-            with warn_on_error(_NOT_PUSHED):
-                fleet.is_closed.set()
-                if hooks:
-                    hooks.close()
-                miopen.mark_unseen_use()
-                vendors = hooks.summary() if hooks else ""
-                live = filter(None, (loader.summary() if loader else "", vendors or str(hint)))
-                say(sync.end("; ".join(live)))
-    job.exit_with_same_status()
+class _Serving:
+    """Takes every library through one job: it prepares, polls, handles events, and finishes."""
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        server: RpcClient,
+        matcher: EnvironmentMatcher,
+        options: Options,
+        cleanup: ExitStack,
+    ) -> None:
+        root = folder.make(options.folder) if options.folder else folder.own_folder()
+        mirror = cleanup.enter_context(closing(Mirror(server, default_source(), root / "copy")))
+        public = folder.reachable_by_the_job(root)
+        settings = root.absolute(), server.address, server.namespace, matcher, _secrets(server)
+        slot = folder.Slot(public, settings)
+        variables, claims = Variables(os.environ, slot.job_id), Claims(mirror, options.max_wait)
+        assigned, is_preloaded = list(assigned_in(command)), False
+        with _warn_on_error("the job runs on files alone, without the preloaded library"):
+            if options.preload:
+                build.preload(build.library(public, hooks_for(options)), variables)
+                # A script that replaces the variable leaves the job with the files alone.
+                is_preloaded = not any(variables.is_replaced("LD_PRELOAD", x) for x in assigned)
+        self.job = Job(
+            assigned,
+            command[0],
+            options,
+            slot,
+            variables,
+            mirror,
+            claims,
+            matcher.matches,
+            is_preloaded,
+        )
+        self._descendants, self._libraries = Descendants(), list[Library]()
+        self._channel = Channel(self._handle, claims.longest_reply, self._descendants.find)
+        variables.set(*self._channel.variable)
+
+        self._check_the_namespace()
+        for kind in LIBRARIES:
+            with _warn_on_error(f"{kind.name} runs without the cache"):
+                library = kind(self.job)
+                library.check(variables.users)
+                library.prepare()
+                self._libraries.append(library)
+        for each in assigned:
+            self._check(each)
+        if (launcher := Path(command[0]).name) in _REMOTE_LAUNCHERS:
+            log.warning(
+                "the job's files are on this host alone, and XLA fails where they are missing."
+                f" Put the launcher first: {launcher} convcache run -- ..."
+            )
+
+    def poll(self, stop: threading.Event) -> None:
+        variables = self.job.variables
+        found = (each for each in self._descendants if each.read_variables())
+        processes = [each for each in found if not variables.is_under_another_run(each.variables)]
+        for process in processes:
+            if MARK in process.variables:
+                self._check(process.variables)
+        for library in self._libraries:
+            with _warn_on_error(f"{library.name}'s results are not pushed"):
+                library.poll(processes)
+        self.job.mirror.poll(stop)
+
+    def finish(self) -> str:
+        """Pushes the last results, and returns the last line."""
+        mirror = self.job.mirror
+        mirror.feed.is_closed.set()
+        self._channel.close()
+        for library in self._libraries:
+            with _warn_on_error(f"{library.name}'s results are not pushed"):
+                library.finish()
+        mirror.finish()
+        for process in self.job.slot.release():
+            if any(map(process.has_mapped, _GPU_LIBRARIES)):
+                log.warning("process %d outlives the job. What it tunes is not stored", process.pid)
+        summaries = "; ".join(filter(None, (each.summary() for each in self._libraries)))
+        if mirror.environments and not (self.job.environments or summaries or mirror.pushed):
+            log.warning("no environment matches; `convcache environments` lists them")
+        advice = next(filter(None, (each.advice() for each in self._libraries)), "")
+        return "; ".join(
+            filter(None, [self._transfers(bool(summaries or advice)), summaries or advice])
+        )
+
+    def _transfers(self, says_more: bool) -> str:
+        """Says what was pulled into files and pushed. If that is nothing, the rest stands alone."""
+        mirror, pulled = self.job.mirror, sum(each.pulled for each in self._libraries)
+        entries, kept = plural(pulled, "entry", "entries"), mirror.queue.waiting()
+        refused = mirror.session.counters.snapshot().lost - mirror.queue.lost
+        parts = {
+            f"pulled {entries}"
+            if mirror.is_up_to_date
+            else f"ran on the last pull, of {entries}": (pulled or not says_more),
+            f"pushed {mirror.pushed:,}": pulled
+            or not says_more
+            or mirror.pushed
+            or refused
+            or kept,
+            f"{refused:,} refused": refused,
+            f"kept {kept:,} for the next run": kept,
+            f"lost {mirror.queue.lost:,}": mirror.queue.lost,
+        }
+        return ", ".join(text for text, is_shown in parts.items() if is_shown)
+
+    def _check(self, variables: Mapping[str, str]) -> None:
+        self.job.variables.warn_of_replaced(variables)
+        theirs = self.job.variables.without_ours(variables)
+        for library in self._libraries:
+            library.check(theirs)
+
+    def _check_the_namespace(self) -> None:
+        mirror = self.job.mirror
+        is_empty = not mirror.environments and mirror.is_up_to_date
+        if is_empty and (bulk := mirror.session.bulk()).similar_namespace:
+            log.warning(bulk.describe_empty())
+
+    def _handle(self, connection: Connection, first: Event) -> None:
+        for library in self._libraries:
+            if library.name.lower() == first["library"]:
+                library.handle(connection, first)
+
+
+class _Warnings(logging.Handler):
+    """Prints each warning once, and only a few of each kind, so that no kind hides another."""
+
+    def __init__(self, say: Callable[[str], None]) -> None:
+        super().__init__(logging.WARNING)
+        self._say, self._said, self._kinds = say, set[str](), Counter[object]()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        message, kind = (
+            record.getMessage(),
+            getattr(record, "kind", (record.pathname, record.lineno)),
+        )
+        if message not in self._said and self._kinds[kind] < _WARNINGS_OF_A_KIND:
+            self._said.add(message)
+            self._kinds[kind] += 1
+            self._say(f"warning: {message}")
+
+
+def _secrets(server: RpcClient) -> object:
+    """Returns what keeps other users from working out the paths of root's job."""
+    return (server.credentials.token, server.credentials.pems()) if os.geteuid() == 0 else None
 
 
 @contextmanager
-def _repeating(action: Callable[[], None]) -> Iterator[None]:
-    stop = threading.Event()
+def _warn_on_error(consequence: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        log.warning("%s: %s", consequence, error, extra={"kind": consequence})
+
+
+@contextmanager
+def _repeating(action: Callable[[threading.Event], None]) -> Iterator[None]:
+    stop, began = threading.Event(), time.monotonic()
 
     def repeat() -> None:
-        # The first polls come sooner, to see the variables of a short job.
-        waits = itertools.chain((0.05, 0.2), itertools.repeat(_POLL_SECONDS))
-        while not stop.wait(next(waits)):
-            action()
+        while not stop.wait(
+            min(_FIRST_POLL_SECONDS + (time.monotonic() - began) / 4, _POLL_SECONDS)
+        ):
+            with _warn_on_error("results not pushed"):
+                action(stop)
 
     thread = threading.Thread(target=repeat)
     thread.start()

@@ -14,11 +14,11 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from convcache import _forks
-from convcache._errors import Error, UnavailableError, refusals
+from convcache._errors import BadRequestError, Error, UnavailableError, UnreachableError, refusals
 from convcache._stats import Counters
 from convcache._transport.misses import MissReporter
 from convcache._transport.rpc_client import RpcClient
-from convcache._transport.write_queue import Write, WriteQueue, results_in
+from convcache._transport.write_queue import MemoryQueue, Write, WriteQueue, results_in
 from convcache.v1 import service_pb2 as rpc
 
 log = logging.getLogger("convcache")
@@ -45,12 +45,23 @@ class FailOpen:
     """A thread-safe circuit breaker around an `RpcClient`.
 
     During an outage, calls skip the network, writes are queued, and a background thread probes the
-    server. Reads resume when the server answers, and writes once the queue has been sent.
+    server. Reads resume when the server answers, and writes once the queue has been sent. A server
+    that answers, but cannot write, still gets the reads.
     """
 
-    def __init__(self, server: RpcClient, counters: Counters, *, strict: bool) -> None:
+    def __init__(
+        self,
+        server: RpcClient,
+        counters: Counters,
+        *,
+        strict: bool,
+        queue: WriteQueue | None = None,
+    ) -> None:
         self.server = server
         self.strict = strict
+        self.outage_warning = "carrying on without the cache: %s"
+        self._given_queue = queue
+        self._is_offline = False
         self.misses = MissReporter(server)
         self._counters = counters
         self._abandoned = False
@@ -61,8 +72,8 @@ class FailOpen:
     def after_fork(self) -> None:
         """Resets all state. Queued writes are left for the parent to send."""
         self._lock = threading.Lock()
-        self._closing, self._probing = threading.Lock(), threading.Lock()
-        self._queue = WriteQueue(self._counters)
+        self._closing, self._probing, self._sending = (threading.Lock() for _ in range(3))
+        self._queue = self._given_queue or MemoryQueue(self._counters)
         self._recovery: _Recovery | None = None
         self._can_read = True
         self._cool_down = self._next_wait = _FIRST_COOL_DOWN
@@ -70,8 +81,16 @@ class FailOpen:
         self._warned_of: set[str] = set()
 
     @property
+    def can_read(self) -> bool:
+        return self._can_read and not self._is_offline
+
+    @property
     def can_write(self) -> bool:
-        return self._recovery is None
+        return self._recovery is None and not self._is_offline
+
+    def go_offline(self) -> None:
+        """Makes no call from now on, as in an outage that never ends."""
+        self._is_offline = True
 
     def before_fork(self) -> None:
         """Ends our background calls. gRPC prints a line at each fork that finds one under way."""
@@ -89,7 +108,7 @@ class FailOpen:
             problems: What to add to the count of errors if the call fails or is skipped.
             writes: Skip the call until writes have resumed, not only reads.
         """
-        if self.can_write if writes else self._can_read:
+        if self.can_write if writes else self.can_read:
             try:
                 reply = call()
             except Error as error:
@@ -97,7 +116,7 @@ class FailOpen:
                     self._counters.add(errors=problems)
                     raise
                 with self._lock:
-                    self._start_outage(error)
+                    self._start_outage(error, writes=writes)
             else:
                 self._cool_down = _FIRST_COOL_DOWN
                 return reply
@@ -133,12 +152,16 @@ class FailOpen:
         except Error as error:
             self._counters.add(errors=results_in(request))
             if self.strict or not isinstance(error, UnavailableError):
-                self.refused(error, results_in(request))
+                self._set_aside(request, error)
             else:
                 with self._lock:
                     self._enqueue(request)
-                    self._start_outage(error)
+                    self._start_outage(error, writes=True)
             return None
+
+    def flush(self, stop: threading.Event) -> None:
+        """Sends what other processes have left in the queue, until `stop` is set."""
+        self.call(functools.partial(self._send_queued, stop), problems=0, writes=True)
 
     def refused(self, error: Error, results: int = 1) -> None:
         """Handles a write that a retry cannot fix.
@@ -158,7 +181,7 @@ class FailOpen:
     def close(self) -> None:
         """Tries once more to send the queued writes, drops the rest, and disconnects."""
         with self._closing:
-            self.misses.flush(send=self._can_read)
+            self.misses.flush(send=self.can_read)
             with self._lock:
                 if recovery := self._recovery:
                     recovery.stop.set()
@@ -168,7 +191,11 @@ class FailOpen:
                     recovery.thread.join()
                 with suppress(UnavailableError):
                     self._send_queued(threading.Event())
-                self._drop_queue()
+            with self._lock:
+                if lost := self._queue.close():
+                    log.warning("the convcache server did not return; results lost: %d", lost)
+                    self._counters.add(lost=lost)
+                self._recovery, self._can_read = None, True
             self.server.close()
 
     def abandon(self) -> None:
@@ -180,17 +207,24 @@ class FailOpen:
             full = Error("too many results are waiting for the convcache server; losing new ones")
             self.refused(full, results_in(request))
 
-    def _start_outage(self, error: Error) -> None:
+    def _set_aside(self, request: Write, error: Error) -> None:
+        self.refused(error, results_in(request))
+        if not isinstance(error, BadRequestError):
+            self._queue.set_aside(request)
+
+    def _start_outage(self, error: Error, *, writes: bool) -> None:
         if _forks.grpc_is_inherited():
             self.warn_once(str(error))
             return
-        if self._can_read:
-            self._can_read = False
+        # After a write that failed at once, a read either works or fails as quickly.
+        stops_reads = self._can_read and not (writes and isinstance(error, UnreachableError))
+        if stops_reads or self._recovery is None:
+            self._can_read = not stops_reads
             self._next_wait = self._cool_down
             self._cool_down = min(2 * self._cool_down, _LONGEST_COOL_DOWN)
         if self._recovery is None:
             # As text, since a handler that keeps the record would keep the job's frames alive.
-            log.warning("carrying on without the cache: %s", str(error))
+            log.warning(self.outage_warning, str(error))
             _close_as_child_exits(os.getpid())
             stop = threading.Event()
             thread = threading.Thread(
@@ -203,7 +237,7 @@ class FailOpen:
     def _recover(self, stop: threading.Event) -> None:
         # Jitter keeps a fleet from returning all at once. The job's own seed must not be touched.
         while not stop.wait(self._next_wait * random.SystemRandom().uniform(0.5, 1)):
-            if self._abandoned and not self._queue:
+            if self._abandoned and not self._queue.oldest():
                 return
             self._next_wait = _PROBE_EVERY
             with suppress(Error):
@@ -213,35 +247,31 @@ class FailOpen:
                 while self._can_read and not stop.is_set():
                     self._send_queued(stop)
                     with self._lock:
-                        if self._can_read and not self._queue and not stop.is_set():
+                        if self._can_read and not (self._queue.oldest() or stop.is_set()):
                             self._recovery = None
                             log.info("the convcache server is back")
                             return
 
     def _send_queued(self, stop: threading.Event) -> None:
-        while self._queue and not stop.is_set():
-            request = self._queue.oldest
-            try:
-                response = self.server.send(request)
-            except UnavailableError:
-                raise
-            except Error as error:
-                self.refused(error, results_in(request))  # A retry would block the queue.
-            else:
-                if isinstance(request, rpc.RecordRequest):
-                    for refusal in refusals(response.results):
-                        self.refused(refusal)
-            with self._lock:
-                self._queue.remove_oldest()
+        with self._sending:
+            while not stop.is_set() and (request := self._queue.oldest()):
+                stored = self._deliver(request)
+                with self._lock:
+                    self._queue.remove_oldest(stored)
 
-    def _drop_queue(self) -> None:
-        with self._lock:
-            if lost := self._queue.results:
-                log.warning("the convcache server did not return; results lost: %d", lost)
-                self._counters.add(lost=lost)
-            while self._queue:
-                self._queue.remove_oldest()
-            self._recovery, self._can_read = None, True
+    def _deliver(self, request: Write) -> int:
+        """Sends a queued write, and returns how many of its results the server stored."""
+        try:
+            response = self.server.send(request)
+        except UnavailableError:
+            raise
+        except Error as error:
+            self._set_aside(request, error)  # A retry would block the queue.
+            return 0
+        refused = refusals(response.results) if isinstance(request, rpc.RecordRequest) else []
+        for refusal in refused:
+            self.refused(refusal)
+        return results_in(request) - len(refused)
 
 
 @atexit.register

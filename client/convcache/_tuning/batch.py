@@ -12,12 +12,11 @@ from convcache._core import limits
 from convcache._core.answer import Answer, answer_in
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._errors import ForbiddenError
 from convcache._memory import Keep, Memory, MemoryKey
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
-from convcache._tuning.leases import Leases
+from convcache._tuning.leases import Leases, LeasesRefusedError
 from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -30,7 +29,6 @@ _MAX_LEASES = 4
 # How many pending problems one round asks about. Fewer would lighten the server's load, but the
 # worker would learn of others' answers late, and in an outage tune those problems again.
 _WINDOW = 500
-_SHORTEST_POLL, _LONGEST_POLL = 0.02, 2.0
 
 _NOTHING_FOUND = (
     "`tune` returned no algorithm that works and fits max_workspace (an unknown workspace never"
@@ -65,16 +63,10 @@ class TuningBatch:
         """Resolves each problem by a look-up, by tuning under a lease, or by waiting."""
         self.look_up()
         with self._leases(alone=len(self.pending)) as leases:
-            idle_since, is_idle = time.monotonic(), False
+            is_idle = False
             while left := len(self.pending):
-                began = time.monotonic()
                 self._run_round(leases, waits=is_idle or (left <= _WINDOW and self._may_wait))
-                if not (is_idle := len(self.pending) == left):
-                    idle_since = time.monotonic()
-                else:
-                    # A server with no streams must be polled. That adds a tenth to the wait.
-                    pause = min(max((began - idle_since) / 10, _SHORTEST_POLL), _LONGEST_POLL)
-                    time.sleep(max(began + pause - time.monotonic(), 0))
+                is_idle = len(self.pending) == left
 
     def look_up(self) -> None:
         """Resolves the problems that are already tuned."""
@@ -100,7 +92,7 @@ class TuningBatch:
         try:
             with closing(Leases(self.fail_open, self.environment, self.limit)) as leases:
                 yield leases
-        except _LeasesRefusedError as refusal:
+        except LeasesRefusedError as refusal:
             self.fail_open.warn_once(f"tuning for this process alone: {refusal}")
             for key in list(self.pending)[:alone]:
                 self.fail_open.misses.add(self.environment, [self.pending[key]])
@@ -127,8 +119,10 @@ class TuningBatch:
     def _run_round(self, leases: Leases, *, waits: bool) -> None:
         """Acquires a few leases and tunes those problems. In an outage, tunes one locally."""
         keys = list(itertools.islice(self.pending, limits.BATCH_ITEMS if waits else _WINDOW))
-        acquire = partial(self._acquire, leases, keys, waits)
-        if (granted := self.fail_open.call(acquire, problems=0, writes=True)) is None:
+        with self.memory.fetching(self._memory_key) as keep:
+            on_results, until = partial(self._take_news, keep), (lambda: False) if waits else None
+            is_up = leases.acquire(keys, self._leases_wanted, on_results, until)
+        if not is_up:
             keys = [key for key in keys if key in self.pending][:_WINDOW]
             self._look_up(keys)  # After an outage, reads resume before writes do.
             if keys and keys[0] in self.pending:
@@ -137,34 +131,26 @@ class TuningBatch:
                 self._resolve_locally(keys[0], read_only=False)
             return
 
-        start = time.monotonic()
+        start, granted = time.monotonic(), [key for key in keys if key in leases.granted]
+        self.counters.add(misses=len(granted))
         for done, key in enumerate(granted, 1):
-            self._tune_and_record(key, leases.holder)
-            leases.granted.discard(key)
+            self._tune_and_record(key, leases)
             spent = max(time.monotonic() - start, 1e-6)
             self._leases_wanted = min(max(int(_ROUND_SECONDS * done / spent), 1), _MAX_LEASES)
             if spent > 4 * _ROUND_SECONDS:
                 leases.release()  # These problems are slow, and other workers may be idle.
                 return
 
-    def _acquire(self, leases: Leases, keys: list[bytes], waits: bool) -> list[bytes]:
-        """Returns the keys leased to this worker, and resolves those that others have tuned."""
-        try:
-            with self.memory.fetching(self._memory_key) as keep:
-                wanted = keys, self._leases_wanted
-                for results in leases.wait(*wanted) if waits else [leases.acquire(*wanted)]:
-                    final = {}
-                    for key, result in results.items():
-                        if (lease := result.lease) == rpc.LEASE_TAKEN and key in self.pending:
-                            self.pending[key] = self.pending.pop(key)  # To the back of the queue.
-                        elif lease == rpc.LEASE_NOT_NEEDED and key in self.pending:
-                            final[key] = result.lookup
-                    self._accept(final, keep)
-                    self._may_wait = all(r.lease != rpc.LEASE_AVAILABLE for r in results.values())
-        except ForbiddenError as error:
-            raise _LeasesRefusedError(error) from None
-        self.counters.add(misses=len(leases.granted))
-        return [key for key in keys if key in leases.granted]
+    def _take_news(self, keep: Keep, results: dict[bytes, rpc.LeaseResult]) -> None:
+        """Resolves the problems that others have tuned."""
+        final = {}
+        for key, result in results.items():
+            if (lease := result.lease) == rpc.LEASE_TAKEN and key in self.pending:
+                self.pending[key] = self.pending.pop(key)  # To the back of the queue.
+            elif lease == rpc.LEASE_NOT_NEEDED and key in self.pending:
+                final[key] = result.lookup
+        self._accept(final, keep)
+        self._may_wait = all(each.lease != rpc.LEASE_AVAILABLE for each in results.values())
 
     def _resolve_locally(self, key: bytes, *, read_only: bool) -> None:
         """Resolves a problem without a lease, because the server is down or refuses writes."""
@@ -180,15 +166,14 @@ class TuningBatch:
             else:
                 self._tune_and_record(key)
 
-    def _tune_and_record(self, key: bytes, holder: str = "") -> None:
+    def _tune_and_record(self, key: bytes, leases: Leases | None = None) -> None:
         request = self._measure(key)
-        request.holder = holder
-        response: rpc.RecordTuningResponse | None = self.fail_open.write(
-            request, wait_for_ready=bool(holder)
-        )
-        self._resolve_tuned(
-            key, response.result if response else self._record_locally(key, request)
-        )
+        if leases:
+            result = leases.record(request)
+        else:
+            response = self.fail_open.write(request)
+            result = response.result if response else None
+        self._resolve_tuned(key, result or self._record_locally(key, request))
 
     def _measure(self, key: bytes) -> rpc.RecordTuningRequest:
         server, problem = self.fail_open.server, self.pending[key]
@@ -236,10 +221,6 @@ class TuningBatch:
         self.answers[key] = answer
         del self.pending[key]
         self.on_answer()
-
-
-class _LeasesRefusedError(Exception):
-    """The client may not write. Not an `Error`, so that `FailOpen` starts no outage."""
 
 
 def measure(

@@ -1,6 +1,5 @@
 """The cache as the tuner of a running job uses it."""
 
-from functools import partial
 from typing import Protocol
 
 from convcache import _forks
@@ -18,11 +17,13 @@ class TuningCache(Protocol):
     def is_reachable(self) -> bool:
         """Returns whether this process may call the other methods. A forked one may not."""
 
-    def is_frozen(self) -> bool:
-        """Returns whether its answers are fixed. If not, a reproducible job gets only pins."""
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        """Returns the answer for a job that will not tune. A miss does not become wanted.
 
-    def look_up(self, env: Environment, problem: Problem, limit: int | None) -> Answer | None:
-        """Returns the answer for a job that will not tune. A miss does not become wanted."""
+        A job that `is_reproducible` gets only what no tuning can change: a pin, or a frozen answer.
+        """
 
     def get_or_tune_some(
         self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
@@ -47,16 +48,15 @@ class ServerCache:
     def is_reachable(self) -> bool:
         return not _forks.grpc_is_inherited()
 
-    def is_frozen(self) -> bool:
-        if self._is_frozen is None:  # After a failed call it stays None, and is asked again.
-            call = partial(self._session.bulk().namespaces, without_counts=True)
-            if (namespaces := self._session.fail_open.call(call, problems=0)) is not None:
-                ours = self._session.server.namespace
-                self._is_frozen = any(each.frozen for each in namespaces if each.name == ours)
-        return bool(self._is_frozen)
-
-    def look_up(self, env: Environment, problem: Problem, limit: int | None) -> Answer | None:
-        return self._session.look_up(env, [problem], limit, want_misses=False)[0]
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        [answer] = self._session.look_up(env, [problem], limit, want_misses=False)
+        if answer and is_reproducible and not answer.pinned:
+            if self._is_frozen is None:  # After a failed call it stays None, and is asked again.
+                self._is_frozen = self._session.fail_open.call(self._ask_if_frozen, problems=0)
+            return answer if self._is_frozen else None
+        return answer
 
     def get_or_tune_some(
         self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
@@ -68,6 +68,12 @@ class ServerCache:
     def want(self, env: Environment, problem: Problem) -> None:
         self._session.fail_open.misses.add(env, [problem])
 
+    def _ask_if_frozen(self) -> bool:
+        namespaces = self._session.bulk().namespaces(without_counts=True)
+        return any(
+            each.frozen for each in namespaces if each.name == self._session.server.namespace
+        )
+
 
 class SnapshotCache:
     """A `TuningCache` over an export, which is read-only: it never tunes, and keeps no misses."""
@@ -78,10 +84,14 @@ class SnapshotCache:
     def is_reachable(self) -> bool:
         return True
 
-    def is_frozen(self) -> bool:
-        return True
-
-    def look_up(self, env: Environment, problem: Problem, limit: int | None) -> Answer | None:
+    def look_up(
+        self,
+        env: Environment,
+        problem: Problem,
+        limit: int | None,
+        *,
+        is_reproducible: bool = False,
+    ) -> Answer | None:
         return self._snapshot.lookup(env, problem, max_workspace=limit)
 
     def get_or_tune_some(

@@ -119,8 +119,8 @@ class Tuner:
 
     def _look_up_fixed(self, shape: Shape) -> bool:
         """Serves a reproducible job only what no tuning can change. Its misses are not wanted."""
-        answer = self._cache.look_up(shape.environment, shape.problem, self._limit)
-        if answer and (answer.pinned or self._cache.is_frozen()):
+        asked = shape.environment, shape.problem, self._limit
+        if answer := self._cache.look_up(*asked, is_reproducible=True):
             shape.settle(Served(shape.conv, answer), 0)
             return True
         shape.give_up("the job is reproducible, so it gets only pins and frozen namespaces")
@@ -141,7 +141,7 @@ class Tuner:
         if self._tunes:
             found = cache.get_or_tune_some(where, [problem], None, self._limit)
         else:
-            answer = cache.look_up(where, problem, self._limit)
+            answer = cache.look_up(where, problem, self._limit, is_reproducible=False)
             found = {problem: answer} if answer else {}
             shape.give_up("the cache has nothing for it, and this job tunes nothing")
         if found:

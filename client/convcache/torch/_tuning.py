@@ -1,6 +1,5 @@
 """`tuning`, which serves whatever convolutions run inside it."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from convcache._client import Client, connect
@@ -52,13 +51,6 @@ def tuning(
     advisor = Advisor(client, limit) if suggest else None
     tuner = Tuner(ServerCache(Session.of(client)), budget, limit, advisor)
     return _Tuning(tuner, client if cache is None else None)
-
-
-def tune_until_exit(budget: float, on_event: Callable[[str], None]) -> None:
-    """Serves every convolution from now on, for `convcache run --tune-torch`."""
-    tuner = Tuner(ServerCache(Session.of(connect())), _checked(budget), max_workspace=None)
-    tuner.on_event = on_event
-    _override.add(tuner)
 
 
 def _checked(budget: float) -> float:

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from convcache._run.preload import build
 from support import cuda
 from support.entries import Stored
+from support.processes import build_preloaded
 
 
 @pytest.fixture(scope="session")
@@ -20,8 +20,8 @@ def python():
 @pytest.fixture(scope="session")
 def built(python, tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
-    build.build(folder, with_cudnn=True)
-    build.build(folder, with_cudnn=False)
+    build_preloaded(folder, with_cudnn=True)
+    build_preloaded(folder, with_cudnn=False)
     cuda.build_spy(python, folder)
     cuda.build_stand_in(python, folder)
     return folder

@@ -63,9 +63,8 @@ def test_an_engine_that_pytorch_filters_out_is_replaced(job, searched, stored, c
 
 def test_an_engine_that_fails_only_after_its_timing_is_replaced(job, searched, stored):
     done = job("spy(forward)", SPY_NO_REAL_RUN=searched[0])
-    *_, failed, _, (event, spare) = done.said[0]["calls"]
-    assert (failed, event) == (["failed", searched[0]], "ran")
-    assert spare != searched[0]
+    runs = [call for call in done.said[0]["calls"] if call[0] in ("ran", "failed")]
+    assert runs == [["ran", searched[0]], ["failed", searched[0]], ["ran", searched[1]]]
     assert done.summary.endswith("1 fallback")
     assert failures(stored.candidates()[searched[0]]) == ["this-host"]
 

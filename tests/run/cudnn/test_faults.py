@@ -11,7 +11,7 @@ from convcache._run.preload import build
 from support import cuda
 from support.cuda.calls import chosen, names
 from support.faults import FaultyRelay
-from support.processes import Server, new_token, run
+from support.processes import Server, build_preloaded, new_token, run
 
 
 def test_a_job_outlives_a_killed_run(start, searched):
@@ -94,10 +94,8 @@ def test_a_caller_that_is_not_pytorch_passes_through(job, searched, built):
 
 def test_unreadable_settings_mean_that_nothing_is_served(job, searched, variables):
     """A release of PyTorch that renames a getter looks like a library that misspells it."""
-    library = build.library(Path(variables["CONVCACHE_FOLDER"]), with_cudnn=True)
-    misspelt = library.read_bytes().replace(b"allowTF32CuDNN", b"allowTF64CuDNN")
-    library.unlink()  # This process has loaded it, and would crash if it changed in place.
-    library.write_bytes(misspelt)
+    for library in Path(variables["CONVCACHE_FOLDER"]).glob("libconvcache-*"):
+        library.write_bytes(library.read_bytes().replace(b"allowTF32CuDNN", b"allowTF64CuDNN"))
     done = job("spy(forward)", "forward(9)")
     assert len(names(*done.said, "timed")) == 10
     assert done.stderr.count("TF32 and determinism settings of this release of PyTorch") == 1
@@ -115,7 +113,11 @@ def test_the_library_is_clean_under_the_sanitizers(
     monkeypatch.setenv("CC", "cc -fsanitize=address,undefined -fno-sanitize-recover=all")
     (tmp_path / "checked").mkdir()
     preloaded = " ".join(
-        [str(build.build(tmp_path / "checked", with_cudnn=True)), *runtimes, *on_stand_in.values()]
+        [
+            str(build_preloaded(tmp_path / "checked", with_cudnn=True)),
+            *runtimes,
+            *on_stand_in.values(),
+        ]
     )
     checked = {
         "under": ["env", f"LD_PRELOAD={preloaded}"],

@@ -51,7 +51,7 @@ def test_three_cold_resnets_search_each_problem_once_in_all(start, stored):
 def test_threads_search_each_problem_once(job, stored):
     done = job("spy(lambda: in_threads(*[lambda b=b: forward(b) for b in (8, 9) * 3]))")
     assert done.stderr == "convcache: cuDNN: 4 hits, 2 searches\n"
-    assert len(names(*done.said, "timed")) == 2 * 10 + 4
+    assert len(names(*done.said, "timed")) == 2 * 10
 
 
 def test_the_ranks_of_a_ddp_job_agree(job):

@@ -38,12 +38,20 @@ def test_what_a_job_with_benchmark_off_missed_is_tuned_and_the_next_job_hits(job
         "train(nn.Conv1d(8, 16, 5, stride=2, groups=2), 2, 8, 50, dtype=torch.bfloat16)",
         "forward(x=torch.randn(8 * 64 * 28 * 28 + 1).cuda()[1:].view(8, 64, 28, 28))",
         "forward(x=torch.randn(8, 64, 28, 28).cuda().to(memory_format=torch.channels_last))",
-        "cudnn.allow_tf32, cudnn.deterministic, cudnn.benchmark_limit = False, True, 3",
+        "cudnn.allow_tf32, cudnn.benchmark_limit = False, 3",
         "forward()",
     )
     assert job(*script).summary.startswith("cuDNN: 0 hits, 0 searches, 9 misses")
     assert work("idle")[0] == len(stored.entries) == 9
     assert job(*script).summary == "cuDNN: 9 hits, 0 searches"
+
+
+def test_a_deterministic_problem_is_tuned_under_that_setting(job, work, searched, stored, cache):
+    problem = stored.problem.to_proto()
+    problem.variant = "deterministic"
+    cache.want(stored.environment, [Problem(problem)])
+    assert work("first-host")[0] == 1
+    assert job("cudnn.deterministic = True", "forward()").summary == "cuDNN: 1 hit, 0 searches"
 
 
 def test_second_opinions_are_searches_of_their_own_and_outvote_a_broken_host(

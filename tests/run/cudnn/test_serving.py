@@ -37,7 +37,7 @@ def test_a_search_is_stored_with_every_engine_that_it_timed(job, stored, cli):
 def test_a_later_job_runs_the_served_engine_with_benchmark_on_or_off(job, searched):
     warm = job("spy(forward)", "spy(forward)", OFF, "in_threads(lambda: spy(forward))", SPY_SEED=2)
     first, later, unsearched = warm.said
-    assert names(first, "ran") == [searched[0]] * 3
+    assert names(first, "ran") == [searched[0]] * 2
     assert names(later, "ran") == names(unsearched, "ran") == searched[:1]
     assert names(unsearched, "built", "compiled") == searched[:1]
     assert warm.stderr == "convcache: cuDNN: 2 hits, 0 searches\n"
@@ -46,14 +46,14 @@ def test_a_later_job_runs_the_served_engine_with_benchmark_on_or_off(job, search
 @pytest.mark.parametrize(
     ("depth", "dtype", "problems"), [(18, "float32", 32), (50, "bfloat16", 68)]
 )
-def test_a_warm_resnet_takes_two_more_runs_a_problem_in_its_first_step(job, depth, dtype, problems):
+def test_a_warm_resnet_takes_one_more_run_a_problem_in_its_first_step(job, depth, dtype, problems):
     script = f"step = resnet({depth}, torch.{dtype})", "spy(step)", "spy(step)"
     cold, warm = job(*script), job(*script, SPY_SEED=2)
     assert cold.summary == f"cuDNN: 0 hits, {problems} searches"
     assert warm.summary == f"cuDNN: {problems} hits, 0 searches"
     first, later = (names(step, "ran") for step in warm.said)
     assert later == names(cold.said[1], "ran")
-    assert len(first) == len(later) + 2 * problems
+    assert len(first) == len(later) + problems
 
 
 def test_each_kind_of_layer_is_stored_under_its_own_shapes(job, stored):

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from convcache._run.preload import build
 from support import hip
 from support.entries import Stored
+from support.processes import build_preloaded
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def built(tmp_path_factory):
     if not hip.find_library():
         pytest.skip("needs MIOpen, which `make frameworks` downloads from Debian sid")
     folder = tmp_path_factory.mktemp("built")
-    return hip.build(folder), build.build(folder, with_cudnn=False)
+    return hip.build(folder), build_preloaded(folder, with_cudnn=False)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import pytest
 from convcache._run.preload import build
 from support import hip
 from support.faults import FaultyRelay
-from support.processes import Server, run
+from support.processes import Server, build_preloaded, run
 from support.samples import eventually
 
 KEY = "64-28-28-3x3-64-28-28-8-1x1-1x1-1x1-0-NCHW-FP32-F"
@@ -192,7 +192,7 @@ def test_the_library_is_clean_under_the_sanitizers(job, cli, host, tmp_path, mon
         pytest.skip("needs GCC's AddressSanitizer and UndefinedBehaviorSanitizer")
     monkeypatch.setenv("CC", "cc -fsanitize=address,undefined -fno-sanitize-recover=all")
     cxx = hip.find_library().with_name("libstdc++.so.6")
-    preloaded = " ".join(map(str, [build.build(tmp_path, with_cudnn=False), *runtimes, cxx]))
+    preloaded = " ".join(map(str, [build_preloaded(tmp_path, with_cudnn=False), *runtimes, cxx]))
     script = "del os.environ['LD_PRELOAD']", "find(benchmark=True), find(), Conv(9).find_2()"
     script += ("in_threads(lambda: Conv(2, (4, 5, 5, 5), (4, 4, 3, 3, 3)).immediate())",)
     checked = {"under": ["env", f"LD_PRELOAD={preloaded}"], "ASAN_OPTIONS": "detect_leaks=0"}

@@ -10,7 +10,8 @@ from contextlib import ExitStack, closing
 import pytest
 
 from convcache import Problem
-from convcache.v1.service_pb2 import LEASE_GRANTED
+from convcache._session import Session
+from convcache._tuning.leases import Leases
 from support import hip
 from support.forks import Fork
 from support.processes import CONVCACHE, run
@@ -70,7 +71,7 @@ def test_a_second_opinion_is_a_search_of_its_own(job, work, stored):
 
 def test_a_worker_keeps_to_its_own_environment_and_skips_what_it_cannot_run(job, work, cache):
     job(LAYERS[0])
-    [environment] = cache._bulk().environments_with_misses()
+    [environment] = Session.of(cache).bulk().environments_with_misses()
     cache.want(environment, [Problem.opaque("a fusion")])
     assert work(1, STAND_IN_ARCH="gfx942")[0] == work(1, MIOPEN_DEBUG_CONV_FFT="0")[0] == 0
     tuned, said = work(1)
@@ -93,8 +94,9 @@ def test_a_stopped_worker_frees_its_lease_at_once(job, work, worker_variables, c
         assert worker.wait() == 128 + signal.SIGTERM
     with pytest.raises(ProcessLookupError):
         os.kill(int(mark.suffix[1:]), 0)
-    with closing(cache._turn(environment, problem)) as turn:
-        assert turn.acquire(None).lease == LEASE_GRANTED
+    with closing(Leases(Session.of(cache).fail_open, environment, None)) as leases:
+        leases.acquire([problem.fingerprint], 1, lambda _: None)
+        assert leases.granted == {problem.fingerprint}
 
 
 def test_a_blocked_hosts_own_database_does_not_bring_its_results_back(

@@ -6,6 +6,7 @@ from pathlib import Path
 from shlex import join
 
 from convcache import Problem
+from convcache._session import Session
 from support import hip
 from support.docs import code_blocks
 from support.processes import run
@@ -16,7 +17,7 @@ def test_an_upgrade_is_queued_tuned_diffed_frozen_and_launched(
     job, cache, variables, built, tmp_path
 ):
     job("Conv(8).immediate()")
-    [new] = cache._bulk().environments_with_misses()
+    [new] = Session.of(cache).bulk().environments_with_misses()
     old = replace(new, version="3_0_0_old")
     problems = [Problem.convolution((n, 64, 28, 28), (64, 64, 3, 3), padding=1) for n in (4, 8)]
     cache.record_many(old, [(problem, [timed(1, 1e-6)]) for problem in problems])

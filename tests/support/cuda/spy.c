@@ -6,6 +6,11 @@
  *
  *   SPY_LOG          a file that gets a line for each graph, list, plan, run and time
  *   SPY_SEED         replaces each time with a hash of this number and the plan's name
+ *   SPY_TICK_NS      with a seed, makes the clock as coarse as a real one, so that many times tie
+ *   SPY_NOISE        seeds the tick that a coarse time is late by, or is not, at each reading
+ *   SPY_FLAKY        the percentage of plans that fail to build, and of those that fail to run
+ *   SPY_FLAKY_LATER  the percentage of plans that fail to run once they have been timed
+ *   SPY_TIMES        a file that gets each plan's name and time, in nanoseconds
  *   SPY_NO_BUILD     a pattern of plans that fail to build
  *   SPY_NO_RUN       a pattern of plans that fail to run
  *   SPY_NO_REAL_RUN  a pattern of plans that fail to run once they have been timed
@@ -29,11 +34,16 @@
     })
 
 typedef cudnnBackendDescriptor_t descriptor;
-enum { KNOBS = 32, NAME_BYTES = 512, JSON_BYTES = 4096 };
+enum { KNOBS = 32, NAME_BYTES = 512, JSON_BYTES = 4096, UNBUILT = 256 };
 
-static __thread descriptor new_plan;
-static __thread char new_name[NAME_BYTES], last_run[NAME_BYTES];
-static __thread bool new_plan_compiles, has_timed;
+/* The plans that have a configuration, and have not been built. */
+static __thread struct unbuilt {
+    descriptor plan;
+    bool compiles;
+    char name[NAME_BYTES];
+} *unbuilt;
+static __thread char last_run[NAME_BYTES];
+static __thread int packs_of_graph; /* A search times its plans with the first. */
 
 static void *next_function(const char *name) {
     void *pytorch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
@@ -47,6 +57,22 @@ static void note(const char *event, const char *name) {
 
 static bool matches(const char *variable, const char *name) {
     return getenv(variable) && !fnmatch(getenv(variable), name, FNM_EXTMATCH);
+}
+
+static uint32_t hash_of(uint32_t hash, const char *name) {
+    for (const char *c = name; *c; c++) hash = (hash + *c) * 2654435761u, hash ^= hash >> 15;
+    return hash;
+}
+
+static bool is_among(const char *percentage, uint32_t salt, const char *name) {
+    return (int)(hash_of(salt, name) % 100) < atoi(getenv(percentage) ?: "0");
+}
+
+static struct unbuilt *find_unbuilt(descriptor plan) {
+    if (!unbuilt) unbuilt = calloc(UNBUILT, sizeof *unbuilt);
+    for (int i = 0; i < UNBUILT; i++)
+        if (unbuilt[i].plan == plan) return &unbuilt[i];
+    return NULL;
 }
 
 static descriptor create(int kind) {
@@ -109,27 +135,31 @@ const char *device_json(void) {
 cudnnStatus_t cudnnBackendSetAttribute(descriptor d, cudnnBackendAttributeName_t name,
                                        cudnnBackendAttributeType_t type, int64_t count,
                                        const void *values) {
-    if (name == CUDNN_ATTR_OPERATIONGRAPH_OPS) note("graph", ""), has_timed = false;
-    if (name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE) note("pack", "");
+    if (name == CUDNN_ATTR_OPERATIONGRAPH_OPS) note("graph", ""), packs_of_graph = 0;
+    if (name == CUDNN_ATTR_VARIANT_PACK_WORKSPACE) note("pack", ""), packs_of_graph++;
     if (name == CUDNN_ATTR_ENGINEHEUR_MODE)
         note(*(const int *)values == CUDNN_HEUR_MODE_FALLBACK ? "fallback" : "list", "");
     if (name == CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG) {
-        new_plan = d;
-        new_plan_compiles = read_config(*(const descriptor *)values, new_name);
+        struct unbuilt *added = find_unbuilt(NULL);
+        added->plan = d;
+        added->compiles = read_config(*(const descriptor *)values, added->name);
     }
     return NEXT(cudnnBackendSetAttribute)(d, name, type, count, values);
 }
 
 cudnnStatus_t cudnnBackendDestroyDescriptor(descriptor d) {
-    if (d == new_plan) new_plan = NULL;
+    struct unbuilt *found = d ? find_unbuilt(d) : NULL;
+    if (found) found->plan = NULL;
     return NEXT(cudnnBackendDestroyDescriptor)(d);
 }
 
 cudnnStatus_t cudnnBackendFinalize(descriptor d) {
-    if (d == new_plan) {
-        new_plan = NULL;
-        note(new_plan_compiles ? "compiled" : "built", new_name);
-        if (matches("SPY_NO_BUILD", new_name) || (new_plan_compiles && getenv("SPY_NO_COMPILE")))
+    struct unbuilt *found = find_unbuilt(d);
+    if (found) {
+        found->plan = NULL;
+        note(found->compiles ? "compiled" : "built", found->name);
+        if (matches("SPY_NO_BUILD", found->name) || is_among("SPY_FLAKY", 1, found->name) ||
+            (found->compiles && getenv("SPY_NO_COMPILE")))
             return CUDNN_STATUS_NOT_SUPPORTED_SHARED_MEMORY_INSUFFICIENT;
     }
     return NEXT(cudnnBackendFinalize)(d);
@@ -140,8 +170,9 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
     get(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &config);
     read_config(config, last_run);
     NEXT(cudnnBackendDestroyDescriptor)(config);
-    bool fails = matches("SPY_NO_RUN", last_run);
-    fails |= has_timed && matches("SPY_NO_REAL_RUN", last_run);
+    bool fails = matches("SPY_NO_RUN", last_run) || is_among("SPY_FLAKY", 2, last_run);
+    if (packs_of_graph > 1)
+        fails |= matches("SPY_NO_REAL_RUN", last_run) || is_among("SPY_FLAKY_LATER", 3, last_run);
     cudnnStatus_t status =
         fails ? CUDNN_STATUS_EXECUTION_FAILED : NEXT(cudnnBackendExecute)(handle, plan, pack);
     note(status ? "failed" : "ran", last_run);
@@ -150,11 +181,14 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t stop) {
     note("timed", last_run);
-    has_timed = true;
     while (getenv("SPY_PAUSE_WHILE") && !access(getenv("SPY_PAUSE_WHILE"), F_OK)) usleep(10000);
     if (!getenv("SPY_SEED")) return NEXT(cudaEventElapsedTime)(ms, start, stop);
-    uint32_t hash = atoi(getenv("SPY_SEED"));
-    for (const char *c = last_run; *c; c++) hash = (hash + *c) * 2654435761u, hash ^= hash >> 15;
-    *ms = 0.1f + hash % 9000 / 1e4f;
+    static _Atomic uint32_t readings;
+    uint32_t hash = hash_of(atoi(getenv("SPY_SEED")), last_run);
+    uint32_t noise = hash_of(atoi(getenv("SPY_NOISE") ?: "0") * 7919 + readings++, "noise");
+    int tick = atoi(getenv("SPY_TICK_NS") ?: "0");
+    *ms = tick ? tick * (20 + hash % 6 + noise % 2) / 1e6f : 0.1f + hash % 9000 / 1e4f;
+    FILE *times = getenv("SPY_TIMES") ? fopen(getenv("SPY_TIMES"), "a") : NULL;
+    if (times) fprintf(times, "%s %.0f\n", last_run, *ms * 1e6), fclose(times);
     return cudaSuccess;
 }

@@ -94,7 +94,7 @@ class Conv:
     def find(self, workspace=None, exhaustive=False):
         """Finds and runs the best solver. Returns whether MIOpen searched, and the solver."""
         call(f"Convolution{self.name}GetWorkSpaceSize", *self.described, byref(size := c_size_t()))
-        size.value = size.value if workspace is None else workspace
+        size.value = size.value if workspace is None else min(workspace, size.value)
         (a, b, c), (p, q, r, scratch) = self.tensors, MEMORY
         best, room, before = Performance(), (scratch if size.value else None, size), launches()
         results = 1, byref(c_int()), byref(best)
@@ -120,6 +120,8 @@ class Conv:
 
     def immediate(self):
         """Runs the first solution with the workspace that it asks for. Returns its solver."""
+        call(f"Convolution{self.name}GetSolutionCount", *self.described, byref(n := c_size_t()))
+        assert n.value <= 10, "PyTorch raises: Number of solutions is greater than max supported"
         best, (p, q, r, scratch) = self.solutions()[0], MEMORY
         _, a, b, conv, c = self.described
         room = scratch if best.workspace else None, c_size_t(best.workspace), c_uint64(best.id)
@@ -135,6 +137,11 @@ class Conv:
 
 def find(*arguments, workspace=None, exhaustive=False, **options):
     say(*Conv(*arguments, **options).find(workspace, exhaustive))
+
+
+def last_kernel():
+    runtime.last_launched.restype = c_char_p
+    return runtime.last_launched().decode()
 
 
 def say(*facts):

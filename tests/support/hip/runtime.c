@@ -3,6 +3,9 @@
  *
  *   STAND_IN_ARCH         the architecture. The default is gfx90a's
  *   STAND_IN_SEED         changes every time, as another host's noise would
+ *   STAND_IN_TICK_NS      makes the clock as coarse as a real one, so that many times tie
+ *   STAND_IN_NOISE        seeds the tick that a coarse time is late by, or is not, at each reading
+ *   STAND_IN_FLAKY        the percentage of kernels that fail to launch
  *   STAND_IN_PAUSE_WHILE  a file. While it exists, a launch creates FILE.PID, and does not return
  */
 #define __HIP_PLATFORM_AMD__
@@ -29,6 +32,14 @@ static __thread long launched;
 static __thread const char *last_kernel = "";
 
 long launches(void) { return launched; }
+const char *last_launched(void) { return last_kernel; }
+
+static uint32_t hash_of(uint32_t hash, const char *name) {
+    for (const char *c = name; *c; c++) hash = (hash + *c) * 2654435761u, hash ^= hash >> 15;
+    return hash;
+}
+
+static int setting(const char *name) { return atoi(getenv(name) ?: "0"); }
 
 static void launch(const char *kernel) {
     launched++, last_kernel = kernel;
@@ -41,9 +52,11 @@ static void launch(const char *kernel) {
 }
 
 hipError_t hipEventElapsedTime(float *ms, hipEvent_t start, hipEvent_t stop) {
-    uint32_t hash = atoi(getenv("STAND_IN_SEED") ?: "0");
-    for (const char *c = last_kernel; *c; c++) hash = (hash + *c) * 2654435761u, hash ^= hash >> 15;
-    *ms = 0.1f + hash % 9000 / 1e4f;
+    static _Atomic uint32_t readings;
+    uint32_t hash = hash_of(setting("STAND_IN_SEED"), last_kernel);
+    uint32_t noise = hash_of(setting("STAND_IN_NOISE") * 7919 + readings++, "noise");
+    int tick = setting("STAND_IN_TICK_NS");
+    *ms = tick ? tick * (20 + hash % 6 + noise % 2) / 1e6f : 0.1f + hash % 9000 / 1e4f;
     return hipSuccess;
 }
 
@@ -70,7 +83,8 @@ DEFINE(hipDeviceTotalMem, (size_t *all), *all = memory)
 DEFINE(hipMemGetInfo, (size_t *left, size_t *all), *left = *all = memory)
 DEFINE(hipMemPtrGetInfo, (void *pointer, size_t *size), *size = memory)
 DEFINE(hipModuleGetFunction, (char **kernel, void *module, char *name), *kernel = strdup(name))
-DEFINE(hipExtModuleLaunchKernel, (const char *kernel), launch(kernel))
+DEFINE(hipExtModuleLaunchKernel, (const char *kernel), launch(kernel);
+       if ((int)(hash_of(1, kernel) % 100) < setting("STAND_IN_FLAKY")) return hipErrorLaunchFailure)
 DEFINE(hipModuleLaunchCooperativeKernel, (const char *kernel), launch(kernel))
 MULTIPLIES(rocblas_gemm_ex) MULTIPLIES(rocblas_gemm_ex3) MULTIPLIES(rocblas_sgemv)
 MULTIPLIES(rocblas_gemm_strided_batched_ex) MULTIPLIES(rocblas_gemm_strided_batched_ex3)

@@ -16,7 +16,7 @@ from convcache._cli.commands.exporting_xla import XLA_FORMATS, export_xla
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, count_entries, environment_options
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment
+from convcache._core.environment import RESTRICTED, Environment
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla.conversion import blocks_in_new_format
@@ -87,11 +87,11 @@ def export(
         and not bulk.environments
     )
     environments = [] if has_only_blocks else where.all(cache)
-    if format_ == "miopen" and names.RESTRICTED not in where.tags:
+    if format_ == "miopen" and RESTRICTED not in where.tags:
         # MIOpen's files cannot say that a search was restricted.
-        for each in (each for each in environments if names.RESTRICTED in each.tags):
+        for each in (each for each in environments if RESTRICTED in each.tags):
             output.warn(f"Left out {each}. To export it, give that --tag.")
-        environments = [each for each in environments if names.RESTRICTED not in each.tags]
+        environments = [each for each in environments if RESTRICTED not in each.tags]
 
     with output.progress() as progress:
         total = None if progress.disable else count_entries(cache, environments)

@@ -3,17 +3,17 @@
 import os
 import sys
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
-from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._display.text import printable
+from convcache._transport.credentials import Credentials
+from convcache._transport.rpc_client import RpcClient
 
-# Shorter than for other commands, since the job waits for the pull.
+# Shorter than for other commands, since the job may be waiting for the call.
 _TIMEOUT_SECONDS = 5
 
 
@@ -78,9 +78,8 @@ _TIMEOUT_SECONDS = 5
 def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> None:
     """Run a PyTorch, JAX or TensorFlow job on the cache's results, and record what it tunes.
 
-    It pulls every XLA and MIOpen user environment that matches, and adds what other hosts tune for
-    MIOpen as the job runs. If the server is down, the job runs on the last pull. The exit status is
-    the job's.
+    The job is served from a copy of the cache on this host, which `run` keeps up to date. So it
+    keeps its hits while the server is down. The exit status is the job's.
     """
     if options["cudnn"] and not options["preload"]:
         _say("warning: --cudnn does nothing with --no-preload")
@@ -90,10 +89,19 @@ def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> N
     if sys.platform != "linux":
         _say("warning: the job runs without the cache, which needs Linux")
         os.execvp(command[0], command)
-    from convcache._run.wrapper import Options, wrap  # Imported late, since it needs Linux.
+    # These are imported late, since they need Linux. The signals are taken before the slow part.
+    from convcache._run.child import Child
 
-    connect = partial(open_cache, timeout=_TIMEOUT_SECONDS)
-    wrap(command, connect, where, Options(**options), _say)
+    child = Child()
+    from convcache._run.library import Options
+    from convcache._run.wrapper import wrap
+
+    root = click.get_current_context().find_root().params
+
+    def connect() -> RpcClient:
+        return RpcClient(root["server"], root["namespace"], _TIMEOUT_SECONDS, Credentials.resolve())
+
+    wrap(child, command, connect, where, Options(**options), _say)
 
 
 @click.command("build-preload")
@@ -102,10 +110,12 @@ def build_preload() -> None:
 
     It goes inside the installed package. Otherwise `run` compiles it on first use, with $CC or cc.
     """
+    from convcache._run.libraries import hooks_for
+    from convcache._run.library import Options
     from convcache._run.preload import build
 
     for with_cudnn in (False, True):
-        click.echo(printable(str(build.build(build.PACKAGE, with_cudnn=with_cudnn))))
+        click.echo(printable(str(build.build(build.PACKAGE, hooks_for(Options(cudnn=with_cudnn))))))
 
 
 def _say(message: str) -> None:

@@ -4,7 +4,7 @@ import shlex
 import shutil
 import signal
 import sys
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,12 +14,13 @@ from convcache._core.checks import InvalidInputError
 from convcache._display.units import plural
 from convcache._errors import CannotTuneError
 from convcache._run.searcher import Searcher
+from convcache._session import Session
 
 LIBRARIES = "miopen", "cudnn", "torch"
 
 
 def default_library() -> str:
-    if _installed_driver():
+    if shutil.which("MIOpenDriver") or shutil.which("/opt/rocm/bin/MIOpenDriver"):
         return "miopen"
     return "cudnn" if Path("/dev/nvidiactl").exists() else "torch"
 
@@ -63,10 +64,6 @@ def tune_wanted(
     )
 
 
-def _installed_driver() -> str | None:
-    return shutil.which("MIOpenDriver") or shutil.which("/opt/rocm/bin/MIOpenDriver")
-
-
 def _searcher(
     cache: Client,
     library: str,
@@ -80,14 +77,11 @@ def _searcher(
     except ValueError as error:
         raise InvalidInputError(f"--program is no command: {error}") from None
     # Each is imported late, since it needs Linux or takes seconds to load.
-    if library == "miopen":
-        from convcache._run.miopen.idle import MiopenSearcher
+    if library != "torch":
+        from convcache._run.libraries import LIBRARIES
 
-        return MiopenSearcher(cache, command or [_installed_driver() or "MIOpenDriver"])
-    if library == "cudnn":
-        from convcache._run.cudnn.idle import CudnnSearcher
-
-        return cleanup.enter_context(closing(CudnnSearcher(cache, command or [sys.executable])))
+        [kind] = (each for each in LIBRARIES if each.name.lower() == library)
+        return cleanup.enter_context(kind.searcher(Session.of(cache), command))
     if find_spec("torch") is None:
         raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
     from convcache.torch._searcher import TorchSearcher

@@ -12,9 +12,8 @@ from convcache import Client
 from convcache._cli.options import units
 from convcache._cli.output import warn
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment, environment_from_proto
+from convcache._core.environment import RESTRICTED, Environment, environment_from_proto
 from convcache._display.text import printable
-from convcache._formats.miopen.names import RESTRICTED
 from convcache._formats.xla.environments import is_on
 from convcache._session import Session
 

@@ -1,14 +1,11 @@
 """MIOpen's file names, the only record of a database's device and version."""
 
 import re
-from dataclasses import replace
 
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 
 LIBRARY = "miopen"
-RESTRICTED = "restricted"
-"""The tag of results that were found with some solvers switched off. Its value says which."""
 
 _DEFAULT_BACKEND = "HIP"
 _PART = r"[A-Za-z0-9][\w.+-]*"
@@ -40,10 +37,6 @@ def environment_of(name: str, device: str | None, version: str | None) -> Enviro
 
 def is_fusion_db(name: str) -> bool:
     return bool(re.search(r"\.fusion\.u?f?db\.txt$", name))
-
-
-def unrestricted(environment: Environment) -> Environment:
-    return replace(environment, tags={k: v for k, v in environment.tags.items() if k != RESTRICTED})
 
 
 def file_names(environment: Environment) -> tuple[str, str]:

@@ -23,6 +23,8 @@ from convcache.v1.service_pb2 import RecordItem
 
 T = TypeVar("T")
 
+# PyTorch's immediate mode raises if a line has more.
+_MAX_SOLVERS = 10
 _SOLVER = r"[A-Za-z][\w<>.+-]*"
 _ALGORITHM = r"miopen\w+Algo\w*(?:GEMM|Direct|FFT|Winograd)"
 _TEXT = r"[ -:<-~]"  # Printable ASCII, apart from the semicolon that ends an item.
@@ -108,13 +110,19 @@ def format_find_line(entry: pb.Entry) -> str | None:
         return None
     # MIOpen picks the lowest time in the line, so leave out candidates as fast as the served one.
     bar = float(_milliseconds(served))
-    slower = (
+    slower = [
         candidate
         for candidate in entry.candidates
         if not candidate.withheld
         and _is_usable(candidate)
         and float(_milliseconds(candidate)) > bar
-    )
+    ]
+    if len(slower) >= _MAX_SOLVERS:
+        # Some calls give no workspace, and for some deterministic ones only a naive solver applies.
+        needed = [c for c in slower if not c.workspace][:1]
+        needed += [c for c in slower if "Naive" in c.name][:1]
+        kept = sorted(slower, key=lambda each: each not in needed)[: _MAX_SOLVERS - 1]
+        slower = [each for each in slower if each in kept]
     return f"{key}=" + ";".join(_format_item(key, c) for c in (served, *slower))
 
 

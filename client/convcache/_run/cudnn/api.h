@@ -2,6 +2,7 @@
  * The names are those of cudnn_graph.h, less "CUDNN_". A test compares the numbers. */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 typedef void *descriptor;
@@ -21,7 +22,6 @@ enum {
     TYPE_KNOB_TYPE = 9,
     TYPE_NUMERICAL_NOTE = 11,
     TYPE_BACKEND_DESCRIPTOR = 15,
-    TYPE_BEHAVIOR_NOTE = 19,
 
     ATTR_CONVOLUTION_COMP_TYPE = 100,
     ATTR_CONVOLUTION_CONV_MODE = 101,
@@ -49,7 +49,6 @@ enum {
     ATTR_ENGINE_OPERATION_GRAPH = 1300,
     ATTR_ENGINE_GLOBAL_INDEX = 1301,
     ATTR_ENGINE_NUMERICAL_NOTE = 1303,
-    ATTR_ENGINE_BEHAVIOR_NOTE = 1305,
 };
 
 int cudnnBackendCreateDescriptor(int kind, descriptor *created);
@@ -60,3 +59,4 @@ int cudnnBackendGetAttribute(
 int cudnnBackendFinalize(descriptor d);
 int cudnnBackendExecute(void *handle, descriptor plan, descriptor pack);
 int cudaEventElapsedTime(float *ms, void *start, void *stop);
+int cudaMemGetInfo(size_t *available, size_t *total);

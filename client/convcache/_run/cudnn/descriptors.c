@@ -85,27 +85,36 @@ void describe_config(const void *site, struct text *text, descriptor config) {
     get(site, config, ATTR_ENGINECFG_ENGINE, TYPE_BACKEND_DESCRIPTOR, 1, &engine);
     add_one(site, text, "engine", engine, ATTR_ENGINE_GLOBAL_INDEX, TYPE_INT64);
     add_attribute(site, text, "notes", engine, ATTR_ENGINE_NUMERICAL_NOTE, TYPE_NUMERICAL_NOTE);
-    add_attribute(site, text, "behavior", engine, ATTR_ENGINE_BEHAVIOR_NOTE, TYPE_BEHAVIOR_NOTE);
     destroy(site, engine);
     add_knobs(site, text, config);
-    add_one(site, text, "workspace", config, ATTR_ENGINECFG_WORKSPACE_SIZE, TYPE_INT64);
 }
 
-void describe_plan(const void *site, struct text *text, descriptor plan) {
-    add_one(site, text, "workspace", plan, ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, TYPE_INT64);
+static int64_t workspace_of(const void *site, descriptor d, int name) {
+    int64_t size;
+    return get(site, d, name, TYPE_INT64, 1, &size) ? size : -1;
 }
+
+int64_t workspace_of_config(const void *site, descriptor config) {
+    return workspace_of(site, config, ATTR_ENGINECFG_WORKSPACE_SIZE);
+}
+
+int64_t workspace_of_plan(const void *site, descriptor plan) {
+    return workspace_of(site, plan, ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
+}
+
+int finalize(const void *site, descriptor d) { return CALL(cudnnBackendFinalize, d); }
 
 static int fill(const void *site, descriptor config, descriptor engine, descriptor *knobs, int n) {
     return set(site, config, ATTR_ENGINECFG_ENGINE, TYPE_BACKEND_DESCRIPTOR, 1, &engine)
                ?: set(site, config, ATTR_ENGINECFG_KNOB_CHOICES, TYPE_BACKEND_DESCRIPTOR, n, knobs)
-               ?: CALL(cudnnBackendFinalize, config);
+               ?: finalize(site, config);
 }
 
 int configure(const void *site, descriptor config, descriptor graph, const struct engine *wanted) {
     descriptor engine = create(site, BACKEND_ENGINE_DESCRIPTOR), knobs[MAX_KNOBS];
     int status = set(site, engine, ATTR_ENGINE_OPERATION_GRAPH, TYPE_BACKEND_DESCRIPTOR, 1, &graph)
                      ?: set(site, engine, ATTR_ENGINE_GLOBAL_INDEX, TYPE_INT64, 1, &wanted->index)
-                     ?: CALL(cudnnBackendFinalize, engine);
+                     ?: finalize(site, engine);
     int count = 0;
     for (; !status && count < wanted->knob_count; count++) {
         descriptor knob = knobs[count] = create(site, BACKEND_KNOB_CHOICE_DESCRIPTOR);
@@ -113,7 +122,7 @@ int configure(const void *site, descriptor config, descriptor graph, const struc
         const int64_t *value = &wanted->knobs[count].value;
         status = set(site, knob, ATTR_KNOB_CHOICE_KNOB_TYPE, TYPE_KNOB_TYPE, 1, &type)
                      ?: set(site, knob, ATTR_KNOB_CHOICE_KNOB_VALUE, TYPE_INT64, 1, value)
-                     ?: CALL(cudnnBackendFinalize, knob);
+                     ?: finalize(site, knob);
     }
     /* A failure would spoil the caller's descriptor, so one of our own goes first. */
     descriptor trial = create(site, BACKEND_ENGINECFG_DESCRIPTOR);

@@ -17,7 +17,12 @@ struct engine {
 void describe_tensor(const void *site, struct text *text, descriptor tensor);
 void describe_convolution(const void *site, struct text *text, descriptor convolution);
 void describe_config(const void *site, struct text *text, descriptor config);
-void describe_plan(const void *site, struct text *text, descriptor plan);
+
+/* These return -1 if cuDNN does not say. A configuration's workspace is known before its build. */
+int64_t workspace_of_config(const void *site, descriptor config);
+int64_t workspace_of_plan(const void *site, descriptor plan);
+
+int finalize(const void *site, descriptor d);
 
 /* Makes an empty configuration that of `engine`. If that fails, it stays empty. */
 int configure(const void *site, descriptor config, descriptor graph, const struct engine *engine);

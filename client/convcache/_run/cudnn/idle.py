@@ -3,123 +3,109 @@
 import json
 import os
 import subprocess
+import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from itertools import chain
 from pathlib import Path
 
-from convcache import Client, Environment, Measurement, Problem
+from convcache import Measurement, Problem
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import environment_from_proto, unrestricted
 from convcache._core.summary import summarize
 from convcache._errors import CannotTuneError
 from convcache._run import folder
-from convcache._run.cudnn.library import Cudnn
-from convcache._run.fleet import blocks_in_force
+from convcache._run.claims import Claims
+from convcache._run.cudnn import graphs
+from convcache._run.cudnn.search import Search
+from convcache._run.host_copy.mirror import Mirror
 from convcache._run.preload import build
-from convcache._run.preload.hooks import Hooks
+from convcache._run.preload.channel import Channel, Connection, Event
 from convcache._run.preload.tensors import KINDS
 from convcache._run.searcher import PROBE, as_measurement, last_line
-from convcache.v1 import cache_pb2 as pb
+from convcache._run.variables import Variables
+from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
 
 _REPLAY = Path(__file__).with_name("replay.py")
 _PATIENCE_SECONDS = 60
 
 
-class _Capture:
-    """A `Claim` that is served nothing, takes no lease, and keeps the search for the worker."""
-
-    is_known_miss = False
-
-    def __init__(self, cache: Client, environment: Environment, problem: Problem) -> None:
-        self._cache, self.environment, self.problem = cache, environment, problem
-        self.runs: Sequence[pb.Measurement] = ()
-        self.lacked_room = False
-
-    def blocks(self) -> list[pb.Selector]:
-        return blocks_in_force(self._cache, self.environment)
-
-    def look_up(self, *, will_tune: bool) -> rpc.LookupResult:
-        return rpc.LookupResult()
-
-    def take_turn(self, limit: int | None = None) -> rpc.LookupResult:
-        return rpc.LookupResult()
-
-    def record(self, runs: Sequence[pb.Measurement], limit: int | None) -> rpc.LookupResult:
-        self.runs, self.lacked_room = runs, limit is not None
-        return rpc.LookupResult()
-
-    def report(self, runs: Sequence[pb.Measurement], limit: int | None = None) -> None:
-        """Does nothing: only a served engine's failure is reported."""
-
-    def close(self) -> None:
-        """Does nothing: the lease is the worker's."""
-
-
 class CudnnSearcher:
-    """It also stands in for the `Fleet` of the hook. Close it to end the child."""
+    """A `Searcher`. Close it to end the child.
 
-    is_up = True
+    Each search runs on an empty copy of the cache that reaches no server. So it is served nothing,
+    and its result stays in that copy's queue.
+    """
 
-    def __init__(self, cache: Client, program: list[str]) -> None:
-        self._cache, self._program = cache, program
-        self._captured: list[_Capture] = []
-        self._warning = ""
+    def __init__(self, session: Session, program: list[str]) -> None:
+        self._server, self._program = session.server, program or [sys.executable]
+        self._claims: Claims | None = None
+        self._trouble = ""
         self._child: subprocess.Popen[str] | None = None
         self._running = ExitStack()
         try:
-            self._library = build.library(folder.default_root(), with_cudnn=True)
-            self.environment = self._replay(PROBE).environment
+            self._library = build.library(folder.own_folder(), [_REPLAY.parent])
+            self.environment = environment_from_proto(self._replay(PROBE).environment)
         except (CannotTuneError, OSError) as error:
             self.close()
             raise InvalidInputError(f"cannot tune with cuDNN: {error}") from None
 
     def search(self, problem: Problem) -> list[Measurement]:
         found = self._replay(problem)
-        if (found.environment, found.problem) != (self.environment, problem):
-            raise CannotTuneError(f"PyTorch runs it as {found.problem}")
-        if found.lacked_room:
+        ran = environment_from_proto(found.environment), Problem(found.item.problem)
+        if ran != (self.environment, problem):
+            raise CannotTuneError(f"PyTorch runs it as {ran[1]}")
+        if found.HasField("max_workspace"):
             raise CannotTuneError("the GPU has no room for the workspace of some engines")
-        return list(map(as_measurement, found.runs))
+        return list(map(as_measurement, found.item.measurements))
 
     def close(self) -> None:
         self._child = None
         self._running.close()
 
-    def claim(self, pid: int, environment: Environment, problem: Problem) -> _Capture:
-        self._captured.append(capture := _Capture(self._cache, environment, problem))
-        return capture
+    def _handle(self, connection: Connection, graph: Event) -> None:
+        self._trouble = graphs.why_unreadable(graph)
+        if self._trouble or not (self._claims and (problem := graphs.problem_of(graph))):
+            return
+        where = graphs.environment_of(graph, connection.pid)
+        with closing(self._claims.claim(connection.pid, where, problem)) as claim:
+            blocks = [x for each in {where, unrestricted(where)} for x in self._server.blocks(each)]
+            search = Search(claim, graphs.settings_of(graph), blocks)
+            for event in chain([graph], connection):
+                if (reply := search.reply_to(event)) is None:
+                    break
+                connection.reply(reply)
 
-    def warn(self, message: str, /) -> None:
-        self._warning = message
-
-    def _replay(self, problem: Problem) -> _Capture:
+    def _replay(self, problem: Problem) -> rpc.RecordTuningRequest:
         if problem.kind not in KINDS:
             raise CannotTuneError("it is not one plain convolution")
-        child, self._captured, self._warning = self._child or self._start(), [], ""
+        child = self._child or self._start()
         assert child.stdin
         assert child.stdout
-        with suppress(BrokenPipeError):
-            print(json.dumps(_call_of(problem)), file=child.stdin, flush=True)
-        if (reply := child.stdout.readline()) != "\n":
-            self._errors.seek(0)
-            cause = reply.strip() or last_line(self._errors.read()) or "it died"
-            self.close()
-            raise CannotTuneError(f"PyTorch failed: {cause}")
-        if not (found := next((each for each in self._captured if each.runs), None)):
-            raise CannotTuneError(self._warning or "PyTorch did not search for it in cuDNN")
+        with closing(Mirror.offline()) as mirror:
+            self._claims = Claims(mirror, max_wait=0)
+            with suppress(BrokenPipeError):
+                print(json.dumps(_call_of(problem)), file=child.stdin, flush=True)
+            if (reply := child.stdout.readline()) != "\n":
+                self._errors.seek(0)
+                cause = reply.strip() or last_line(self._errors.read()) or "it died"
+                self.close()
+                raise CannotTuneError(f"PyTorch failed: {cause}")
+            if not isinstance(found := mirror.queue.oldest(), rpc.RecordTuningRequest):
+                raise CannotTuneError(self._trouble or "PyTorch did not search for it in cuDNN")
         return found
 
     def _start(self) -> subprocess.Popen[str]:
-        hook = Cudnn(self, lambda _: True)
-        hooks = Hooks(self._library, [hook], _PATIENCE_SECONDS, self.warn)
-        self._running.callback(hooks.close)
-        hooks.prepare(variables := dict(os.environ))
+        channel = self._running.enter_context(closing(Channel(self._handle, _PATIENCE_SECONDS)))
+        variables = Variables(os.environ, job_id="")
+        variables.set(*channel.variable)
+        build.preload(self._library, variables)
         self._errors = self._running.enter_context(tempfile.TemporaryFile("a+", errors="replace"))  # noqa: SIM115
         # With -c, its folder is not on the path, where our modules would hide Python's own.
         child = subprocess.Popen(
             [*self._program, "-c", _REPLAY.read_text()],
-            env=variables,
+            env=variables.for_the_job(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,

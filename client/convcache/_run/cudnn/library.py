@@ -1,86 +1,94 @@
 """Serves a PyTorch job's searches in cuDNN, through the preloaded library."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+import logging
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import chain
-from typing import Protocol
 
-from convcache import Environment, Problem
 from convcache._run.cudnn import graphs
-from convcache._run.cudnn.search import Claim, Reply, Search
-from convcache._run.preload.channel import Conversation, Question
-from convcache._run.tally import Outcome, Tally
+from convcache._run.cudnn.search import Search
+from convcache._run.library import Job, Library, Options
+from convcache._run.preload.channel import Connection, Event
+from convcache._run.processes import Process
+from convcache._run.searcher import Searcher
+from convcache._run.tally import Outcome
+from convcache._session import Session
 
-_UNKNOWN_PYTORCH = (
-    "cuDNN runs without the cache: the TF32 and determinism settings of this release of PyTorch"
-    " cannot be read"
-)
-_UNKNOWN_GPU = "cuDNN runs without the cache: the GPU's name cannot be read"
+log = logging.getLogger("convcache")
 
-
-class Fleet(Protocol):
-    """What the hook needs of `fleet.Fleet`."""
-
-    is_up: bool
-
-    @property
-    def warn(self) -> Callable[[str], None]: ...
-    def claim(self, pid: int, environment: Environment, problem: Problem) -> Claim: ...
+# cuDNN loads the second when it is first asked for engines.
+_MAPPED = "/libtorch_cuda.so", "/libcudnn_heuristic.so"
 
 
-class Cudnn:
-    """A `Hook` that needs no files: the job asks about each problem as it meets it."""
+class Cudnn(Library):
+    """It needs no files: the job asks about each problem as it meets it."""
 
-    events = ("graph",)
+    name = "cuDNN"
 
-    def __init__(self, fleet: Fleet, is_wanted: Callable[[Environment], bool]) -> None:
-        self._fleet, self._is_wanted = fleet, is_wanted
-        self._tally = Tally("cuDNN")
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._is_used_unserved = self._could_search = False
+
+    @classmethod
+    def has_hook(cls, options: Options) -> bool:
+        return bool(options.cudnn)
+
+    @classmethod
+    def searcher(cls, session: Session, program: list[str]) -> AbstractContextManager[Searcher]:
+        from convcache._run.cudnn.idle import CudnnSearcher
+
+        return closing(CudnnSearcher(session, program))
+
+    def poll(self, processes: Sequence[Process]) -> None:
+        if self.job.options.cudnn is None and not self._is_used_unserved:
+            self._is_used_unserved = any(all(map(each.has_mapped, _MAPPED)) for each in processes)
+
+    def handle(self, connection: Connection, first: Event) -> None:
+        search: Search | None = None
+        with ExitStack() as current:
+            for event in chain([first], connection):
+                if event["event"] == "graph" and not _is_retry(search, event, connection.pid):
+                    current.close()
+                    search = self._begin(event, connection.pid, current)
+                if not search or (reply := search.reply_to(event)) is None:
+                    break
+                connection.reply(reply)
+            connection.hang_up()  # The job need not wait while a lease is released.
 
     def summary(self) -> str:
         advice = ". To fill the cache, run once with torch.backends.cudnn.benchmark = True"
-        only_missed = set(self._tally.counts) == {Outcome.MISS} and self._fleet.is_up
-        return f"{self._tally}{advice if only_missed else ''}"
+        only_missed = set(self.tally.counts) == {Outcome.MISS} and self.job.mirror.is_up_to_date
+        return f"{self.tally}{advice if only_missed and self._could_search else ''}"
 
-    def converse(self, conversation: Conversation, first: Question) -> None:
-        search: Search | None = None
-        with ExitStack() as current:
-            for question in chain([first], conversation):
-                if question["event"] == "graph" and not _is_retry(search, question):
-                    current.close()
-                    search = self._begin(question, conversation.pid, current)
-                reply = getattr(search, question["event"])(question) if search else None
-                if reply is None:
-                    break
-                conversation.reply(_numbers(reply))
-            conversation.hang_up()  # The job need not wait while a lease is released.
+    def advice(self) -> str:
+        advice = "the job uses cuDNN through PyTorch; add --cudnn to cache its engines"
+        return advice if self._is_used_unserved else ""
 
-    def _begin(self, graph: Question, pid: int, cleanup: ExitStack) -> Search | None:
-        if "settings" not in graph or "device" not in graph:
-            self._fleet.warn(_UNKNOWN_GPU if "settings" in graph else _UNKNOWN_PYTORCH)
+    def _begin(self, graph: Event, pid: int, cleanup: ExitStack) -> Search | None:
+        if trouble := graphs.why_unreadable(graph):
+            log.warning("cuDNN runs without the cache: %s", trouble)
             return None
-        environment, problem = graphs.environment_of(graph), graphs.problem_of(graph)
-        if problem is None or not self._is_wanted(environment):
+        environment, problem = graphs.environment_of(graph, pid), graphs.problem_of(graph)
+        if problem is None or not self.job.is_wanted(environment):
             return None
-        claim = cleanup.enter_context(closing(self._fleet.claim(pid, environment, problem)))
-        search = Search(claim, graphs.settings_of(graph), self._fleet.warn)
+        settings = graphs.settings_of(graph)
+        self._could_search |= not settings.is_reproducible
+        claim = self.job.claims.claim(
+            pid, environment, problem, is_reproducible=settings.is_reproducible
+        )
+        search = Search(cleanup.enter_context(closing(claim)), settings, claim.blocks)
         cleanup.callback(self._count, search)
         return search
 
     def _count(self, search: Search) -> None:
-        if search.outcome:
-            self._tally.add(search.outcome)
+        # After a miss PyTorch may make the same graph again, on a new connection.
+        if search.outcome and (search.outcome is not Outcome.MISS or search.claim.is_first_use()):
+            self.count(search.claim, search.outcome, would_search=search.settings.benchmark)
 
 
-def _is_retry(search: Search | None, graph: Question) -> bool:
+def _is_retry(search: Search | None, graph: Event, pid: int) -> bool:
     """Returns whether PyTorch, with `cudnn.benchmark` off, has made the same graph again."""
     if search is None or search.outcome or search.settings.benchmark:
         return False
-    asked = graphs.environment_of(graph), graphs.problem_of(graph)
+    asked = graphs.environment_of(graph, pid), graphs.problem_of(graph)
     return asked == (search.claim.environment, search.claim.problem)
-
-
-def _numbers(reply: Reply) -> list[int]:
-    engines = ((e.number, len(e.knobs), *chain(*e.knobs)) for e in reply.offered)
-    slots = len(reply.refused), *reply.refused, len(reply.untimed), *reply.untimed
-    return [*slots, len(reply.offered), *chain(*engines)]

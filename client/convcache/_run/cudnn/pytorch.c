@@ -55,9 +55,3 @@ void describe_surroundings(const void *site, struct text *text) {
         if (value && *value) add_string(text, variables[i], value);
     }
 }
-
-void describe_memory(const void *site, struct text *text) {
-    int (*memory)(size_t *, size_t *) = function_of("cudaMemGetInfo", site);
-    size_t available, total;
-    if (memory && !memory(&available, &total)) add(text, ",\"free\":%zu", available);
-}

@@ -5,6 +5,5 @@
 
 #define PYTORCH_LIBRARY "libtorch_cuda.so"
 
-/* These add JSON fields, and leave out what they cannot read. `site` is an address in PyTorch. */
+/* Adds JSON fields, and leaves out what it cannot read. `site` is an address in PyTorch. */
 void describe_surroundings(const void *site, struct text *text);
-void describe_memory(const void *site, struct text *text);

@@ -1,227 +1,249 @@
-"""Steers one choice of an engine by PyTorch. ../preload/cudnn.c lists the events.
+"""Steers one choice of an engine by PyTorch. hook.c lists the events.
 
-With `cudnn.benchmark` on, PyTorch takes two lists of engines for a graph, builds them all, times
-the first few that have room, closes the graph, and runs the fastest. With it off, it runs the first
-engine that works: from a list of one, then on a new graph from the whole list, then on a third from
-the fallback list. Either way it passes over an engine that we refuse.
+With `cudnn.benchmark` on, PyTorch takes two lists of engines for a graph, builds them all, drops
+those that its errata name or that have no room, times the first few, closes the graph, and runs the
+fastest that works. With it off, it runs the first engine that works: from a list of one, then on a
+new graph from the whole list, then on a third from the fallback list.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
 
-from convcache import Environment, Problem
+from convcache._run.claims import Claim
 from convcache._run.cudnn.graphs import NONDETERMINISTIC, TENSOR_CORE, Settings
-from convcache._run.cudnn.slots import Engine, Slot
-from convcache._run.preload.channel import Question
+from convcache._run.cudnn.slots import Engine, Slot, ranked_engines
+from convcache._run.preload.channel import Event
 from convcache._run.tally import Outcome
 from convcache.v1 import cache_pb2 as pb
-from convcache.v1 import service_pb2 as rpc
+
+log = logging.getLogger("convcache")
 
 _ALLOCATION_FAILED = 4003, 4004
 _EXECUTION_FAILED = 5000
-# The library makes room for 64 more engines in a list.
-_MAX_LAST_RESORTS = 63
+# How many engines the hook can put in front of cuDNN's list, and behind it.
+_MAX_IN_FRONT, _MAX_BEHIND = 10, 64
+# Times for PyTorch, in milliseconds, that put a plan before or after all that were measured.
+_FIRST, _LAST = -1, 10**6
 
-
-class Claim(Protocol):
-    """What a search needs of `fleet.Claim`. That of an idle worker is served nothing."""
-
-    environment: Environment
-    problem: Problem
-    is_known_miss: bool
-
-    def blocks(self) -> list[pb.Selector]: ...
-    def look_up(self, *, will_tune: bool) -> rpc.LookupResult: ...
-    def take_turn(self, limit: int | None = None) -> rpc.LookupResult: ...
-    def record(self, runs: Sequence[pb.Measurement], limit: int | None) -> rpc.LookupResult: ...
-    def report(self, runs: Sequence[pb.Measurement], limit: int | None = None) -> None: ...
-    def close(self) -> None: ...
-
-
-class Reply(NamedTuple):
-    refused: Sequence[int] = ()
-    offered: Sequence[Engine] = ()
-    untimed: Sequence[int] = ()
+_Reply = list[int]
 
 
 class Search:
     """Replies to each event of one choice. A reply of None leaves the rest to PyTorch."""
 
-    def __init__(self, claim: Claim, settings: Settings, warn: Callable[[str], None]) -> None:
-        self.claim, self.settings, self._warn = claim, settings, warn
+    def __init__(self, claim: Claim, settings: Settings, blocks: Sequence[pb.Selector]) -> None:
+        self.claim, self.settings, self._blocks = claim, settings, blocks
         self.outcome: Outcome | None = None
-        self._blocks = claim.blocks()
-        result = claim.look_up(will_tune=settings.benchmark)
-        if settings.benchmark and result.wants_tuning and not result.HasField("answer"):
-            result = claim.take_turn()
-        self._serve(result)
+        self._is_searching = False
+        result = claim.look_up()
+        # On a miss it waits before PyTorch builds any plan, since some take a second to compile.
+        if settings.benchmark and not result.HasField("answer"):
+            self._is_searching = claim.take_turn() and not claim.look_up().HasField("answer")
+            if not self._is_searching:
+                claim.close()
+        self._ranked = ranked_engines(claim.entry)
+        self._front = list(self._ranked)[: 1 if settings.benchmark else _MAX_IN_FRONT]
+        self._unusable: dict[Engine, int] = {}
         self._slots: list[Slot] = []
         self._earlier: list[Slot] = []  # Those of earlier graphs.
-        self._is_timed = False
-        self._front_status = 0
+        self._held: list[Slot] = []  # Those that PyTorch may time.
+        self._passed_filters: list[Slot] = []
+        self._limit: int | None = None
+        self._is_timing = False
 
-    def _serve(self, result: rpc.LookupResult) -> None:
-        self._result, self._served = result, None
-        engine = Engine.of(result.answer.config.algorithm) if result.HasField("answer") else None
-        if engine and not engine.is_blocked(self._blocks):
-            self._served = engine
+    def reply_to(self, event: Event) -> _Reply | None:
+        slot = self._slots[event["slot"]] if "slot" in event else None
+        match event["event"], slot:
+            case "graph", _:
+                return self._offer_in_front()
+            case "unusable", _:
+                self._unusable[self._front[event["offer"]]] = event["status"]
+            case "list", _:
+                return self._refuse_blocked(event["configs"], bool(event["fallback"]))
+            case "built", Slot():
+                slot.build_status, slot.workspace = event["status"], event["workspace"]
+            case "plans", _:
+                return self._order_or_search(event["held"], event.get("passed_filters"))
+            case "ran", Slot():
+                slot.run_status = event["status"]
+                if not (slot.run_status or self._is_timing):
+                    self._conclude(slot)
+                    return None
+            case "timed", Slot():
+                slot.seconds = event["ns"] / 1e9
+                return self._finish_search(slot) if self._is_timed_last(slot) else _reply()
+            case "closed", _:
+                self._is_timing = False
+                return self._finish_search(None)
+        return _reply()
 
-    def graph(self, _: Question) -> Reply | None:
+    def _offer_in_front(self) -> _Reply | None:
         self._earlier, self._slots = self._earlier + self._slots, []
-        if not (self._served or self._blocks or self.settings.benchmark):
-            self.outcome = None if self.claim.is_known_miss else Outcome.MISS
+        if not (self._front or self._blocks or self.settings.benchmark):
+            self.outcome = Outcome.MISS
             return None
-        return Reply(offered=[self._served] if self._served else [])
+        return [bool(self._blocks), *_engines(self._front)]
 
-    def list(self, event: Question) -> Reply:
-        is_fallback = bool(event["fallback"])
-        self._is_timed = is_fallback and bool(self._slots)
-        self._front_status = self._front_status or event["front_status"]
-        self._slots += (Slot.of(each, is_fallback, self._blocks) for each in event["configs"])
-        if self._is_timed and self._served and self._result.wants_tuning:
-            self._serve(self.claim.take_turn(self._likely_limit(event.get("free", 0))))
+    def _refuse_blocked(self, configs: Sequence[Event], is_fallback: bool) -> _Reply:
+        """Refuses blocked engines where cuDNN put them, and offers them again behind all others."""
+        slots, blocks = self._slots, self._blocks
+        listed = [Slot.of(at, each, blocks) for at, each in enumerate(configs, len(slots))]
+        slots += listed
+        blocked = {s.engine: s for s in self._earlier + slots if is_fallback and s.is_blocked}
+        behind = list(blocked.values())[:_MAX_BEHIND]
+        slots += [replace(each, index=at) for at, each in enumerate(behind, len(slots))]
+        refused = [each for each in listed if each.is_blocked]
+        return _reply(refused) + _engines([each.engine for each in behind])
 
-        # Refused where cuDNN put them, blocked engines get a second place behind all the others.
-        blocked = {s.engine: s for s in self._earlier + self._slots if is_fallback and s.is_blocked}
-        added = [slot.as_last_resort() for slot in blocked.values()][:_MAX_LAST_RESORTS]
-        self._slots += added
-        return Reply(self._refused(), [slot.engine for slot in added])
+    def _order_or_search(self, held: Sequence[int], passed: Sequence[int] | None) -> _Reply:
+        """Gives PyTorch's plans times in the cache's order, or else lets it measure them."""
+        slots, claim, self._is_timing = self._slots, self.claim, True
+        self._held = [slots[at] for at in held]
+        built = [each for each in slots if each.build_status == 0]
+        self._passed_filters = built if passed is None else [slots[at] for at in passed]
+        self._limit = self._workspace_limit()
+        if self.settings.benchmark and not self._is_searching:
+            if claim.look_up(self._limit).wants_tuning:
+                self._is_searching = claim.take_turn(self._limit)
+                self._ranked = ranked_engines(claim.entry)
+            self._is_searching |= not self._served_slots()
+        if self._is_searching or not (served := self._served_slots()):
+            # The engine that we put in front is in cuDNN's list too, and needs only one time.
+            first, *others = self._held
+            twins = [each for each in others if self._front and each.engine == first.engine]
+            self._held = [each for each in self._held if each not in twins]
+            return _reply(last_resorts=twins)
 
-    def built(self, event: Question) -> Reply:
-        slot = self._slots[event["slot"]]
-        slot.built, slot.workspace = event["status"], event.get("workspace", slot.workspace)
-        return Reply(self._refused())
+        # PyTorch keeps only so many plans, and one of those may be the first that it tries.
+        room = int(min(self.settings.limit, len(slots)))
+        room = room if self._held[0] is served[0] else max(room - 1, 1)
+        others = [s for s in self._held if s.engine not in self._ranked and not s.is_blocked]
+        placed = [*served, *others][:room]
+        rest = [each for each in self._held if each not in placed]
+        times = {slot: place for place, slot in enumerate([*placed, *rest], 1)}
+        return _reply(last_resorts=rest, times=times)
 
-    def ran(self, event: Question) -> Reply | None:
-        slot = self._slots[event["slot"]]
-        slot.ran = event["status"]
-        if self.outcome:  # Whether the winner ran or failed, PyTorch needs no more steering.
-            if slot.ran and slot.engine == self._served:
-                self.outcome = Outcome.FALLBACK
-                self.claim.report(self._setback([slot]))
-            return None
-        if slot.ran == 0 and not self._is_timed:
-            self._conclude([slot])
-            return None
-        return self._reply()
+    def _served_slots(self) -> list[Slot]:
+        """Returns the plans that PyTorch holds and the cache may serve, best first."""
+        held = {each.engine: each for each in reversed(self._held)}
+        return [held[engine] for engine in self._ranked if engine in held]
 
-    def timed(self, event: Question) -> Reply:
-        self._slots[event["slot"]].seconds = event["ns"] / 1e9
-        return self._reply()
+    def _workspace_limit(self) -> int | None:
+        """Returns the largest workspace that has room, if a plan that would be timed has none."""
+        held, limit = self._held, self.settings.limit
+        end = held[int(limit) - 1].index if len(held) >= limit else len(self._slots)
+        largest = max(each.workspace for each in held)
+        reached = (s for s in self._passed_filters if s.index < end and not s.is_blocked)
+        return largest if any(each.workspace > largest for each in reached) else None
 
-    def closed(self, _: Question) -> Reply | None:
-        if not self._is_timed:
-            return Reply(self._refused())
-        if working := [slot for slot in self._slots if slot.ran == 0]:
-            self._conclude(working)
+    def _is_timed_last(self, slot: Slot) -> bool:
+        timed = [each for each in self._held if each.run_status == 0]
+        later = (each for each in self._held if each.index > slot.index and not each.is_blocked)
+        return len(timed) >= self.settings.limit or not any(later)
+
+    def _finish_search(self, last: Slot | None) -> _Reply:
+        """Records the times, and has PyTorch run the fleet's answer, which may not be its fastest.
+
+        PyTorch has yet to hear the time of the `last` plan. That plan goes first if it is the
+        answer, and otherwise behind it, so that the answer is never the only plan left.
+        """
+        timed = sorted((s for s in self._held if s.seconds), key=lambda each: each.seconds)
+        if self.outcome or not timed:
+            return _reply()
+        self.outcome = Outcome.SEARCH
+        if self.settings.benchmark and self._is_trustworthy():
+            fastest = {each.engine: each for each in reversed(timed)}
+            runs = [each.measurement() for each in timed if fastest[each.engine] is each]
+            self.claim.record([*self._setbacks(fastest), *runs], self._limit)
         self.claim.close()
-        # The fleet's answer may not be this host's fastest: it may be pinned, or another's result.
-        if any(slot.engine == self._served and slot.seconds for slot in working):
-            return Reply([self._slots.index(s) for s in working if s.engine != self._served])
-        return None
 
-    def _reply(self) -> Reply:
-        """Once the served engine has a time, the spares stay in PyTorch's list at no cost."""
-        has_time = any(slot.engine == self._served and slot.seconds for slot in self._slots)
-        spares = [at for at, slot in enumerate(self._slots) if has_time and not slot.seconds]
-        return Reply(self._refused(), untimed=spares)
+        ranked = ranked_engines(self.claim.entry)
+        answer = next((s for engine in ranked for s in timed if s.engine == engine), timed[0])
+        if answer is timed[0]:
+            return _reply()
+        if answer is last:
+            return _reply(times={answer: _FIRST})
+        faster = [each for each in timed[: timed.index(answer)] if each is not last]
+        return _reply(faster, times={last: _LAST} if last else {})
 
-    def _refused(self) -> Sequence[int]:
-        served = next((s for s in self._slots if s.engine == self._served and s.built == 0), None)
-        working = [slot for slot in self._slots if slot.built == 0 and not slot.has_failed]
-        needs_last_resort = not any(slot.ran == 0 and not slot.is_blocked for slot in working)
-
-        def is_refused(slot: Slot) -> bool:
-            if slot.is_blocked and not (slot.is_last_resort and needs_last_resort):
-                return True
-            if not (served and self._is_timed) or slot is served:
-                return False
-            return slot.built is None and not _is_spare(slot, served, working)
-
-        return [at for at, slot in enumerate(self._slots) if is_refused(slot)]
-
-    def _likely_limit(self, free: int) -> int:
-        """Returns the largest workspace that a search would time, going by the free memory."""
-        allowed = (s for s in self._slots if not (s.notes & self.settings.unwanted or s.is_blocked))
-        sizes = [slot.workspace for slot in allowed if slot.workspace <= free]
-        timed = (size for at, size in enumerate(sizes) if at < self.settings.limit)
-        return max([self._result.answer.config.scratch_size, *timed])
-
-    def _conclude(self, working: Sequence[Slot]) -> None:
-        """Tells the cache what happened, now that at least one engine has run."""
-        if any(slot.engine == self._served for slot in working):
-            self.outcome = Outcome.HIT
+    def _conclude(self, chosen: Slot) -> None:
+        """Tells the cache and the user what happened, now that an engine has run for real."""
+        if chosen.is_blocked:
+            log.warning("only blocked engines work for %s, so the job runs one", self.claim.problem)
+        if self.outcome:
             return
-        unsearched = Outcome.FALLBACK if self._served else Outcome.MISS
-        is_whole = self._is_timed and not any(
-            slot.engine == self._served and slot.built == 0 for slot in self._slots
-        )
-        self.outcome = Outcome.SEARCH if is_whole and not self._served else unsearched
-        if all(slot.is_blocked for slot in working):
-            self._warn(f"only blocked engines work for {self.claim.problem}, so the job runs one")
+        served = next(iter(self._ranked), None)
+        self.outcome = Outcome.HIT if chosen.engine == served else Outcome.FALLBACK
+        if served is None:
+            self.outcome = Outcome.MISS
+        elif failures := self._setbacks({chosen.engine: chosen}):
+            self.claim.report(failures)
 
-        setback = self._setback(working)
-        timings = [slot.measurement() for slot in working if slot.seconds]
-        limit = self._limit(working)
-        if is_whole and timings and self._is_trustworthy():
-            self._serve(self.claim.record([*setback, *timings], limit))
-        elif setback and setback[0].outcome == pb.OUTCOME_OUT_OF_MEMORY and limit is not None:
-            self.claim.report([*setback, *timings], limit)
-        elif setback:
-            self.claim.report(setback)
+    def _setbacks(self, worked: dict[Engine, Slot]) -> list[pb.Measurement]:
+        """Warns if the served engine did not run. Returns the failures ahead of what did."""
+        failures = []
+        for place, (engine, candidate) in enumerate(self._ranked.items()):
+            if engine in worked:
+                break
+            why, is_its_fault = self._why_lost(engine, max(s.workspace for s in worked.values()))
+            if not place:
+                log.warning(
+                    "engine %s %s, so the job runs another for %s", engine, why, self.claim.problem
+                )
+            if is_its_fault:
+                name, algorithm = candidate.name, candidate.algorithm
+                failures.append(
+                    pb.Measurement(name=name, algorithm=algorithm, outcome=pb.OUTCOME_FAILED)
+                )
+        return failures
 
-    def _setback(self, working: Sequence[Slot]) -> Sequence[pb.Measurement]:
-        """Says why the served engine did not run. Returns what the cache should hear of that."""
-        if not self._served:
-            return []
-        slots = [slot for slot in self._earlier + self._slots if slot.engine == self._served]
-        statuses = [self._front_status, *(slot.built or slot.ran for slot in slots)]
-        outcome = pb.OUTCOME_FAILED
+    def _why_lost(self, engine: Engine, room: int) -> tuple[str, bool]:
+        """Says why an engine did not run, and whether every job with this key would find that."""
+        slots = [each for each in self._earlier + self._slots if each.engine == engine]
+        statuses = [self._unusable.get(engine), *(s.build_status or s.run_status for s in slots)]
         if any(status in _ALLOCATION_FAILED for status in statuses):
-            why, outcome = "ran out of memory", pb.OUTCOME_OUT_OF_MEMORY
-        elif any(slot.ran for slot in slots):
-            why = "failed to run"
-        elif any(s.built == 0 and s.workspace > max(w.workspace for w in working) for s in slots):
-            why, outcome = "has no room for its workspace", pb.OUTCOME_OUT_OF_MEMORY
-        elif any(statuses):
-            why = "does not build"
-        else:
-            why = "is filtered out by PyTorch"
-            if not any(slot.notes & self.settings.unwanted for slot in slots):
-                # Not by the settings in the key, so other jobs can still run it.
-                outcome = pb.OUTCOME_UNSPECIFIED
-        self._warn(f"engine {self._served} {why}, so the job runs another for {self.claim.problem}")
-        answer = self._result.answer
-        run = pb.Measurement(name=answer.name, algorithm=answer.config.algorithm, outcome=outcome)
-        return [run] if outcome else []
-
-    def _limit(self, working: Sequence[Slot]) -> int | None:
-        """Returns the largest workspace that was timed, if a plan was skipped for lack of room."""
-        largest = max(slot.workspace for slot in working)
-        reached = self._slots.index(working[-1]) if len(working) >= self.settings.limit else None
-        skipped = (s for s in self._slots[:reached] if s.built == 0 and s.ran is None)
-        return largest if any(s.workspace > largest and not s.is_blocked for s in skipped) else None
+            return "ran out of memory", False
+        if any(each.run_status for each in slots):
+            return "failed to run", True
+        if any(statuses):
+            return "does not build", True
+        is_built = any(each.build_status == 0 for each in slots)
+        if is_built and self._held and not any(each in self._passed_filters for each in slots):
+            return "is ruled out by PyTorch's errata", True
+        if is_built and any(each.workspace > room for each in slots):
+            return "has no room for its workspace", False
+        # An operator may filter by settings of its own, which are not those in the key.
+        return "is filtered out by PyTorch", any(s.notes & self.settings.unwanted for s in slots)
 
     def _is_trustworthy(self) -> bool:
         """Returns whether the search ran to its end, and under the settings in the key."""
-        last = next(slot for slot in reversed(self._slots) if slot.ran is not None)
-        if (last.ran or 0) >= _EXECUTION_FAILED:  # After a fault on the GPU, every run fails.
+        last = next(each for each in reversed(self._held) if each.run_status is not None)
+        if (
+            last.run_status or 0
+        ) >= _EXECUTION_FAILED:  # After a fault on the GPU, every run fails.
             return False
         # Operators such as `torch.cudnn_convolution` take settings of their own, as arguments.
         unwanted, offered = self.settings.unwanted, [s for s in self._slots if not s.is_blocked]
-        tried = {note for slot in offered if slot.built is not None for note in slot.notes}
-        allowed = {note for slot in offered if not slot.notes & unwanted for note in slot.notes}
-        return not (tried ^ allowed) & {TENSOR_CORE, NONDETERMINISTIC}
+        tried = (s for s in offered if s.build_status is not None or s in self._passed_filters)
+        allowed = (each for each in offered if not each.notes & unwanted)
+        tried_notes, allowed_notes = (
+            {n for s in some for n in s.notes} for some in (tried, allowed)
+        )
+        return not (tried_notes ^ allowed_notes) & {TENSOR_CORE, NONDETERMINISTIC}
 
 
-def _is_spare(slot: Slot, served: Slot, working: Sequence[Slot]) -> bool:
-    """Returns whether a plan is worth building in case the served one fails or has no room."""
-    if slot.engine == served.engine:
-        return False
-    # The first spare is cuDNN's best other engine, since the fallback ones can be very slow.
-    is_first = {other.engine.number for other in working} <= {served.engine.number}
-    is_first &= slot.engine.number != served.engine.number
-    if slot.compiles:
-        return is_first and slot.is_fallback
-    is_smaller = 0 <= slot.workspace < min(each.workspace for each in (served, *working)) * 3 / 4
-    return is_first or is_smaller or slot.is_fallback
+def _reply(
+    refused: Sequence[Slot] = (),
+    last_resorts: Sequence[Slot] = (),
+    times: dict[Slot, int] | None = None,
+) -> _Reply:
+    """Encodes the plans that must not run, those that run only if no other has, and given times."""
+    given = [(slot.index, ms) for slot, ms in (times or {}).items()]
+    indexes = ([len(some), *(each.index for each in some)] for some in (refused, last_resorts))
+    return [*chain(*indexes), len(given), *chain(*given)]
+
+
+def _engines(engines: Sequence[Engine]) -> _Reply:
+    return [len(engines), *chain(*((e.number, len(e.knobs), *chain(*e.knobs)) for e in engines))]

@@ -14,6 +14,11 @@ enum {
     miopenTensorConvolutionY = 3,
     MIOPEN_CONVOLUTION_ATTRIB_DETERMINISTIC = 1,
 };
+/* Older headers lack these two. */
+enum { MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE = 3 };
+enum { miopenMathDefault = 0 };
+
+int miopenGetVersion(size_t *major, size_t *minor, size_t *patch);
 
 int miopenCreateTensorDescriptor(object *created);
 int miopenSet4dTensorDescriptor(object tensor, int type, int n, int c, int h, int w);
@@ -32,5 +37,5 @@ int miopenSetConvolutionFindMode(object conv, int mode);
 int miopenDestroyConvolutionDescriptor(object conv);
 
 int miopenConvolutionForwardGetSolutionCount(
-    object handle, object w, object x, object conv, object y, size_t *count);
+    object handle, object w, object x, object conv, object y, void *count);
 int miopenDestroySolution(object solution);

@@ -2,120 +2,211 @@
 
 import fcntl
 import hashlib
+import os
 import re
+import tempfile
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import IO
 
-from convcache._formats import files
 from convcache._formats.miopen.seed import join, pairs
-from convcache._run.framework import stamp
+from convcache._run.folder import stamp
+from convcache._run.processes import Process
 
 _LOCK_SECONDS = 2
 _LOCK_NAME = re.compile(r"(?:(?P<folder>[0-9a-f]{32})_)?(?P<name>.+\.ufdb\.txt)\.lock")
+_PROBE_BYTES = 1 << 16
+
+
+@dataclass
+class _File:
+    """What we know of one file. A line is known by its key."""
+
+    lines: dict[str, str] = field(default_factory=dict)
+    last_seen: dict[str, str] = field(default_factory=dict)
+    """It keeps a line that has left the file, so that its return is not taken for a result."""
+    news: dict[str, tuple[int, list[str]]] = field(default_factory=dict)
+    """The number of each line that MIOpen has added to, and the items that nobody has taken."""
+    versions: Counter[str] = field(default_factory=Counter)
+    stamp: tuple[int, ...] | None = None
+    size: int = 0
+    """The length of its whole lines."""
+    count: int = 0
+    tail: bytes = b""
+    """Its last whole line. While that stays in place, the file has only been appended to."""
 
 
 class Database:
-    """Thread-safe. A file is known by its name, and a line by its key."""
+    """Thread-safe. A write either happens in full, or raises `OSError` and changes nothing.
+
+    The job may run as another user than we do, and owns the folder then. So no link is followed.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.locks: dict[str, Path] = {}
+        self._locks: dict[str, Path] = {}
         """By find-db, MIOpen's lock file. It is known once the job has opened that file."""
-        self._lines: defaultdict[str, dict[str, tuple[int, str]]] = defaultdict(dict)
-        self._stamps: dict[str, tuple[int, ...] | None] = {}
-        # The (key, item) pairs that we wrote, or that were taken.
-        self._known: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
-        self._changed: defaultdict[str, set[str]] = defaultdict(set)
+        self._files: defaultdict[str, _File] = defaultdict(_File)
+        self._owner: tuple[int, int] | None = None
         self._mutex = threading.RLock()
 
-    def create(self, name: str, lines: list[str]) -> None:
-        """Writes a file before the job starts."""
-        (self.folder / name).write_text("".join(line + "\n" for line in lines), errors="replace")
-        self._known[name].update(pair for line in lines for pair in pairs(line))
-
-    def opened_by(self, pid: int) -> list[str]:
+    def opened_by(self, process: Process) -> list[str]:
         """Returns the find-dbs that a process has opened: it keeps their lock files open."""
         ours = hashlib.md5(bytes(self.folder), usedforsecurity=False).hexdigest()
         opened = {}
-        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
-            with suppress(OSError):
-                lock = descriptor.readlink()
-                found = _LOCK_NAME.fullmatch(lock.name)
-                # Newer releases keep the lock beside the database.
-                if found and (found["folder"] == ours or lock.is_relative_to(self.folder)):
-                    opened[found["name"]] = lock
-        self.locks |= opened
+        for lock in process.open_files():
+            found = _LOCK_NAME.fullmatch(lock.name)
+            # Newer releases keep the lock beside the database.
+            if found and (found["folder"] == ours or lock.is_relative_to(self.folder)):
+                opened[found["name"]] = lock
+        self._locks |= opened
         return list(opened)
 
-    def line(self, name: str, key: str) -> str | None:
+    def hand_over(self, process: Process) -> None:
+        """Gives the files to a process that has dropped root. MIOpen must own what it writes."""
+        with suppress(OSError):
+            if os.geteuid() == 0 and (owner := process.owner())[0] != 0:
+                self._owner = owner
+                for path in (*self.folder.iterdir(), self.folder):
+                    if path == self.folder or path.lstat().st_nlink == 1:
+                        os.chown(path, *owner, follow_symlinks=False)
+
+    def lines(self, name: str) -> dict[str, str]:
         with self._mutex:
-            self._refresh(name)
-            _, line = self._lines[name].get(key, (0, None))
-            return line
+            return self._read(name).lines.copy()
+
+    def line(self, name: str, key: str) -> str:
+        with self._mutex:
+            return self._read(name).lines.get(key, "")
+
+    def version(self, name: str, keys: Collection[str]) -> int:
+        """Returns a number that grows whenever MIOpen or `run` changes one of these lines."""
+        with self._mutex:
+            return sum(map(self._read(name).versions.__getitem__, keys))
 
     def take(
         self, name: str, *, only: Collection[str] | None = None, but: Collection[str] = ()
     ) -> list[tuple[int, str]]:
         """Returns the numbered lines that MIOpen has added to, reduced to their new items."""
         with self._mutex:
-            self._refresh(name)
-            keys = {k for k in self._changed[name] if k not in but and (only is None or k in only)}
-            self._changed[name] -= keys
-            taken = []
-            for number, line in sorted(self._lines[name][key] for key in keys):
-                if new := [pair for pair in pairs(line) if pair not in self._known[name]]:
-                    self._known[name].update(new)
-                    taken.append((number, join(new[0][0], (item for _, item in new))))
-            return taken
+            news = self._read(name).news
+            keys = [
+                key for key in (news if only is None else only) if key in news and key not in but
+            ]
+            return sorted(
+                (number, join(key, items)) for key in keys for number, items in [news.pop(key)]
+            )
 
-    def write(self, name: str, lines: Iterable[str], *, replace: bool = False) -> None:
-        """Adds lines under the running job. Without `replace`, a key that has a line keeps it."""
-        by_key = {line.partition("=")[0]: line for line in lines}
-        if not by_key:
-            return
-        path = self.folder / name
-        with self._mutex, self._locked(name):
-            self._refresh(name)
-            present = self._lines[name]
-            if replace and by_key.keys() & present:
-                kept = (line for key, (_, line) in present.items() if key not in by_key)
-                text = "".join(line + "\n" for line in (*kept, *by_key.values()))
-                files.write_bytes(path, text.encode(errors="replace"))
-            elif by_key := {key: line for key, line in by_key.items() if key not in present}:
-                with path.open("a", errors="replace") as file:
-                    file.writelines(line + "\n" for line in by_key.values())
-            else:
+    def put(self, name: str, lines: Mapping[str, str], *, is_locked: bool = False) -> None:
+        """Sets the lines of some keys, or deletes those whose line is empty, under the running job.
+
+        With `is_locked`, the job holds MIOpen's lock on the file while it waits for us.
+        """
+        with self._mutex:
+            if not self._differing(name, lines):
                 return
-            self._known[name].update(pair for line in by_key.values() for pair in pairs(line))
-            # MIOpen reads the file again when this holds a later reading of its clock.
-            path.with_name(f"{name}.time").write_text(str(time.monotonic_ns()))
+            with ExitStack() as stack:
+                if lock := self._lock_of(name):
+                    if not is_locked:
+                        stack.enter_context(self._holding(lock))
+                    # MIOpen reads the file again when this holds a later reading of its clock.
+                    with self._open(f"{name}.time", os.O_WRONLY | os.O_CREAT) as file:
+                        file.write(str(time.monotonic_ns()).encode())
+                self._write(name, self._differing(name, lines))
 
-    def _refresh(self, name: str) -> None:
-        path = self.folder / name
+    def repair(self, name: str) -> None:
+        """Cuts off a line that a full disk left unfinished. MIOpen would append to it, and fail."""
+        with self._mutex:
+            if self._is_torn(name) and (lock := self._lock_of(name)):
+                with self._holding(lock), self._open(name, os.O_WRONLY) as file:
+                    file.truncate(self._read(name).size)
+
+    def has_room(self) -> bool:
+        with suppress(OSError), tempfile.TemporaryFile(dir=self.folder) as file:
+            os.posix_fallocate(file.fileno(), 0, _PROBE_BYTES)
+            return True
+        return False
+
+    def _differing(self, name: str, lines: Mapping[str, str]) -> dict[str, str]:
+        present = self._read(name).lines
+        return {key: line for key, line in lines.items() if line != present.get(key, "")}
+
+    def _is_torn(self, name: str) -> bool:
+        known = self._read(name)
+        return bool(known.stamp and known.stamp[1] > known.size)
+
+    def _write(self, name: str, lines: dict[str, str]) -> None:
+        known = self._files[name]
+        if lines.keys().isdisjoint(known.lines):
+            with self._open(name, os.O_WRONLY | os.O_CREAT) as file:
+                self._fill(file, known.size, lines)
+        else:
+            draft = self.folder / f"{name}.new.temp"
+            draft.unlink(missing_ok=True)
+            with self._open(draft.name, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as file:
+                self._fill(file, 0, known.lines | lines)
+            draft.replace(self.folder / name)
+        known.last_seen |= lines  # These are ours, and so no news.
+        known.versions.update(lines.keys())
+        self._read(name)
+
+    def _fill(self, file: IO[bytes], start: int, lines: Mapping[str, str]) -> None:
+        data = "".join(f"{line}\n" for line in lines.values() if line).encode(errors="replace")
+        file.seek(start)
+        written = 0
+        try:
+            while written < len(data):
+                written += file.write(data[written:])
+        finally:
+            file.truncate(start + written if written == len(data) else start)
+
+    def _read(self, name: str) -> _File:
+        """Brings what we know of a file up to date. If it has only grown, it reads only the end."""
+        known = self._files[name]
         # MIOpen removes a file just before it puts the new one in its place.
-        with suppress(FileNotFoundError):
-            if (now := stamp(path)) == self._stamps.get(name):
-                return
+        if (now := stamp(self.folder / name)) in (None, known.stamp):
+            return known
+        with suppress(FileNotFoundError), self._open(name, os.O_RDONLY) as file:
+            file.seek(known.size - len(known.tail))
+            is_same_file = now and known.stamp and now[0] == known.stamp[0]
+            if not (is_same_file and file.read(len(known.tail)) == known.tail):
+                known.lines, known.size, known.count, known.tail = {}, 0, 0, b""
+                file.seek(0)
             # The text after the last newline is still being written, but might parse.
-            *whole, _ = path.read_text(errors="replace").split("\n")
-            before, lines = self._lines[name], dict[str, tuple[int, str]]()
-            for number, line in enumerate(whole, 1):
-                lines.setdefault(line.partition("=")[0], (number, line))
-            changed = {k for k, (_, line) in lines.items() if line != before.get(k, (0, ""))[1]}
-            self._changed[name] = self._changed[name] & lines.keys() | changed
-            self._lines[name], self._stamps[name] = lines, now
+            for raw in file.read().split(b"\n")[:-1]:
+                known.size, known.count, known.tail = (
+                    known.size + len(raw) + 1,
+                    known.count + 1,
+                    raw + b"\n",
+                )
+                _note(known, raw.decode(errors="replace"))
+            known.stamp = now
+        return known
+
+    def _open(self, name: str | Path, flags: int, mode: int = 0o644) -> IO[bytes]:
+        descriptor = os.open(self.folder / name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, mode)
+        found = os.fstat(descriptor)
+        if flags & os.O_CREAT and found.st_uid == os.geteuid() and not found.st_size:
+            os.fchmod(descriptor, mode)  # Whatever our umask is.
+            if self._owner and found.st_nlink == 1:
+                os.fchown(descriptor, *self._owner)
+        return os.fdopen(descriptor, "wb" if flags & os.O_WRONLY else "rb", buffering=0)
+
+    def _lock_of(self, name: str) -> Path | None:
+        find_db = name.replace(".udb.txt", ".ufdb.txt")
+        lock = self._locks.get(find_db)
+        return lock and lock.with_name(lock.name.replace(find_db, name))
 
     @contextmanager
-    def _locked(self, name: str) -> Iterator[None]:
+    def _holding(self, lock: Path) -> Iterator[None]:
         """Holds MIOpen's own lock on a file. Raises `OSError` if the job holds it for long."""
-        find_db = name.replace(".udb.txt", ".ufdb.txt")
-        lock = self.locks[find_db].with_name(self.locks[find_db].name.replace(find_db, name))
         give_up = time.monotonic() + _LOCK_SECONDS
-        with lock.open("a") as file:
+        with self._open(lock, os.O_WRONLY | os.O_CREAT, 0o666) as file:
             while True:
                 try:
                     fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -125,3 +216,16 @@ class Database:
                         raise OSError(f"the job holds {lock} and does not let go") from None
                     time.sleep(0.002)
             yield
+
+
+def _note(known: _File, line: str) -> None:
+    """Takes in one line of a file. As in MIOpen, a key's first line counts."""
+    if (key := line.partition("=")[0]) in known.lines:
+        return
+    known.lines[key] = line
+    if line != (before := known.last_seen.get(key, "")):
+        known.last_seen[key] = line
+        known.versions[key] += 1
+        old = set(pairs(before))
+        if items := [item for _, item in pairs(line) if (key, item) not in old]:
+            known.news[key] = known.count, [*known.news.get(key, (0, []))[1], *items]

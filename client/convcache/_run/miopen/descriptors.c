@@ -21,6 +21,20 @@ void read_tensor(const void *site, object tensor, struct tensor *copy) {
         copy->rank = rank;
 }
 
+static bool allows_tf32(const void *site, object conv) {
+    /* A release that lacks the attribute prints an error each time that it is asked for it. */
+    static _Atomic bool is_unknown;
+    size_t major, minor, patch;
+    int math;
+    if (is_unknown || CALL(miopenGetVersion, &major, &minor, &patch) ||
+        major * 10000 + minor * 100 + patch < 30501 ||
+        CALL(miopenGetConvolutionAttribute, conv, MIOPEN_CONVOLUTION_ATTRIB_MATH_TYPE, &math)) {
+        is_unknown = true;
+        return false;
+    }
+    return math == miopenMathDefault;
+}
+
 void read_convolution(const void *site, object conv, struct problem *copy) {
     int rank;
     if (!conv || CALL(miopenGetConvolutionSpatialDim, conv, &rank) || rank > MAX_RANK) return;
@@ -30,6 +44,7 @@ void read_convolution(const void *site, object conv, struct problem *copy) {
     CALL(miopenGetConvolutionAttribute, conv, MIOPEN_CONVOLUTION_ATTRIB_DETERMINISTIC,
          &copy->is_deterministic);
     CALL(miopenGetConvolutionFindMode, conv, &copy->find_mode);
+    copy->allows_tf32 = allows_tf32(site, conv);
 }
 
 static void add_ints(struct text *text, const char *key, const int *values, int count) {
@@ -48,20 +63,24 @@ static void add_tensor(struct text *text, const char *key, const struct tensor *
 void describe_problem(const void *site, const struct problem *p, struct text *text) {
     add(text, ",\"handle\":\"%p\",\"direction\":%d,\"transposed\":%d,\"groups\":%d", p->handle,
         p->direction, p->is_transposed, p->groups);
-    add(text, ",\"deterministic\":%d,\"mode\":%d", p->is_deterministic, p->find_mode);
+    add(text, ",\"deterministic\":%d,\"allows_tf32\":%d,\"mode\":%d", p->is_deterministic,
+        p->allows_tf32, p->find_mode);
     add_ints(text, "padding", p->padding, p->rank);
     add_ints(text, "stride", p->strides, p->rank);
     add_ints(text, "dilation", p->dilations, p->rank);
     add_tensor(text, "x", &p->x);
     add_tensor(text, "w", &p->w);
     add_tensor(text, "y", &p->y);
+    add_string(text, "library_path", library_of("miopenCreateTensorDescriptor", site));
+}
+
+void describe_variables(struct text *text) {
     for (char **variable = environ; variable && *variable; variable++) {
         char key[32];
         if (strncmp(*variable, "MIOPEN_", strlen("MIOPEN_"))) continue;
         snprintf(key, sizeof key, "variable %td", variable - environ);
         add_string(text, key, *variable);
     }
-    add_string(text, "library", library_of("miopenCreateTensorDescriptor", site));
 }
 
 void destroy_solution(const void *site, object solution) { CALL(miopenDestroySolution, solution); }

@@ -9,7 +9,7 @@ enum { MAX_RANK = 5 };
 /* A copy of what a call is about. Whatever could not be read is left at zero. */
 struct problem {
     object handle;
-    int direction, rank, is_transposed, groups, is_deterministic, find_mode;
+    int direction, rank, is_transposed, groups, is_deterministic, allows_tf32, find_mode;
     int padding[MAX_RANK], strides[MAX_RANK], dilations[MAX_RANK];
     struct tensor {
         int type, rank, sizes[MAX_RANK], strides[MAX_RANK];
@@ -18,8 +18,9 @@ struct problem {
 
 void read_tensor(const void *site, object tensor, struct tensor *copy);
 void read_convolution(const void *site, object conv, struct problem *copy);
-/* Adds the problem, the job's MIOPEN_ variables and the path of its MIOpen as JSON fields. */
+/* These add JSON fields: the problem and the path of its MIOpen, and the MIOPEN_ variables. */
 void describe_problem(const void *site, const struct problem *problem, struct text *text);
+void describe_variables(struct text *text);
 
 void destroy_solution(const void *site, object solution);
 void set_find_mode(const void *site, object conv, int mode);

@@ -1,208 +1,243 @@
-"""Steers a job's calls of MIOpen's Find. ../preload/miopen.c lists the events.
+"""Steers one call of MIOpen. hook.c lists the events.
 
 MIOpen itself decides whether to search, by whether its database has the key. So to serve an answer
 is to write its line, and to learn one is to read the line that MIOpen wrote.
 """
 
-import threading
-from collections.abc import Callable, Generator
-from contextlib import ExitStack, closing, suppress
-from typing import NamedTuple
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
-from convcache import Environment, Problem
-from convcache._core.tuning_limits import DYNAMIC_ONLY
+from convcache._core.answer import look_up
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
+from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY
 from convcache._formats.miopen import records
-from convcache._run import settings
-from convcache._run.fleet import Claim, Fleet
-from convcache._run.miopen import calls, system
-from convcache._run.miopen.feed import Feed
-from convcache._run.miopen.home import VARIABLE
-from convcache._run.miopen.library import Miopen
-from convcache._run.miopen.pull import Places
-from convcache._run.preload.channel import Conversation, Question
-from convcache._run.tally import Outcome, Tally
-from convcache.v1 import service_pb2 as rpc
+from convcache._run.claims import Claim
+from convcache._run.library import warn_of_blocked_picks
+from convcache._run.miopen import calls, settings, system
+from convcache._run.miopen.lines import Lines
+from convcache._run.preload.channel import Connection, Event
+from convcache._run.tally import Outcome
 
-_OPEN, _FIND = 1, 2
+if TYPE_CHECKING:
+    from convcache._run.miopen.library import Miopen
+
+log = logging.getLogger("convcache")
+
+OPEN, _FIND = 1, 2
 # MIOpen's find modes. The first always searches, and the second never does.
 _NORMAL, _FAST, _HYBRID = 1, 2, 3
-
-Steps = Generator[list[int], Question, None]
-"""Yields replies, and is sent the next question."""
-
-
-class Finding:
-    """A `Hook`. It answers each call that the preloaded library reports."""
-
-    events = "find", "immediate"
-
-    def __init__(self, miopen: Miopen, fleet: Fleet, push: Callable[[], None]) -> None:
-        """`push` sends whatever else the job has stored."""
-        self._miopen, self._fleet, self._turns = miopen, fleet, _Turns({}, set(), push)
-        self._tally = Tally("MIOpen")
-        self._files: dict[tuple[int, str], list[str]] = {}
-
-    def summary(self) -> str:
-        return str(self._tally)
-
-    def converse(self, conversation: Conversation, call: Question) -> None:
-        with closing(self._steps(conversation.pid, call)) as steps, suppress(StopIteration):
-            conversation.reply(next(steps))
-            for question in conversation:
-                conversation.reply(steps.send(question))
-
-    def _steps(self, pid: int, call: Question) -> Steps:
-        miopen, variables = self._miopen, calls.variables_of(call)
-        miopen.settings.observe_inside({VARIABLE: "", **variables})
-        if not (miopen.feed and (problems := calls.problems_of(call))):
-            return
-        if (pid, call["handle"]) not in self._files:
-            yield [_OPEN]
-            self._files[pid, call["handle"]] = miopen.database.opened_by(pid)
-        # With two kinds of GPU in one process, we cannot tell which one a later handle is for.
-        [name, *others] = self._files[pid, call["handle"]] or [""]
-        if others or not (environment := miopen.serve(name, bool(call["deterministic"]))):
-            return
-
-        key = next((k for k in problems if miopen.database.line(name, k)), next(iter(problems)))
-        where = _Where(environment, name, key, problems[key])
-        find = _Find(miopen, miopen.feed, self._fleet, self._turns, where, call, variables)
-        try:
-            yield from find.steps(pid)
-        finally:
-            if find.outcome:
-                self._tally.add(find.outcome)
+# Each other process that searches at the same time can overwrite the line once.
+_MAX_FINDS = 16
 
 
-class _Turns(NamedTuple):
-    """What the calls of one job share."""
-
-    locks: dict[tuple[str, str], threading.Lock]
-    used: Places
-    """Those for which a process has been given a solver."""
-    push: Callable[[], None]
-
-
-class _Where(NamedTuple):
-    environment: Environment
-    name: str
-    key: str
-    problem: Problem
-
-
-class _Find:
-    """One call."""
+class Call:
+    """One call for one problem, from its first event until the hook may go on alone."""
 
     def __init__(
         self,
-        miopen: Miopen,
-        feed: Feed,
-        fleet: Fleet,
-        turns: _Turns,
-        where: _Where,
-        call: Question,
-        variables: dict[str, str],
+        miopen: "Miopen",
+        lines: Lines,
+        connection: Connection,
+        call: Event,
+        environment: Environment,
+        problems: Mapping[str, Problem],
     ) -> None:
-        self._miopen, self._feed, self._fleet, self._turns = miopen, feed, fleet, turns
-        self._where, self._call, self._variables = where, call, variables
-        self._place, self._mode = (where.name, where.key), call["mode"]
-        # By default MIOpen leaves out every solver that must be compiled for each shape.
-        self._limit = None if self._mode in (_NORMAL, _HYBRID) else DYNAMIC_ONLY
+        """`problems` has the keys that MIOpen may use for the call, the likeliest first."""
+        self._miopen, self._database, self._lines = miopen, miopen.database, lines
+        self._connection, self._call = connection, call
+        self._environment, self._problems = environment, problems
+        self._mode = call["mode"]
         self._hit_mode = _HYBRID if self._mode == _NORMAL else self._mode
-        self._can_hit = self._mode != _NORMAL or call["can_set_mode"]
-        self._result = rpc.LookupResult()
-        self.outcome: Outcome | None = None
+        self._may_search = call["event"] != "immediate" and self._mode != _FAST
+        # By default MIOpen leaves out every solver that must be compiled for each shape, and only
+        # an exhaustive search tunes the solvers' parameters.
+        self._limit: int | None = DYNAMIC_ONLY
+        if self._mode in (_NORMAL, _HYBRID):
+            self._limit = None if call.get("exhaustive") else DEFAULT_PARAMETERS
+        self._claims = {key: self._claim_for(environment, key) for key in problems}
 
-    def steps(self, pid: int) -> Steps:
-        environment, _, _, problem = self._where
-        self._feed.leave_alone(self._place)
-        is_first = self._fleet.is_first_use(pid, environment, problem)
-        if self._call["event"] == "immediate" or self._mode == _FAST:
-            self._turns.used.add(self._place)
-            if is_first and not self._is_built_in():
-                self.outcome = Outcome.HIT if self._line() else Outcome.MISS
-                self._fleet.count(environment, problem, DYNAMIC_ONLY, would_tune=False)
-                if self.outcome is Outcome.MISS:
-                    self._fleet.want(environment, problem)
-            return
-        if settings.retunes(self._variables) or not self._can_hit:
-            self.outcome = Outcome.SEARCH
-            return
+        for key in problems:
+            self._serve(key)
+        likeliest = next(iter(problems.values()))
+        alike = [key for key, each in problems.items() if each.variant == likeliest.variant]
+        self._key = next((key for key in alike if lines.keys[key].line), alike[0])
+        self._state, self._claim = lines.keys[self._key], self._claims[self._key]
 
-        # The job's processes take turns, so that none reads a line that is about to be replaced.
-        with closing(self._fleet.claim(pid, environment, problem)) as claim, ExitStack() as turn:
-            turn.callback(self._turns.used.add, self._place)
-            lock = self._turns.locks.setdefault(self._place, threading.Lock())
-            has_waited = lock.locked()
-            if claim.queue_for(lock):
-                turn.callback(lock.release)
-            if self._has_good_line():
-                if is_first:
-                    self._fleet.count(environment, problem, DYNAMIC_ONLY, would_tune=not has_waited)
-            elif self._mode != _NORMAL and self._is_built_in():
-                return
-            elif not self._await_line(claim):
-                yield from self._search(claim)
-                return
-        yield from self._hit(is_counted=is_first)
+    def steer(self) -> None:
+        if self._call["event"] == "workspace":
+            return
+        try:
+            outcome = self._find() if self._may_search else self._guess()
+        finally:
+            self._claim.close()
+        self._state.is_used = True
+        if outcome and (self._claim.is_first_use() or outcome is Outcome.SEARCH):
+            self._miopen.count(self._claim, outcome, would_search=self._may_search)
+
+    def _guess(self) -> Outcome | None:
+        if self._state.line:
+            return Outcome.HIT
+        return None if self._is_built_in() else Outcome.MISS
+
+    def _find(self) -> Outcome | None:
+        can_hit = self._mode != _NORMAL or self._call["can_set_mode"]
+        if settings.retunes(calls.variables_of(self._call)) or not can_hit:
+            self._search_as_alone()
+            return Outcome.SEARCH
+        if not self._has_good_line():
+            if self._mode != _NORMAL and not self._state.line and self._is_built_in():
+                return None
+            self._claim.take_turn(self._limit)
+            self._serve(self._key)
+        if self._has_good_line():
+            self._claim.close()
+            # MIOpen searches after all if no solver in the line applies.
+            return Outcome.FALLBACK if self._find_the_served(is_search=False) else Outcome.HIT
+        self._find_the_served(is_search=True)
+        return Outcome.SEARCH
 
     def _has_good_line(self) -> bool:
-        is_too_narrow = self._limit is None and self._place in self._feed.wants_tuning
-        return bool(self._line()) and not is_too_narrow
+        """Returns whether the line comes from a search that tried all that this call would."""
+        return bool(self._state.line) and not self._wants_wider(self._key)
 
-    def _await_line(self, claim: Claim) -> bool:
-        """Waits for any other host's search. Returns whether this call can now hit."""
-        is_in_use = self._line() and self._place in self._turns.used
-        self._result = claim.take_turn(self._limit)
-        if not self._result.HasField("answer"):
-            return self._has_good_line() or bool(self._line() and not self._fleet.is_up)
-        self._feed.catch_up(self._where.environment)
-        if not is_in_use:
-            self._serve(self._result)
-        return bool(self._line())
+    def _wants_wider(self, key: str) -> bool:
+        entry = self._lines.keys[key].entry
+        return self._mode == _NORMAL and (not entry or look_up(entry, self._limit).wants_tuning)
 
-    def _hit(self, *, is_counted: bool) -> Steps:
-        before = self._line()
-        if (yield [_FIND, self._hit_mode])["status"] and self._hit_mode != self._mode:
-            yield [_FIND, self._mode]
-        if is_counted:
-            # MIOpen searches after all if no solver in the line applies.
-            self.outcome = Outcome.HIT if self._line() == before else Outcome.FALLBACK
+    def _serve(self, key: str, *, anew: bool = False) -> None:
+        """Gives a key its line, unless it has one or the job has guessed, and writes that line."""
+        state, claim = self._lines.keys[key], self._claims[key]
+        with state.lock:
+            is_find = self._call["event"] == "find" and self._may_search
+            is_open = not state.line and not state.searches and (is_find or not state.is_used)
+            is_wider = (
+                is_find and self._wants_wider(key) and not claim.look_up(self._limit).wants_tuning
+            )
+            try:
+                if anew or is_open or is_wider:
+                    entries = [claim.entry]
+                    if self._environment != self._lines.environment:
+                        entries.append(self._claim_for(self._lines.environment, key).entry)
+                    self._lines.add_parameters()
+                    state.line, state.entry = self._lines.choose(key, entries)
+                if state.line or is_open:
+                    self._database.put(self._lines.name, {key: state.line})
+                self._database.repair(self._lines.name)
+                self._database.repair(self._lines.perf_name)
+            except OSError as error:
+                log.warning(
+                    "MIOpen gets no results while its database cannot be written: %s", error
+                )
+                state.line, state.entry = self._database.line(self._lines.name, key), None
 
-    def _search(self, claim: Claim) -> Steps:
-        self.outcome = Outcome.SEARCH
-        with self._miopen.searching(*self._place) as items:
-            if (yield [_FIND, self._mode])["status"]:
-                return
-        # If MIOpen stored nothing, that is recorded too. It frees every waiter at once.
-        if items or (claim.holds_lease and not self._line()):
-            self._turns.push()  # The solvers' parameters, which a waiter must find.
-            self._result = claim.record(items[0].measurements if items else (), self._limit)
-        claim.close()
+    def _claim_for(self, environment: Environment, key: str) -> Claim:
+        # Alone, a deterministic job guesses the same solver every time, or keeps what it first
+        # found. So it gets no ordinary result, and if it will not search, none that can change.
+        is_fixed = not self._may_search or (
+            environment != self._environment and self._mode != _NORMAL
+        )
+        is_reproducible = settings.is_deterministic(self._environment) and is_fixed
+        claims, problem = self._miopen.job.claims, self._problems[key]
+        return claims.claim(
+            self._connection.pid, environment, problem, is_reproducible=is_reproducible
+        )
 
-        # The job's own best may be blocked, or another host may have finished first.
-        own = self._best()
-        self._serve(self._result)
-        if self._best() != own and (yield [_FIND, self._hit_mode])["status"]:
-            yield [_FIND, self._mode]
+    def _find_the_served(self, *, is_search: bool) -> bool:
+        """Calls Find until it has picked from the served line. Returns whether MIOpen searched."""
+        state, has_searched = self._state, False
+        mode = self._mode if is_search else self._hit_mode
+        for _ in range(_MAX_FINDS):
+            line, version = state.line, self._version()
+            with self._under_way(is_search):
+                if self._call_find(mode):
+                    if mode == self._mode:
+                        break
+                    mode = self._mode
+                    continue
+                with state.lock:
+                    if self._version() == version:
+                        if is_search:
+                            self._record_nothing()
+                        break
+                    # If the line is another process's result, that process records it.
+                    is_ours = state.line is line and (is_search or not state.searches)
+                    is_alone = is_ours and len(state.searches) <= 1
+                    has_searched |= is_ours
+                    if is_ours and self._record(may_keep_own=is_alone):
+                        break
+                    self._claim.close()
+                    self._serve(self._key)
+            is_search, mode = False, self._hit_mode
+        return has_searched
 
-    def _serve(self, result: rpc.LookupResult) -> None:
-        """Makes the job's line pick what the fleet is served, and no withheld solver."""
-        environment, name, _, problem = self._where
-        line = own = self._line()
-        if result.HasField("answer") and result.answer.name != self._best():
-            line = self._feed.fetch(environment, problem) or own
-        if line and (line := self._miopen.pulled.without_withheld(name, line)) and line != own:
-            self._miopen.database.write(name, [line], replace=True)
-        if self._limit is None and result.HasField("answer"):
-            self._feed.wants_tuning.discard(self._place)
+    def _record(self, *, may_keep_own: bool) -> bool:
+        """Records a search, and serves the answer. Returns whether MIOpen has picked that."""
+        state, name = self._state, self._lines.name
+        own = self._database.line(name, self._key)
+        self._miopen.record_parameters(self._lines)  # A waiter must find these with the answer.
+        found = self._miopen.parse(name, self._database.take(name, only=self._problems))
+        for item in found if len(set(state.searches)) <= 1 else ():
+            claim = next(c for c in self._claims.values() if c.problem == Problem(item.problem))
+            claim.record(item.measurements, self._limit)
+        self._claim.close()
 
-    def _line(self) -> str | None:
-        return self._miopen.database.line(*self._place)
+        served, entry = self._lines.choose(self._key, [self._claim.entry])
+        if not served:
+            warn_of_blocked_picks(self._environment, found, self._claim.blocks)
+        best = records.best_solver(served)
+        is_picked = not served or (may_keep_own and bool(best) and best == records.best_solver(own))
+        # Keeping MIOpen's own line spares it from reading the whole file again.
+        state.line, state.entry = own if is_picked else served, entry
+        return is_picked
 
-    def _best(self) -> str | None:
-        return records.best_solver(line) if (line := self._line()) else None
+    def _record_nothing(self) -> None:
+        """Frees the waiters of a search that MIOpen did not store, as it lacked workspace."""
+        if not self._database.has_room():
+            log.warning("what MIOpen finds is lost while %s is full", self._database.folder)
+        elif self._claim.holds_lease and not self._state.line:
+            self._claim.record((), self._limit)
+
+    def _search_as_alone(self) -> None:
+        name = self._lines.name
+        with self._under_way(is_search=True):
+            self._call_find(self._mode)
+            self._miopen.record_parameters(self._lines)
+            with self._state.lock:
+                found = self._miopen.parse(name, self._database.take(name, only=self._problems))
+                self._state.line = self._database.line(name, self._key)
+        warn_of_blocked_picks(self._environment, found, self._claim.blocks)
+        self._miopen.job.mirror.record(self._environment, found, self._limit)
+
+    @contextmanager
+    def _under_way(self, is_search: bool) -> Iterator[None]:
+        states = [self._lines.keys[key] for key in self._problems]
+        conditions = [(self._environment, self._limit)] if is_search else []
+        for state in states:
+            with state.lock:
+                state.calls += 1
+                state.searches += conditions
+        try:
+            yield
+        finally:
+            for state in states:
+                with state.lock:
+                    state.calls -= 1
+                    if is_search:
+                        state.searches.remove(conditions[0])
+
+    def _call_find(self, mode: int) -> int:
+        """Has the job call Find, and returns its status."""
+        self._connection.reply([_FIND, mode])
+        return int(next(iter(self._connection), {"status": -1})["status"])
+
+    def _version(self) -> int:
+        return self._database.version(self._lines.name, self._problems)
 
     def _is_built_in(self) -> bool:
-        """Returns whether the job has no line, and MIOpen's system database has one."""
-        return not self._line() and system.has_key(self._call, self._variables, *self._place)
+        """Returns whether MIOpen's system database has the key."""
+        return system.has_key(
+            self._call, calls.variables_of(self._call), self._lines.name, self._key
+        )

@@ -1,64 +1,67 @@
 /* Stands between a job and MIOpen. It tells `convcache run` of each convolution for which the job
- * wants a solver, and obeys the reply. ../miopen/finding.py makes the decisions.
+ * wants a solver, and obeys the reply. finding.py makes the decisions.
  *
- *   find       the job has called Find, in either of its versions
+ *   workspace  the job has asked how much workspace Find needs, for the first time
+ *   find       it has called Find, in either of its versions
  *   immediate  it has asked for solutions without a search, for the first time
  *   opened     we have had MIOpen open its find-db
  *   found      we have called Find
+ *   open       MIOpen is about to read its find-db, for a caller that goes past these functions
  *
  * A reply is OPEN, or FIND and a find mode. With no reply, the call goes on as it would alone. */
+#include <dlfcn.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "descriptors.h"
 #include "../preload/symbols.h"
+#include "descriptors.h"
 
 enum { OPEN = 1, FIND = 2 };
 enum { FORWARD, DATA, WEIGHTS }; /* As in miopenProblemDirection_t. */
-enum { MAX_STEPS = 8, SEEN = 1 << 14, PROBLEMS = 4 };
+enum { MAX_STEPS = 20, SEEN = 1 << 14, PROBLEMS = 4 };
+
+/* Whether this process calls MIOpen through the functions below, and not through `dlsym`. */
+static _Atomic bool is_linked;
 
 struct call {
     const void *site;
     struct problem problem;
     object conv; /* NULL if the find mode cannot be set. */
     int steps, status;
-    bool has_run;
-    struct conversation {
-        struct text question;
-        struct channel channel;
-    } *conversation;
+    bool is_exhaustive, has_run;
+    struct channel *channel;
 };
 
 static void begin(struct call *call, const char *event) {
-    if (!(call->conversation = calloc(1, sizeof *call->conversation))) return;
-    struct text *question = &call->conversation->question;
-    add(question, "{\"event\":\"%s\",\"can_set_mode\":%d", event, call->conv != NULL);
-    describe_problem(call->site, &call->problem, question);
-    add(question, "}");
+    is_linked = true;
+    if (!(call->channel = calloc(1, sizeof *call->channel))) return;
+    struct text *text = begin_event(call->channel, "miopen", event);
+    add(text, ",\"can_set_mode\":%d,\"exhaustive\":%d", call->conv != NULL, call->is_exhaustive);
+    describe_problem(call->site, &call->problem, text);
+    describe_variables(text);
 }
 
 /* Returns whether to call Find, perhaps again. `call->status` holds the result of the last time. */
 static bool must_find(struct call *call) {
-    struct conversation *c = call->conversation;
+    struct channel *channel = call->channel;
     int own_mode = call->problem.find_mode;
-    if (c && call->has_run) {
+    if (channel && call->has_run) {
         if (call->conv && own_mode) set_find_mode(call->site, call->conv, own_mode);
-        c->question.length = 0;
-        add(&c->question, "{\"event\":\"found\",\"status\":%d}", call->status);
+        add(begin_event(channel, "miopen", "found"), ",\"status\":%d", call->status);
     }
-    while (c && call->steps++ < MAX_STEPS && ask(&c->channel, &c->question)) {
-        if (take(&c->channel) == FIND) {
-            int mode = take(&c->channel);
+    while (channel && call->steps++ < MAX_STEPS && ask(channel)) {
+        if (take(channel) == FIND) {
+            int mode = take(channel);
             if (call->conv && mode != own_mode) set_find_mode(call->site, call->conv, mode);
             return call->has_run = true;
         }
         open_database(call->site, call->problem.handle);
-        c->question.length = 0;
-        add(&c->question, "{\"event\":\"opened\"}");
+        begin_event(channel, "miopen", "opened");
     }
-    if (c) hang_up(&c->channel);
-    free(c);
-    call->conversation = NULL;
+    if (channel) hang_up(channel);
+    free(channel);
+    call->channel = NULL;
     return call->has_run ? false : (call->has_run = true);
 }
 
@@ -73,16 +76,16 @@ static void read_problem(struct call *call, object handle, int direction, object
     read_tensor(call->site, y, &call->problem.y);
 }
 
-/* Immediate mode may ask before every convolution, so `run` hears of a problem about once. */
-static void note_immediate(struct call *call) {
+/* A job may ask before every convolution, so `run` hears of a problem about once. */
+static void note_once(struct call *call, const char *event) {
     static _Atomic uint64_t seen[SEEN];
-    uint64_t hash = 0;
+    uint64_t hash = *event;
     for (size_t at = 0; at < sizeof call->problem; at++)
         hash = (hash ^ ((unsigned char *)&call->problem)[at]) * 0x100000001b3;
     size_t slot = (hash >> 32) % SEEN;
     if (seen[slot] == hash || seen[slot ^ 1] == hash) return;
-    begin(call, "immediate");
-    must_find(call); /* `run` never replies FIND to that. */
+    begin(call, event);
+    must_find(call); /* `run` never replies FIND to these. */
     seen[seen[slot] ? slot ^ 1 : slot] = hash;
 }
 
@@ -94,6 +97,7 @@ static void note_immediate(struct call *call) {
                     bool is_exhaustive) {                                                         \
         BIND(name, miopenStatusNotInitialized);                                                   \
         struct call call = {.site = __builtin_return_address(0), .conv = conv};                   \
+        call.is_exhaustive = is_exhaustive;                                                       \
         read_problem(&call, handle, direction, conv, x, w, y);                                    \
         for (begin(&call, "find"); must_find(&call);)                                             \
             call.status = real(handle, a, p, b, q, conv, c, r, room, count, results, workspace,   \
@@ -107,16 +111,50 @@ static void note_immediate(struct call *call) {
         BIND(name, miopenStatusNotInitialized);                                                   \
         struct call call = {.site = __builtin_return_address(0)};                                 \
         read_problem(&call, handle, direction, conv, x, w, y);                                    \
-        note_immediate(&call);                                                                    \
+        note_once(&call, "immediate");                                                            \
         return real(handle, a, b, conv, c, room, count, solutions);                               \
     }
 
+/* These read the find-db too, so the problem's line must be there first. */
+#define QUERY(name, event, direction, x, w, y)                                                    \
+    EXPORT int name(object handle, object a, object b, object conv, object c, void *result) {     \
+        BIND(name, miopenStatusNotInitialized);                                                   \
+        struct call call = {.site = __builtin_return_address(0)};                                 \
+        read_problem(&call, handle, direction, conv, x, w, y);                                    \
+        note_once(&call, event);                                                                  \
+        return real(handle, a, b, conv, c, result);                                               \
+    }
+
+QUERY(miopenConvolutionForwardGetWorkSpaceSize, "workspace", FORWARD, b, a, c)
+QUERY(miopenConvolutionBackwardDataGetWorkSpaceSize, "workspace", DATA, c, b, a)
+QUERY(miopenConvolutionBackwardWeightsGetWorkSpaceSize, "workspace", WEIGHTS, b, c, a)
+QUERY(miopenConvolutionForwardGetSolutionCount, "immediate", FORWARD, b, a, c)
+QUERY(miopenConvolutionBackwardDataGetSolutionCount, "immediate", DATA, c, b, a)
+QUERY(miopenConvolutionBackwardWeightsGetSolutionCount, "immediate", WEIGHTS, b, c, a)
 FIND_1(miopenFindConvolutionForwardAlgorithm, FORWARD, a, b, c)
 FIND_1(miopenFindConvolutionBackwardDataAlgorithm, DATA, c, b, a)
 FIND_1(miopenFindConvolutionBackwardWeightsAlgorithm, WEIGHTS, b, c, a)
 IMMEDIATE(miopenConvolutionForwardGetSolution, FORWARD, b, a, c)
 IMMEDIATE(miopenConvolutionBackwardDataGetSolution, DATA, c, b, a)
 IMMEDIATE(miopenConvolutionBackwardWeightsGetSolution, WEIGHTS, b, c, a)
+
+/* C++ opens its files with this. It is the first sign of a caller that uses `dlsym`. */
+EXPORT FILE *fopen64(const char *path, const char *mode) {
+    static __typeof__(fopen64) *_Atomic next;
+    const char *suffix = is_linked || !path ? NULL : strstr(path, ".ufdb.txt");
+    bool is_find_db = suffix && !suffix[strlen(".ufdb.txt")];
+    struct channel *channel = is_find_db ? calloc(1, sizeof *channel) : NULL;
+    if (channel) {
+        struct text *text = begin_event(channel, "miopen", "open");
+        add_string(text, "path", path);
+        describe_variables(text);
+        ask(channel);
+        hang_up(channel);
+        free(channel);
+    }
+    if (!next) next = dlsym(RTLD_NEXT, "fopen64");
+    return next(path, mode);
+}
 
 /* A problem of Find 2.0 cannot be read back, so each thread keeps copies of its newest ones. */
 

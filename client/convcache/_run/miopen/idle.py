@@ -1,47 +1,44 @@
 """Has MIOpenDriver search, on a user database that lacks the answer."""
 
 import os
+import shutil
 import subprocess
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
-from convcache import Client, Measurement, Problem
-from convcache._client import default_source
+from convcache import Measurement, Problem
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._errors import CannotTuneError
 from convcache._formats import files
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.driver_lines import format_line
+from convcache._run.miopen import settings
 from convcache._run.miopen.home import VARIABLE
-from convcache._run.miopen.pull import user_environment
+from convcache._run.miopen.lines import user_environment
 from convcache._run.searcher import PROBE, as_measurement, last_line
-from convcache._run.settings import Settings
-from convcache.v1.service_pb2 import RecordItem
+from convcache._session import Session
+from convcache.v1.service_pb2 import EntryFilter, RecordItem
 
-# Search with every solver, even if the system database has the key. Then run once, unverified.
-_FIND_MODE, _OPTIONS = "NORMAL", ("--verify", "0", "--iter", "1")
+# As with `cudnn.benchmark`, it tunes every solver, even if the system database has the key. Then it
+# runs once, unverified.
+_FIND_MODE, _OPTIONS = "NORMAL", ("--search", "1", "--verify", "0", "--iter", "1")
 _LONGEST_SECONDS = 3600
 
 
 class MiopenSearcher:
-    def __init__(self, cache: Client, program: list[str]) -> None:
-        self._cache, self._program, self._parameters = cache, program, ""
+    def __init__(self, session: Session, program: list[str]) -> None:
+        self._session, self._parameters = session, ""
+        self._program = program or [shutil.which("MIOpenDriver") or "/opt/rocm/bin/MIOpenDriver"]
         self._user: Environment | None = None
         try:
             self._user, _ = self._drive(PROBE)
         except CannotTuneError as error:
             raise InvalidInputError(f"cannot tune with MIOpen: {error}") from None
-        (settings := Settings(lambda _: None)).observe(os.environ)
-        tags = {names.RESTRICTED: settings.restriction} if settings.restriction else {}
-        self.environment = replace(self._user, tags={**self._user.tags, **tags})
+        self.environment = settings.restricted(self._user, settings.restrictions(os.environ))
         # Jobs run each solver with the fleet's parameters, so it is timed with those too.
-        stored = (
-            e
-            for e in cache.entries(self._user, kind="opaque")
-            if records.is_perf_problem(e.problem)
-        )
+        opaque = session.bulk().entries([self._user], EntryFilter(kind="opaque"))
+        stored = (entry for _, entry in opaque if records.is_perf_problem(entry.problem))
         self._parameters = "".join(
             f"{line}\n" for line in map(records.format_perf_line, stored) if line
         )
@@ -51,7 +48,7 @@ class MiopenSearcher:
         if user != self._user:
             raise CannotTuneError(f"MIOpenDriver now runs on {user}")
         if parameters := [item for item in items if records.is_perf_problem(item.problem)]:
-            self._cache._record_batch(user, parameters, default_source())
+            self._session.record_batch(user, parameters, self._session.source)
         for item in items:
             if Problem(item.problem) == problem:
                 return list(map(as_measurement, item.measurements))

@@ -1,249 +1,224 @@
-"""Gives a job its own MIOpen user database, rebuilt from the cache for each run."""
+"""Gives a job its own MIOpen user database, and keeps that in step with the cache."""
 
-import json
-import shutil
+import logging
+import os
+import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from google.protobuf.timestamp_pb2 import Timestamp
-
-from convcache._bulk import Bulk
-from convcache._client import default_source
-from convcache._core.checks import InvalidInputError
-from convcache._core.entry import record
-from convcache._core.environment import Environment
-from convcache._core.measurement import normalize_item
-from convcache._core.sources import file_source
-from convcache._formats import files
+from convcache._core.environment import Environment, unrestricted
+from convcache._core.tuning_limits import DYNAMIC_ONLY
 from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
-from convcache._formats.miopen.seed import Seed, pairs
-from convcache._formats.miopen.switches import switches_for
-from convcache._run.fleet import Fleet
-from convcache._run.folder import Folder
-from convcache._run.framework import Result
+from convcache._formats.miopen.seed import pairs
+from convcache._formats.miopen.switches import SWITCHES
+from convcache._run.library import Job, Library, Options, warn_of_blocked_picks
+from convcache._run.miopen import calls, finding, settings
 from convcache._run.miopen.database import Database
-from convcache._run.miopen.feed import Feed
-from convcache._run.miopen.home import VARIABLE, own_databases
-from convcache._run.miopen.pull import (
-    Lines,
-    Places,
-    Pull,
-    add_line,
-    has_user_database,
-    pull,
-    user_environment,
-)
-from convcache._run.settings import Settings
-from convcache.v1 import cache_pb2 as pb
+from convcache._run.miopen.home import VARIABLE, Home
+from convcache._run.miopen.lines import Lines, blocked_solvers, has_user_database, user_environment
+from convcache._run.preload.channel import Connection, Event
+from convcache._run.processes import Process
+from convcache._run.searcher import Searcher
+from convcache._session import Session
 from convcache.v1.service_pb2 import RecordItem
 
-# A .time file holds a reading of one boot's clock.
-_NEVER_COPIED = (".time", ".lock", ".temp")
-_SEARCHED_AGAIN = (
-    "MIOpen searched again for a problem that the cache had answered. PyTorch makes it do so in"
-    " every process if torch.backends.cudnn.benchmark is on, unless the preloaded library is there"
-)
+log = logging.getLogger("convcache")
+
+# How long a caller that goes past the hook waits for a large environment. The rest follows live.
+_PULL_SECONDS = 10
 
 
-class Miopen:
+class Miopen(Library):
+    """With the hook, it writes a problem's line when the job asks. Otherwise it writes them all."""
+
     name = "MIOpen"
-    unreadable: str | None = None
 
-    def __init__(
-        self,
-        folder: Folder,
-        fleet: Fleet,
-        settings: Settings,
-        is_wanted: Callable[[Environment], bool],
-        *,
-        is_hooked: bool,
-    ) -> None:
-        self._last_pull = folder.shared / "miopen-pull.json"
-        self.database, self.settings = Database(folder.slot / "miopen"), settings
-        self._fleet, self._warn, self._is_wanted = fleet, fleet.warn, is_wanted
-        self._is_hooked = is_hooked
-        self.pulled = Pull({}, {}, {}, {})
-        self.feed: Feed | None = None
-        self._cursors: dict[Environment, str] | None = None
-        self._wants_tuning: Places = set()
-        self._winners: set[tuple[str, str, str]] = set()
-        """The file, key and winner of each pulled line."""
-        self._from_the_user: list[Result] = []
-        self._asked_about: set[str] = set()
-        self._being_searched: list[str] = []
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.database = Database(job.slot.path / "miopen")
+        self._home = Home(job.variables.users, self.database)
+        self._lines: dict[Environment, Lines] = {}
+        self._in_use: set[Lines] = set()
+        self._files: dict[tuple[int, str], list[str]] = {}
+        self._switched_off: set[str] = set()
+        # The restrictions of the processes that may have searched unsteered, and of all the others.
+        self._suspects: defaultdict[int, set[frozenset[str]]] = defaultdict(set)
+        self._bystanders: set[frozenset[str]] = set()
         self._next_look = 0.0
+        self._recording = threading.Lock()
 
-    def pull(self, cache: Bulk, found: list[Environment]) -> None:
-        # With the preloaded library, only what the job asks about counts as used.
-        how = self.settings.restriction, self._warn, self._wants_tuning
-        self.pulled = pull(cache, found, *how, mark_used=not self._is_hooked)
-        self._cursors = {environment: cache.cursor(environment) for environment in found}
-        files.write_bytes(self._last_pull, json.dumps(self.pulled).encode())
+    @classmethod
+    def has_hook(cls, options: Options) -> bool:
+        return True
 
-    def prepare(self, variables: dict[str, str], unsent: Iterable[Result]) -> int:
-        pulled = self.pulled = self._read_last_pull() if self._cursors is None else self.pulled
-        served = [pulled.restricted.get(self.settings.restriction, {}), pulled.lines]
-        # Without convcache, MIOpen would have kept these results, so the job must get them too.
-        local: Lines = {}
-        for result in unsent:
-            environment = result.environment
-            if has_user_database(environment) and environment in (
-                names.unrestricted(environment),
-                self._tagged(environment),
-            ):
-                add_line(local, environment, _as_entry(result.item))
-        seeds: defaultdict[str, Seed] = defaultdict(Seed)
-        for name, lines in (pair for each in (*served, local) for pair in each.items()):
-            seeds[name].add(enumerate(lines, 1))
-        self.database.folder.mkdir(exist_ok=True)
-        for folder in own_databases(variables):
-            self._inherit_all(folder, seeds)
-        # A user's line replaces the system's, so these come last.
-        for name, lines in pulled.system.items():
-            seeds[name].add(enumerate(lines, 1))
+    @classmethod
+    def searcher(cls, session: Session, program: list[str]) -> AbstractContextManager[Searcher]:
+        from convcache._run.miopen.idle import MiopenSearcher
 
-        for path in self.database.folder.glob("*"):
-            if user_environment(path.name) or path.suffix in _NEVER_COPIED:
-                path.unlink()
-        for name, seed in seeds.items():
-            kept = (pulled.without_withheld(name, line) for line in seed.lines())
-            self.database.create(name, list(filter(None, kept)))
-        self._winners = {
-            (name, key, records.solver_of(item))
-            for name, lines in pulled.lines.items()
-            if name.endswith(".ufdb.txt")
-            for line in lines
-            for key, item in pairs(line)[:1]
-        }
-        self.feed = Feed(self._fleet, self.database, pulled, self._wants_tuning)
-        self.feed.cursors |= self._cursors or {}
-        ours = dict.fromkeys(switches_for(pulled.blocked_everywhere()) - variables.keys(), "0")
-        ours[VARIABLE] = str(self.database.folder)
-        variables |= ours
-        self.settings.ours |= ours
-        return sum(len(lines) for each in (*served, pulled.system) for lines in each.values())
+        return nullcontext(MiopenSearcher(session, program))
 
-    def observe(self, pids: Iterable[int]) -> None:
-        """Follows the environments of the processes that the preloaded library does not reach."""
-        if time.monotonic() >= self._next_look:
-            began = time.thread_time()  # Waiting for a core is no reason to look less often.
-            for pid in pids:
-                with suppress(OSError):
-                    for name in self.database.opened_by(pid):
-                        self._follow(name, wait=False)
-            self._next_look = time.monotonic() + 200 * (time.thread_time() - began)
+    def prepare(self) -> None:
+        job = self.job
+        self._home.copy()
+        users = list(dict.fromkeys(map(unrestricted, filter(has_user_database, job.environments))))
+        self._bystanders.add(restrictions := settings.restrictions(job.variables.users))
+        if not job.is_preloaded:
+            self._warn_of_unreachable_blocks(users)
+            for environment in users:
+                self._lines_of(environment).pull(settings.restricted(environment, restrictions))
+            for environment in filter(job.is_wanted, self._home.environments):
+                self._home.push(job.mirror, environment, self.parse, waits=True)
+        self.pulled = sum(len(each.pulled) for each in self._lines.values())
 
-    def serve(self, name: str, is_deterministic: bool) -> Environment | None:
-        """Returns the environment of a call that the library has reported, if it is wanted."""
-        self._asked_about.add(name)
-        environment = self._follow(name, wait=True)
-        return environment and self._tagged(environment, is_deterministic)
-
-    def collect(self) -> Iterator[Result]:
-        while self._from_the_user:
-            found = self._from_the_user.pop()
-            yield self._result(found.environment, found.item, found.source)
-        for path in sorted(self.database.folder.glob("*")):
-            if environment := user_environment(path.name):
-                lines = self.database.take(path.name, but=self._being_searched)
-                found_pairs = (pair for _, line in lines for pair in pairs(line))
-                if any(
-                    (path.name, k, records.solver_of(x)) in self._winners for k, x in found_pairs
-                ):
-                    self._warn(_SEARCHED_AGAIN)
-                yield from (self._result(environment, item) for item in self._parse(path, lines))
-
-    @contextmanager
-    def searching(self, name: str, key: str) -> Iterator[list[RecordItem]]:
-        """Keeps a key from `collect`. At the end, the list holds what MIOpen stored for it."""
-        self._being_searched.append(key)
-        try:
-            yield (stored := list[RecordItem]())
-            stored += self._parse(self.database.folder / name, self.database.take(name, only=[key]))
-        finally:
-            self._being_searched.remove(key)
-
-    def mark_unseen_use(self) -> None:
-        """Keeps from `prune` all of each environment that the job used without asking us."""
-        unseen = self.database.locks.keys() - self._asked_about if self._is_hooked else ()
-        if environments := list(filter(None, map(user_environment, unseen))):
-            entries = self._fleet.cache._bulk().entries(environments, mark_used=True)
-            self._fleet.call(lambda: sum(1 for _ in entries))
-
-    def _follow(self, name: str, *, wait: bool) -> Environment | None:
-        environment = user_environment(name)
-        if not (self.feed and environment and self._is_wanted(environment)):
-            return None
-        self.feed.follow(environment, wait=wait)
-        self.feed.follow(self._tagged(environment), wait=wait)
-        return environment
-
-    def _result(self, environment: Environment, item: RecordItem, source: str = "") -> Result:
-        """Puts a restricted search in its own environment. Perf-db lines are never restricted."""
-        is_perf = records.is_perf_problem(item.problem)
-        return Result(environment if is_perf else self._tagged(environment), item, source)
-
-    def _tagged(self, environment: Environment, is_deterministic: bool = False) -> Environment:
-        if restriction := self.settings.restriction_with(is_deterministic=is_deterministic):
-            return replace(environment, tags={**environment.tags, names.RESTRICTED: restriction})
-        return names.unrestricted(environment)
-
-    def _read_last_pull(self) -> Pull:
-        with suppress(FileNotFoundError, ValueError):
-            return Pull(*json.loads(self._last_pull.read_bytes()))
-        with suppress(FileNotFoundError, ValueError):  # Version 0.1.0 saved only the lines.
-            return Pull(
-                json.loads(self._last_pull.with_name("miopen.json").read_bytes()), {}, {}, {}
+        if users and not restrictions and all(map(job.mirror.blocks, users)):
+            blocked = set.intersection(
+                *(blocked_solvers(job.mirror.blocks(each)) for each in users)
             )
-        return Pull({}, {}, {}, {})
+            # For some problems only a naive solver applies, and without it the job would fail.
+            self._switched_off = {name for name in blocked & SWITCHES.keys() if "Naive" not in name}
+        for switch in {SWITCHES[name] for name in self._switched_off} - job.variables.users.keys():
+            job.variables.set(switch, "0")
+        job.variables.set(VARIABLE, str(self.database.folder), is_needed=True)
 
-    def _inherit_all(self, folder: Path, seeds: defaultdict[str, Seed]) -> None:
-        paths: list[Path] = []
-        try:
-            paths += folder.iterdir()
-        except FileNotFoundError:
-            pass
-        except OSError as error:
-            self._warn(f"the job starts without your own database, {folder}: {error.strerror}")
-        for path in paths:
-            try:
-                self._inherit(path, seeds)
-            except (InvalidInputError, OSError) as error:
-                self._warn(f"the job starts without {path}: {error}")
+    def check(self, variables: Mapping[str, str]) -> None:
+        for warning in settings.warnings(variables):
+            log.warning(warning)
 
-    def _inherit(self, path: Path, seeds: defaultdict[str, Seed]) -> None:
-        """Adds one file of the user's own database to the job's, and queues its new lines."""
-        if environment := user_environment(path.name):
-            # Recorded as an import, so that hosts that share a home directory do not each get a
-            # vote.
-            source = file_source(files.file_info(path).digest, default_source())
-            added = seeds[path.name].add(files.read_lines(path))
-            if self._is_wanted(environment):
-                items = self._parse(path, added)
-                self._from_the_user += (Result(environment, item, source) for item in items)
-        elif path.is_file() and path.suffix not in _NEVER_COPIED:
-            _copy_if_newer(path, self.database.folder / path.name)
+    def handle(self, connection: Connection, first: Event) -> None:
+        process, variables = Process(connection.pid), calls.variables_of(first)
+        self.job.variables.warn_of_replaced({VARIABLE: "", **variables})
+        self.check(variables := self.job.variables.without_ours(variables))
+        restrictions = settings.restrictions(variables, bool(first.get("deterministic")))
+        if connection.uid != os.geteuid():
+            self.database.hand_over(process)
+        if first["event"] == "open":
+            if (path := Path(first["path"])).parent == self.database.folder:
+                self.database.opened_by(process)
+                self._serve_unsteered(process, path.name, restrictions, is_locked=True)
+            return
 
-    def _parse(self, path: Path, lines: Iterable[tuple[int, str]]) -> Iterator[RecordItem]:
-        for line in records.read(lines):
-            if isinstance(line, RecordLine):
-                yield line.item
-            elif isinstance(line, BadLine):
-                self._warn(f"skipped {path}:{line.number}: {line.cause}")
+        if (handle := (process.pid, first["handle"])) not in self._files:
+            connection.reply([finding.OPEN])
+            next(iter(connection), None)
+            self._files[handle] = self.database.opened_by(process)
+        # With two kinds of GPU in one process, we cannot tell which one a later handle is for.
+        opened = self._files[handle]
+        if len(opened) == 1 and (problems := calls.problems_of(first, opened[0])):
+            if lines := self._use(opened[0]):
+                environment = self._restricted(lines.environment, restrictions)
+                finding.Call(self, lines, connection, first, environment, problems).steer()
+        else:
+            for name in opened:
+                self._serve_unsteered(process, name, restrictions)
 
+    def poll(self, processes: Sequence[Process]) -> None:
+        looks, began = time.monotonic() >= self._next_look, time.thread_time()
+        opened = [(p, name) for p in processes if looks for name in self.database.opened_by(p)]
+        if looks:  # Waiting for a core is no reason to look less often.
+            self._next_look = time.monotonic() + 100 * (time.thread_time() - began)
+        self._bystanders.update(map(self._restrictions_of, processes))
+        for process, name in opened:
+            if not process.has_mapped("/libconvcache-"):
+                self.database.hand_over(process)
+                self._serve_unsteered(process, name, self._restrictions_of(process))
 
-def _as_entry(item: RecordItem) -> pb.Entry:
-    normalize_item(item)
-    entry = pb.Entry(problem=item.problem)
-    record(entry, item.measurements, source="", max_workspace=None, now=Timestamp())
-    return entry
+        self._record_files()
+        if len(self._suspects) > 1:  # An ended process has been collected, and explains no more.
+            alive = {each.pid for each in processes} or self._suspects.keys()
+            for pid in self._suspects.keys() - alive:
+                del self._suspects[pid]
+        for lines in list(self._in_use) if processes else ():
+            lines.add_changes()
+        for lines in list(self._in_use):
+            self._home.push(self.job.mirror, lines.environment, self.parse, waits=False)
 
+    def record_parameters(self, lines: Lines) -> None:
+        """Records the parameters that MIOpen has tuned. They hold under any restriction."""
+        with self._recording:
+            items = self.parse(lines.perf_name, self.database.take(lines.perf_name))
+            self.job.mirror.record(lines.environment, items)
 
-def _copy_if_newer(source: Path, target: Path) -> None:
-    if not target.exists() or target.stat().st_mtime < source.stat().st_mtime:
-        shutil.copyfile(source, target)
+    def parse(self, name: str, lines: Iterable[tuple[int, str]]) -> list[RecordItem]:
+        parsed = list(records.read(lines))
+        for line in parsed:
+            if isinstance(line, BadLine):
+                log.warning("skipped %s:%d: %s", name, line.number, line.cause)
+        return [line.item for line in parsed if isinstance(line, RecordLine)]
+
+    def _record_files(self) -> None:
+        """Records what MIOpen has stored outside the calls that we steered."""
+        environments = {user_environment(path.name) for path in self.database.folder.iterdir()}
+        for environment in filter(None, environments):
+            lines = self._lines_of(environment)
+            self.record_parameters(lines)
+            steered = {key for key, state in list(lines.keys.items()) if state.calls}
+            news = self.database.take(lines.name, but=steered)
+            self.database.repair(lines.name)
+            found = (pair for _, line in news for pair in pairs(line))
+            if any(lines.pulled.get(key) == records.solver_of(item) for key, item in found):
+                log.warning(
+                    "MIOpen searched again for a problem that the cache had answered. PyTorch makes"
+                    " it do so in every process if torch.backends.cudnn.benchmark is on, unless the"
+                    " preloaded library is there"
+                )
+            if news and (where := self._searched_in(environment)):
+                items = self.parse(lines.name, news)
+                warn_of_blocked_picks(where, items, self.job.mirror.blocks(where))
+                self.job.mirror.record(where, items, DYNAMIC_ONLY)  # The find mode is unknown.
+
+    def _searched_in(self, environment: Environment) -> Environment | None:
+        """Returns the environment that an unsteered search was made in, if that is certain."""
+        possible = set[frozenset[str]]().union(*list(self._suspects.values()))
+        # If no process was seen using MIOpen, a restriction in any of them may have applied.
+        possible = possible or set(filter(None, self._bystanders)) or {frozenset()}
+        if len(possible) > 1:
+            log.warning(
+                "the job's processes restrict MIOpen differently, so their results are not stored"
+            )
+            return None
+        return self._restricted(environment, possible.pop())
+
+    def _serve_unsteered(
+        self, process: Process, name: str, restrictions: frozenset[str], **how: bool
+    ) -> None:
+        self._suspects[process.pid].add(restrictions)
+        if lines := self._use(name):
+            lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
+
+    def _use(self, name: str) -> Lines | None:
+        """Notes that the job has opened a find-db. Returns its lines, if the options allow it."""
+        if not ((environment := user_environment(name)) and self.job.is_wanted(environment)):
+            return None
+        self._in_use.add(lines := self._lines_of(environment))
+        return lines
+
+    def _lines_of(self, environment: Environment) -> Lines:
+        known = self._lines.get(environment)
+        return known or self._lines.setdefault(
+            environment, Lines(self.job.mirror, self.database, environment)
+        )
+
+    def _restrictions_of(self, process: Process) -> frozenset[str]:
+        return settings.restrictions(self.job.variables.without_ours(process.variables))
+
+    def _restricted(self, environment: Environment, restrictions: frozenset[str]) -> Environment:
+        """Adds the tag. Our own switches count too, for solvers that are not blocked here."""
+        if self._switched_off:
+            innocent = self._switched_off - blocked_solvers(self.job.mirror.blocks(environment))
+            restrictions |= {f"{SWITCHES[name]}=0" for name in innocent}
+        return settings.restricted(environment, restrictions)
+
+    def _warn_of_unreachable_blocks(self, users: Iterable[Environment]) -> None:
+        covered = {replace(each, version="") for each in users}
+        for each in self.job.environments:
+            is_system = each.library == names.LIBRARY and not each.version
+            if is_system and each not in covered and self.job.mirror.blocks(each):
+                log.warning(
+                    f"the blocks of {each} are not applied: the cache has no user database for this"
+                    " GPU. Run one job that tunes, or import a .ufdb.txt file"
+                )

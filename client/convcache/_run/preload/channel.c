@@ -61,10 +61,10 @@ static bool dial(struct channel *channel) {
     struct ucred peer;
     socklen_t size = offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1);
     if (connect(channel->socket, (struct sockaddr *)&address, size)) return false;
-    /* Once `run` has gone, another user could take its name. */
+    /* Once `run` has gone, another user could take its name. Root's job may have dropped root. */
     size = sizeof peer;
     return !getsockopt(channel->socket, SOL_SOCKET, SO_PEERCRED, &peer, &size) &&
-           peer.uid == geteuid();
+           (peer.uid == geteuid() || peer.uid == 0);
 }
 
 static bool receive(struct channel *channel) {
@@ -82,15 +82,30 @@ static bool receive(struct channel *channel) {
     return channel->replied;
 }
 
-bool ask(struct channel *channel, const struct text *question) {
-    if (channel->owner != getpid()) hang_up(channel);
-    if (!is_abandoned && question->length < TEXT_BYTES && (channel->owner || dial(channel)) &&
-        send(channel->socket, question->bytes, question->length, MSG_NOSIGNAL) > 0 &&
-        receive(channel))
-        return true;
+struct text *begin_event(struct channel *channel, const char *library, const char *name) {
+    if (channel->owner && channel->owner != getpid()) hang_up(channel);
+    /* The first byte is kept for whether the sender waits. */
+    add(&channel->events, channel->events.length ? "},{" : " [{");
+    add(&channel->events, "\"library\":\"%s\",\"event\":\"%s\"", library, name);
+    return &channel->events;
+}
+
+static bool send_events(struct channel *channel, bool waits) {
+    struct text *events = &channel->events;
+    add(events, "}]");
+    events->bytes[0] = waits ? '?' : '!';
+    channel->replied = 0;
+    bool is_sent = !is_abandoned && events->length < TEXT_BYTES &&
+                   (channel->owner || dial(channel)) &&
+                   send(channel->socket, events->bytes, events->length, MSG_NOSIGNAL) > 0;
+    events->length = 0;
+    if (is_sent && (!waits || receive(channel))) return true;
     hang_up(channel);
     return false;
 }
+
+bool tell(struct channel *channel) { return send_events(channel, false); }
+bool ask(struct channel *channel) { return send_events(channel, true); }
 
 int64_t take(struct channel *channel) {
     return channel->taken < channel->replied ? channel->reply[channel->taken++] : 0;
@@ -103,5 +118,5 @@ void hang_up(struct channel *channel) {
         close(channel->socket);
     }
     channel->owner = 0;
-    channel->replied = 0;
+    channel->replied = channel->events.length = 0;
 }

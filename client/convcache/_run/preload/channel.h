@@ -1,4 +1,4 @@
-/* Asks `convcache run`. channel.py is the other end, and describes the messages. */
+/* Sends events to `convcache run`. channel.py is the other end, and describes the messages. */
 #pragma once
 
 #include <stdbool.h>
@@ -22,13 +22,18 @@ void add_numbers(struct text *text, const char *key, const int64_t *values, int6
 struct channel {
     pid_t owner;
     int socket;
+    struct text events; /* Those that have not been sent yet. */
     size_t replied, taken;
     int64_t reply[REPLY_NUMBERS];
 };
 
-/* Sends a question, connecting first if need be, and waits for the reply. Returns false, and hangs
- * up, if `run` has nothing more to say or cannot be reached. */
-bool ask(struct channel *channel, const struct text *question);
+/* Begins an event, and returns the text to add its fields to. It is sent with the next packet. */
+struct text *begin_event(struct channel *channel, const char *library, const char *name);
+/* Sends the events, connecting first if need be, and does not wait. Returns false, and hangs up,
+ * if `run` has nothing more to say or cannot be reached. */
+bool tell(struct channel *channel);
+/* Does as `tell`, and then waits for the reply to the last event. */
+bool ask(struct channel *channel);
 /* Returns the reply's next number, or 0 past its end. */
 int64_t take(struct channel *channel);
 void hang_up(struct channel *channel);

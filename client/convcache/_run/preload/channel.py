@@ -1,11 +1,13 @@
-"""The Unix socket on which the preloaded library asks. channel.c is the other end.
+"""The Unix socket on which a job's hooks reach `run`. channel.c is the other end.
 
-A thread of the job connects, and sends one question at a time: a packet that holds a JSON object.
-It waits for the reply, a packet of 64-bit integers. If `run` hangs up, the thread carries on alone.
+A thread of the job connects, and sends packets. Each is one byte and then a JSON list of events. If
+the byte is "?", the thread waits for the reply to the last event: for C, 64-bit integers. If `run`
+hangs up, the thread carries on alone.
 """
 
 import errno
 import json
+import logging
 import math
 import os
 import secrets
@@ -17,42 +19,66 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-Question = dict[str, Any]
+log = logging.getLogger("convcache")
 
-_MAX_QUESTION = 2**16
+Event = dict[str, Any]
+"""It has the `library` that it is for, the name of the `event`, and that event's own fields."""
+
+VARIABLE = "CONVCACHE_CHANNEL"
+MAX_PACKET = 2**16
 
 
-class Conversation:
-    """One connection. Iterating yields its questions, until either side hangs up."""
+class Connection:
+    """One thread's connection. It is an iterator of events, until either side hangs up."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    def __init__(self, connected: socket.socket) -> None:
+        self._socket, self._is_waiting = connected, False
+        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         self.pid, self.uid, _ = struct.unpack("iII", credentials)
+        self._events = self._receive()
 
-    def __iter__(self) -> Iterator[Question]:
-        with suppress(ConnectionError):
-            while packet := self._connection.recv(_MAX_QUESTION):
-                yield json.loads(packet)
+    def __iter__(self) -> Iterator[Event]:
+        return self._events
 
-    def reply(self, numbers: Sequence[int]) -> None:
-        with suppress(ConnectionError):
-            self._connection.send(struct.pack(f"{len(numbers)}q", *numbers), socket.MSG_NOSIGNAL)
+    def reply(self, reply: Sequence[int] | bytes) -> None:
+        """Replies to the latest event, if the job waits for that."""
+        if self._is_waiting:
+            self._is_waiting = False
+            data = reply if isinstance(reply, bytes) else struct.pack(f"{len(reply)}q", *reply)
+            with suppress(ConnectionError):
+                self._socket.send(data, socket.MSG_NOSIGNAL)
 
     def hang_up(self) -> None:
         with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _receive(self) -> Iterator[Event]:
+        with suppress(ConnectionError):
+            while packet := self._socket.recv(MAX_PACKET):
+                *earlier, last = json.loads(packet[1:])
+                yield from earlier
+                self._is_waiting = packet.startswith(b"?")
+                yield last
+                self.reply([0])
 
 
 class Channel:
-    """Calls `converse` on a new thread for each connection from this user's processes."""
+    """Calls `handle` on a new thread for each connection from the job, with its first event."""
 
-    def __init__(self, converse: Callable[[Conversation], None], patience: float) -> None:
-        """`patience` is how many seconds the job waits for a reply before it stops asking."""
+    def __init__(
+        self,
+        handle: Callable[[Connection, Event], None],
+        patience: float,
+        is_in_the_job: Callable[[int], object] = lambda _: False,
+    ) -> None:
+        """Opens the socket. A job stops asking once a reply has taken `patience` seconds.
+
+        It serves this user's processes, and those of another user whose id `is_in_the_job`.
+        """
         name = f":convcache-{secrets.token_hex(16)}"
-        self.variables = {"CONVCACHE_CHANNEL": f"{math.ceil(patience)}{name}"}
-        self._converse = converse
-        self._open: dict[threading.Thread, Conversation] = {}
+        self.variable = VARIABLE, f"{math.ceil(patience)}{name}"
+        self._handle, self._is_in_the_job = handle, is_in_the_job
+        self._open: dict[threading.Thread, Connection] = {}
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._listener.bind(f"\0{name}")
         self._listener.listen(socket.SOMAXCONN)
@@ -65,8 +91,8 @@ class Channel:
             self._listener.shutdown(socket.SHUT_RDWR)
             self._accepting.join(1)
         self._listener.close()
-        for thread, conversation in self._open.copy().items():
-            conversation.hang_up()
+        for thread, connection in self._open.copy().items():
+            connection.hang_up()
             thread.join()
 
     def _accept(self) -> None:
@@ -74,19 +100,23 @@ class Channel:
         with suppress(OSError, RuntimeError), self._listener:
             while True:
                 try:
-                    connection, _ = self._listener.accept()
+                    connected, _ = self._listener.accept()
                 except OSError as error:
                     if error.errno not in (errno.EMFILE, errno.ENFILE, errno.ECONNABORTED):
                         raise
                     time.sleep(0.1)
                     continue
-                threading.Thread(target=self._serve, args=[connection], daemon=True).start()
+                threading.Thread(target=self._serve, args=[connected], daemon=True).start()
 
-    def _serve(self, connection: socket.socket) -> None:
-        with connection:
-            conversation = self._open[threading.current_thread()] = Conversation(connection)
+    def _serve(self, connected: socket.socket) -> None:
+        with connected:
+            connection = self._open[threading.current_thread()] = Connection(connected)
             try:
-                if conversation.uid == os.geteuid():  # Anyone can connect to an abstract name.
-                    self._converse(conversation)
+                # Anyone can connect to an abstract name.
+                is_ours = connection.uid == os.geteuid() or self._is_in_the_job(connection.pid)
+                if is_ours and (first := next(iter(connection), None)):
+                    self._handle(connection, first)
+            except Exception as error:
+                log.warning("a convolution runs without the cache: %r", error)
             finally:
                 del self._open[threading.current_thread()]

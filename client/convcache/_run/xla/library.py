@@ -1,115 +1,175 @@
-"""Gives a job an XLA results file to load, and collects the file that it dumps."""
+"""Gives a job an XLA results file to load, and records what it adds to the file that it dumps."""
 
-from collections.abc import Callable, Iterable, Iterator
+import logging
+import os
+import shutil
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from convcache._bulk import Bulk
+from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments, reading, records, writing
 from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
 from convcache._formats.xla.records import LegacyEntry, XlaEntry
 from convcache._formats.xla.selection import select
-from convcache._run.folder import Folder
-from convcache._run.framework import Result, stamp
-from convcache._run.settings import (
-    DUMP_FLAGS,
-    LOAD_FLAGS,
-    Settings,
-    flag_value,
-    path_flag,
-    xla_flags,
-)
+from convcache._run import folder
+from convcache._run.library import Job, Library, warn_of_blocked_picks
+from convcache._run.processes import Process
+from convcache._run.xla import flags
+from convcache._run.xla.installed import installed_xla
+
+log = logging.getLogger("convcache")
 
 # A file in each slot: the digests of every entry pulled on this host since the slot's job began.
 _SERVED = "xla-served"
+# XLA fails a compile if it cannot dump. So the dump goes into memory, which no other writer's logs
+# or checkpoints fill, and only if there is this much room beyond what it will repeat.
+_MEMORY, _DUMP_ROOM = Path("/dev/shm"), 16 * limits.MiB
+# Another rank, or a child that outlives the job, may be in the middle of a dump.
+_LAST_TRIES, _LAST_TRY_SECONDS = 10, 0.2
 
 
-class Xla:
+class Xla(Library):
     name = "XLA"
 
-    def __init__(
-        self,
-        folder: Folder,
-        warn: Callable[[str], None],
-        settings: Settings,
-        entry_versions: bool,
-        shared_dump: bool,
-    ) -> None:
-        self._folder, self._warn, self._entry_versions = folder, warn, entry_versions
-        self._settings = settings
-        self._load = folder.shared / "xla.pb"
-        self._dump = (folder.shared if shared_dump else folder.slot) / "xla-dump.pb"
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._installed = installed_xla(job.program)
+        versions = "" if self._installed.knows_entry_versions else "-unversioned"
+        self._load = job.slot.shared / f"xla{versions}.pb"
+        self._dump: Path | None = None
         self._stamp: tuple[int, ...] | None = None
         self._seen: set[str] = set()
-        self.unreadable: str | None = None
-        (folder.slot / _SERVED).write_bytes(b"")
+        self._is_unchecked = self._removes_dump = False
+        self._unreadable = ""
 
-    def pull(self, cache: Bulk, found: list[Environment]) -> None:
-        entries = cache.entries(filter(self._can_load, found), mark_used=True)
-        selection = select(entries, blocks_in_new_format(cache.environments, cache.blocks))
+    def prepare(self) -> None:
+        job = self.job
+        users, ours = flags.read(job.variables.users), []
+        (job.slot.path / _SERVED).write_bytes(b"")
+        self._is_unchecked = bool(flags.against_checking(users))
+        # The cache would override a job's wish to be reproducible, which its script may make too.
+        possible = [users, *(each.get("XLA_FLAGS", "") for each in job.assigned)]
+        if own_load := flags.value_of(users, flags.LOAD):
+            with suppress(InvalidInputError):
+                self._seen.update(map(reading.digest, reading.read_dump(Path(own_load))))
+        elif not any(map(flags.against_tuning, possible)):
+            self._pull()
+            ours.append(flags.path_flag(flags.LOAD[0], self._load))
+
+        if own_dump := flags.value_of(users, flags.DUMP):
+            self._dump = Path(own_dump)
+        elif not self._is_unchecked and (dump := self._place_dump()):
+            self._dump = dump
+            ours.append(flags.path_flag(flags.DUMP[0], dump))
+        self._stamp = folder.stamp(self._dump) if self._dump else None
+        if ours:
+            job.variables.set("XLA_FLAGS", " ".join([users, *ours]).strip(), is_needed=True)
+        # Otherwise JAX keeps a second cache of picks, where a blocked one would live on.
+        if (name := "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES") not in job.variables.users:
+            job.variables.set(name, "none")
+
+    def check(self, variables: Mapping[str, str]) -> None:
+        for warning in flags.warnings(flags.read_if_possible(variables)):
+            log.warning(warning)
+
+    def poll(self, processes: Sequence[Process]) -> None:
+        for process in processes:
+            self._is_unchecked |= bool(
+                flags.against_checking(process.variables.get("XLA_FLAGS", ""))
+            )
+        if self._dump and not self._is_unchecked:
+            self._record(self._dump)
+
+    def finish(self) -> None:
+        for _ in range(_LAST_TRIES):
+            self.poll([])
+            if not self._unreadable:
+                break
+            time.sleep(_LAST_TRY_SECONDS)
+        else:
+            log.warning("results not pushed: %s", self._unreadable)
+        if self._dump and self._removes_dump:
+            self._dump.unlink(missing_ok=True)
+
+    def _pull(self) -> None:
+        mirror = self.job.mirror
+        wanted = filter(self._can_load, self.job.environments)
+        entries = ((each, entry) for each in wanted for entry in mirror.pull(each))
+        selection = select(entries, blocks_in_new_format(mirror.environments, mirror.blocks))
         if selection.unconverted:
-            self._warn(selection.unconverted_warning())
-        writing.write_file(self._load, selection.legacy, selection.new)
+            log.warning(selection.unconverted_warning())
 
         # A running job that has not compiled yet will load this pull instead of its own. Tell it
         # what the pull holds, so that it does not push these entries as newly tuned.
         served: list[XlaEntry] = [*selection.legacy, *selection.new]
         digests = set(map(reading.digest, served))
-        for path in self._folder.shared.glob(f"*/{_SERVED}"):
+        for path in self.job.slot.shared.glob(f"*/{_SERVED}"):
             unnoted = digests.difference(path.read_text().split())
             with path.open("ab", buffering=0) as file:  # A single write, so none interleave.
                 file.write("".join(f"\n{digest}" for digest in unnoted).encode())
+        with folder.readable_by_the_job():
+            writing.write_file(self._load, selection.legacy, selection.new)
+        self.pulled = sum(not is_converted(entry) for entry in served)
 
-    def prepare(self, variables: dict[str, str], _unsent: Iterable[Result]) -> int:
-        flags, loaded = xla_flags(variables), []
-        if own_load := flag_value(flags, LOAD_FLAGS):
-            with suppress(InvalidInputError):
-                self._seen.update(map(reading.digest, reading.read_dump(Path(own_load))))
-        else:
-            loaded = self._last_pull()
-            self._seen.update(map(reading.digest, loaded))
-            flags += " " + path_flag(LOAD_FLAGS[0], self._load)
-            self._settings.ours["XLA_FLAGS"] = path_flag(LOAD_FLAGS[0], self._load)
+    def _place_dump(self) -> Path | None:
+        """Returns a path for the dump that is the same in every run, if there is room for one."""
+        slot, is_shared = self.job.slot, self.job.options.shared_dump
+        if is_shared is None:
+            # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
+            is_shared = _is_a_rank_of_jax(self.job.variables.users, self._installed.is_jax)
+        parent = slot.shared / "xla-dumps"
+        with suppress(OSError):
+            parent = folder.own_folder(_MEMORY) / slot.shared.name
+        folder.make(parent).chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
+        repeated = self._load.stat().st_size if self.pulled else 0
+        if shutil.disk_usage(parent).free < repeated + _DUMP_ROOM:
+            log.warning("%s has no room for XLA's results, so they are not stored", parent)
+            return None
+        dump = parent / f"{'shared' if is_shared else slot.path.name}-xla-dump.pb"
+        self._removes_dump = not is_shared
+        if self._removes_dump:
+            dump.unlink(missing_ok=True)
+        return dump
 
-        if own_dump := flag_value(flags, DUMP_FLAGS):
-            self._dump = Path(own_dump)
-        else:
-            flags += " " + path_flag(DUMP_FLAGS[0], self._dump)
-        self._stamp = stamp(self._dump)
-
-        variables["XLA_FLAGS"] = flags.strip()
-        # Otherwise JAX keeps a second cache of picks, where a blocked one would live on.
-        variables.setdefault("JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES", "none")
-        return sum(not is_converted(entry) for entry in loaded)
-
-    def collect(self) -> Iterator[Result]:
-        before = stamp(self._dump)
-        if before in (None, self._stamp):
+    def _record(self, dump: Path) -> None:
+        if (before := folder.stamp(dump)) in (None, self._stamp):
             return
         try:
             # XLA rewrites its dump in place, so what we read may mix the old dump and the new.
-            entries = reading.read_dump(self._dump)
-            if stamp(self._dump) != before:
+            entries = reading.read_dump(dump)
+            if folder.stamp(dump) != before:
                 raise InvalidInputError("is still being written")
         except InvalidInputError as error:
-            self.unreadable = f"{self._dump} {error}"
+            self._unreadable = f"{dump} {error}"
             return
-        self._stamp, self.unreadable = before, None
+        self._stamp, self._unreadable = before, ""
 
         # A dump repeats all that was loaded.
-        self._seen.update((self._folder.slot / _SERVED).read_text().split())
+        self._seen.update((self.job.slot.path / _SERVED).read_text().split())
+        items, mirror = defaultdict(list), self.job.mirror
         for entry in filter(self._is_new, entries):
             self._seen.add(reading.digest(entry))
             try:
-                yield Result(*records.to_item(entry))
+                environment, item = records.to_item(entry)
+                items[environment].append(item)
             except InvalidInputError as error:
-                self._warn(f"skipped an entry of {self._dump}: {error}")
+                log.warning("skipped an entry of %s: %s", dump, error)
+        in_new_format = blocks_in_new_format(mirror.environments, mirror.blocks)
+        for environment, tuned in items.items():
+            blocks_of = in_new_format if environments.is_new(environment) else mirror.blocks
+            warn_of_blocked_picks(environment, tuned, blocks_of(environment))
+            mirror.record(environment, tuned)
 
     def _can_load(self, environment: Environment) -> bool:
         if environments.is_legacy(environment):
-            return self._entry_versions or not environments.entry_version(environment)
+            return self._installed.knows_entry_versions or not environments.entry_version(
+                environment
+            )
         return environments.is_new(environment)
 
     def _is_new(self, entry: XlaEntry) -> bool:
@@ -121,10 +181,8 @@ class Xla:
         unversioned = LegacyEntry(device=entry.device, hlo=entry.hlo, result=entry.result)
         return reading.digest(unversioned) not in self._seen
 
-    def _last_pull(self) -> list[XlaEntry]:
-        with suppress(InvalidInputError, FileNotFoundError):
-            if self._load.stat().st_size:
-                return reading.read_dump(self._load)
-        # A file that is missing, empty or damaged would fail the compile.
-        writing.write_file(self._load, [], [])
-        return []
+
+def _is_a_rank_of_jax(variables: Mapping[str, str], has_jax: bool) -> bool:
+    counts = (variables.get(name, "") for name in ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"))
+    is_one_of_several = any(count not in ("", "1") for count in counts)
+    return "JAX_COORDINATOR_ADDRESS" in variables or (has_jax and is_one_of_several)

@@ -1,0 +1,213 @@
+"""The host copy's entries and blocks, and how far each environment has been brought up to date."""
+
+import hashlib
+import sqlite3
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import NamedTuple
+
+from convcache._core import limits
+from convcache._core.environment import Environment, environment_order
+from convcache._core.fingerprint import fingerprint
+from convcache._run.host_copy.database import Database, seal, unseal
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+MAX_BYTES = 1024 * limits.MiB
+"""Past this size the environments that were used longest ago are dropped."""
+
+_AFTER_EVERY_FINGERPRINT = b"\xff" * 17
+
+
+@lru_cache(1024)
+def place_of(origin: str, environment: Environment) -> bytes:
+    """Returns the key of an environment's rows."""
+    return hashlib.sha256(ascii((origin, *environment_order(environment))).encode()).digest()[:16]
+
+
+class State(NamedTuple):
+    """How the copy of one environment stands."""
+
+    cursor: str = ""
+    """Its place in the change feed. It is empty if the server was never asked."""
+    page_token: str | None = ""
+    """Where the listing of its entries goes on, or None once the copy has them all."""
+    listed_to: bytes = b""
+    """The last fingerprint of that listing so far."""
+    blocks: pb.Blocks = pb.Blocks()
+    is_frozen: bool = False
+    synced_at: float = 0
+    """When a `run` last began a call that brought it up to date."""
+
+    @property
+    def is_complete(self) -> bool:
+        return self.page_token is None
+
+
+class Entries:
+    """The rows of one origin.
+
+    Several threads and processes fetch at once. So each write names the cursor that its data was
+    fetched under, and does nothing if the copy has moved on since.
+    """
+
+    def __init__(self, database: Database, origin: str) -> None:
+        self._database, self._origin = database, origin
+
+    def listing(self) -> tuple[rpc.ListEnvironmentsResponse, float]:
+        """Returns the namespace's environments, and when they were asked for."""
+
+        def work(sql: sqlite3.Connection) -> tuple[rpc.ListEnvironmentsResponse, float]:
+            query = "SELECT listing, synced_at FROM listings WHERE origin = ?"
+            row = sql.execute(query, [self._origin]).fetchone()
+            kind = rpc.ListEnvironmentsResponse
+            return (unseal(kind, row[0]), row[1]) if row else (kind(), 0)
+
+        return self._database.read(work)
+
+    def set_listing(self, listing: rpc.ListEnvironmentsResponse, began: float) -> None:
+        def work(sql: sqlite3.Connection) -> None:
+            row = self._origin, seal(listing), began
+            sql.execute("REPLACE INTO listings VALUES (?, ?, ?)", row)
+            sql.execute("DELETE FROM listings WHERE synced_at < ?", [began - 30 * limits.DAY])
+
+        self._database.write(work, syncs=False)
+
+    def state(self, environment: Environment) -> State:
+        return self._database.read(lambda sql: _state(sql, self._place(environment)))
+
+    def get(self, environment: Environment, key: bytes) -> pb.Entry | None:
+        def work(sql: sqlite3.Connection) -> pb.Entry | None:
+            query = "SELECT entry FROM entries WHERE place = ? AND fingerprint = ?"
+            row = sql.execute(query, [self._place(environment), key]).fetchone()
+            return unseal(pb.Entry, row[0]) if row else None
+
+        return self._database.read(work)
+
+    def page(
+        self, environment: Environment, is_opaque: bool, after: int
+    ) -> list[tuple[int, bytes, pb.Entry]]:
+        """Returns the first entries that were written after a serial number, with their keys."""
+
+        def work(sql: sqlite3.Connection) -> list[tuple[int, bytes, pb.Entry]]:
+            rows = sql.execute(
+                "SELECT serial, fingerprint, entry FROM entries"
+                " WHERE place = ? AND is_opaque = ? AND serial > ? ORDER BY serial LIMIT ?",
+                [self._place(environment), is_opaque, after, limits.PAGE_ITEMS],
+            )
+            return [(serial, key, unseal(pb.Entry, entry)) for serial, key, entry in rows]
+
+        return self._database.read(work)
+
+    def last_serial(self) -> int:
+        query = "SELECT coalesce(max(serial), 0) FROM entries"
+        return int(self._database.read(lambda sql: sql.execute(query).fetchone()[0]))
+
+    def apply(
+        self, environment: Environment, cursor: str, changes: rpc.FollowResponse, began: float
+    ) -> bool:
+        """Applies the changes since `cursor`. Returns whether the copy is now at their end."""
+        place, rows = self._place(environment), _rows(changes.entries)
+
+        def work(sql: sqlite3.Connection) -> bool:
+            state = _state(sql, place)
+            if state.cursor != cursor:
+                return state.cursor == changes.cursor
+            _delete(sql, place, changes.deleted)
+            if not _put(sql, place, rows) or changes.start_over:
+                # The old entries stay until the listing passes them, in case of an outage.
+                state = state._replace(page_token="", listed_to=b"")
+            if began and not changes.has_more:
+                state = state._replace(synced_at=began)
+            state = state._replace(blocks=changes.blocks, is_frozen=changes.frozen)
+            _set_state(sql, place, state._replace(cursor=changes.cursor))
+            return True
+
+        return self._database.write(work, syncs=changes.cursor != cursor)
+
+    def add_page(
+        self, environment: Environment, before: State, page: rpc.ListEntriesResponse
+    ) -> bool:
+        """Goes on with the listing. Returns False if the copy has no room for more."""
+        place, rows = self._place(environment), _rows(page.entries)
+
+        def work(sql: sqlite3.Connection) -> bool:
+            state = _state(sql, place)
+            if (state.cursor, state.page_token) != (before.cursor, before.page_token):
+                return True
+            last = max(rows) if page.next_page_token else _AFTER_EVERY_FINGERPRINT
+            sql.execute(
+                "DELETE FROM entries WHERE place = ? AND fingerprint > ? AND fingerprint <= ?",
+                [place, state.listed_to, last],
+            )
+            if fits := _put(sql, place, rows):
+                token = page.next_page_token or None
+                _set_state(sql, place, state._replace(page_token=token, listed_to=last))
+            return fits
+
+        return self._database.write(work)
+
+    def add(
+        self, environment: Environment, cursor: str, entries: Iterable[pb.Entry], *absent: bytes
+    ) -> bool:
+        """Stores entries that were fetched ahead of the listing. Returns whether it did."""
+        place, rows = self._place(environment), _rows(entries)
+
+        def work(sql: sqlite3.Connection) -> bool:
+            if _state(sql, place).cursor != cursor:
+                return False
+            _delete(sql, place, absent)
+            return _put(sql, place, rows)
+
+        return self._database.write(work, syncs=False)
+
+    def _place(self, environment: Environment) -> bytes:
+        return place_of(self._origin, environment)
+
+
+_Rows = dict[bytes, tuple[bool, bytes]]
+
+
+def _rows(entries: Iterable[pb.Entry]) -> _Rows:
+    """Does the work that needs no lock."""
+    return {fingerprint(each.problem): (not each.problem.kind, seal(each)) for each in entries}
+
+
+def _state(sql: sqlite3.Connection, place: bytes) -> State:
+    if not (row := sql.execute("SELECT * FROM places WHERE place = ?", [place]).fetchone()):
+        return State()
+    _, cursor, page_token, listed_to, blocks, is_frozen, synced_at = row
+    return State(cursor, page_token, listed_to, unseal(pb.Blocks, blocks), is_frozen, synced_at)
+
+
+def _set_state(sql: sqlite3.Connection, place: bytes, state: State) -> None:
+    cursor, page_token, listed_to, blocks, *rest = state
+    row = place, cursor, page_token, listed_to, seal(blocks), *rest
+    sql.execute("REPLACE INTO places VALUES (?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def _delete(sql: sqlite3.Connection, place: bytes, keys: Iterable[bytes]) -> None:
+    query = "DELETE FROM entries WHERE place = ? AND fingerprint = ?"
+    sql.executemany(query, ((place, key) for key in keys))
+
+
+def _put(sql: sqlite3.Connection, place: bytes, rows: _Rows) -> bool:
+    """Stores entries and returns True or, with no room, deletes their old versions."""
+    if rows and not _make_room(sql, place):
+        _delete(sql, place, rows)
+        return False
+    query = "REPLACE INTO entries (place, fingerprint, is_opaque, entry) VALUES (?, ?, ?, ?)"
+    sql.executemany(query, ((place, key, *row) for key, row in rows.items()))
+    return True
+
+
+def _make_room(sql: sqlite3.Connection, keep: bytes) -> bool:
+    size = "SELECT (page_count - freelist_count) * page_size FROM pragma_page_count,"
+    size += " pragma_freelist_count, pragma_page_size"
+    oldest = "SELECT place FROM places WHERE place != ? ORDER BY synced_at LIMIT 1"
+    while sql.execute(size).fetchone()[0] > MAX_BYTES:
+        if not (dropped := sql.execute(oldest, [keep]).fetchone()):
+            return False
+        sql.execute("DELETE FROM entries WHERE place = ?", dropped)
+        sql.execute("DELETE FROM places WHERE place = ?", dropped)
+    return True

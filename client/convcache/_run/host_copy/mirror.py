@@ -1,0 +1,274 @@
+"""The cache as one `convcache run` sees it: reads come from the host copy, and writes fail open."""
+
+import fcntl
+import logging
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from convcache._core import limits
+from convcache._core.answer import look_up, served_candidate
+from convcache._core.entry import record
+from convcache._core.environment import Environment, environment_from_proto, unrestricted
+from convcache._core.measurement import normalize_item
+from convcache._core.problem import Problem
+from convcache._core.withholding import withhold
+from convcache._errors import Error, refusals
+from convcache._run.host_copy.database import Database
+from convcache._run.host_copy.entries import Entries
+from convcache._run.host_copy.feed import Feed
+from convcache._run.host_copy.queue import HostQueue
+from convcache._run.host_copy.usage import Usage
+from convcache._session import Session
+from convcache._transport.rpc_client import RpcClient
+from convcache._transport.write_queue import Write
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+log = logging.getLogger("convcache")
+
+# How long a host gathers its jobs' counts before it reports them, unless its last job ends first.
+_REPORT_SECONDS = 10
+
+
+class Found(NamedTuple):
+    """What the cache has for one problem."""
+
+    entry: pb.Entry
+    """It has no candidates if nobody has tuned the problem."""
+    blocks: Sequence[pb.Selector]
+    is_frozen: bool
+
+
+class Listed(NamedTuple):
+    has_blocks: bool
+    cursor: str
+
+
+class Mirror:
+    """Thread-safe. No method raises because the server or the disk has failed."""
+
+    def __init__(self, server: RpcClient, source: str, folder: Path | None) -> None:
+        """Opens the copy in `folder`, or else a new one in memory."""
+        self._origin = origin = ascii((server.address, server.namespace))
+        self._database = database = Database(folder)
+        self._entries, self.queue = Entries(database, origin), HostQueue(database, origin)
+        self.session = Session(server, source, strict=False, queue=self.queue)
+        self._fail_open = self.session.fail_open
+        self._fail_open.outage_warning = "the job runs on this host's copy of the cache: %s"
+        self.feed = Feed(database, self._entries, origin, self._fail_open)
+        self.usage = Usage(database, origin, self._fail_open)
+        self.is_up_to_date = False
+        """Whether `environments` came from the server since the job began."""
+        self._stored = 0
+        self._fetched: set[tuple[Environment, bytes]] = set()
+        self._written: set[Environment] = set()
+        self._has_retried_refusals = False
+        database.try_lock(f"use {origin}", fcntl.LOCK_SH)
+
+    @classmethod
+    def offline(cls) -> "Mirror":
+        """Returns an empty copy in memory, which never calls a server."""
+        mirror = cls(RpcClient("offline", "offline", timeout=0), "offline", None)
+        mirror.session.fail_open.go_offline()
+        return mirror
+
+    @property
+    def pushed(self) -> int:
+        """How many results from files or from the queue the server has stored."""
+        return self._stored + self.queue.stored
+
+    @cached_property
+    def environments(self) -> dict[Environment, Listed]:
+        """The namespace's environments, as they were when the job began."""
+        listing, self.is_up_to_date = self.feed.listing()
+        facts = map(Listed, listing.has_blocks, listing.cursors)
+        return dict(zip(map(environment_from_proto, listing.environments), facts, strict=True))
+
+    def blocks(self, environment: Environment) -> list[pb.Selector]:
+        """Returns an environment's blocks. A restricted one also has those of its ordinary twin."""
+        return [
+            block
+            for each in {environment, unrestricted(environment)}
+            for block in self._own_blocks(each)
+        ]
+
+    def find(self, environment: Environment, problem: Problem, *, with_own: bool = True) -> Found:
+        """Returns a problem's entry. It calls the server only while the copy is still being filled.
+
+        With `with_own`, what this host has tuned fills the gaps until the server has it.
+        """
+        key, blocks = problem.fingerprint, list[pb.Selector]()
+        for each in dict.fromkeys([unrestricted(environment), environment]):
+            self.feed.follow(each)
+            blocks += (state := self.feed.sync(each)).blocks.selectors
+        # The queue comes first, since a result may move from there to the entries meanwhile.
+        own = self.queue.writes(environment, key).get(key, []) if with_own else []
+        fetched = None
+        if not state.is_complete and (environment, key) not in self._fetched:
+            fetched = self._fetch(environment, rpc.EntryFilter(fingerprint_prefix=key.hex()), key)
+        stored = (
+            self._entries.get(environment, key) if fetched is None else next(iter(fetched), None)
+        )
+        entry = _with_own(stored or pb.Entry(problem=problem.to_proto()), own, blocks)
+        return Found(entry, blocks, bool(state.is_frozen))
+
+    def pull(
+        self, environment: Environment, seconds: float = limits.DAY, *, marks_used: bool = True
+    ) -> Iterator[pb.Entry]:
+        """Yields all of an environment's entries, for a library that reads them from a file.
+
+        With `marks_used`, `prune` keeps them all. Fetching what the copy lacks stops after so many
+        `seconds`.
+        """
+        give_up, blocks = time.monotonic() + seconds, self.blocks(environment)
+        self.feed.sync(environment, self._listed_cursor(environment))
+        self.feed.complete(environment, lambda: time.monotonic() > give_up)
+        own, used = self.queue.writes(environment), []
+        for _, key, entry in self._scan(environment, (False, True), 0):
+            used.append(key)
+            yield _with_own(entry, own.pop(key, []), blocks)
+        for writes in own.values():
+            yield _with_own(pb.Entry(problem=_item_in(writes[0]).problem), writes, blocks)
+        self.usage.mark_used(environment, used if marks_used else ())
+
+    def mark(self) -> int:
+        """Returns the mark from which `changed` lists what reaches the copy after this call."""
+        return self._entries.last_serial()
+
+    def changed(
+        self, environment: Environment, after: int, *, only_opaque: bool = False
+    ) -> tuple[list[pb.Entry], int]:
+        """Returns the entries that have reached the copy since a mark, and the next mark."""
+        rows = list(self._scan(environment, (True,) if only_opaque else (False, True), after))
+        blocks = self.blocks(environment) if rows else []
+        entries = [_with_own(entry, [], blocks) for _, _, entry in rows]
+        return entries, max((serial for serial, _, _ in rows), default=after)
+
+    def select(self, environment: Environment, where: rpc.EntryFilter) -> list[pb.Entry]:
+        """Returns at least the entries that match a filter, without waiting for all the others."""
+        state = self.feed.sync(environment, self._listed_cursor(environment))
+        only_opaque = where.kind == "opaque"
+        fetched = None if state.is_complete and only_opaque else self._fetch(environment, where)
+        if fetched is None:
+            fetched = self.changed(environment, 0, only_opaque=only_opaque)[0]
+        own = self.queue.writes(environment) if only_opaque else {}
+        empty = ((pb.Entry(problem=_item_in(each[0]).problem), each) for each in own.values())
+        return fetched + [_with_own(entry, writes, []) for entry, writes in empty]
+
+    def record(
+        self,
+        environment: Environment,
+        items: Iterable[rpc.RecordItem],
+        limit: int | None = None,
+        source: str = "",
+    ) -> None:
+        """Stores results that were found without a lease. The `source` defaults to this host."""
+        server, source = self.session.server, source or self.session.source
+        for batch in limits.write_batches(items, rpc.RecordItem.ByteSize):
+            fields = {"items": batch, "source": source, "max_workspace": limit}
+            response = self._fail_open.write(
+                server.request(rpc.RecordRequest, environment, **fields)
+            )
+            if response:
+                for refusal in (refused := refusals(response.results)):
+                    self._fail_open.refused(refusal)
+                self._stored += len(batch) - len(refused)
+                self._written.add(environment)
+
+    def poll(self, stop: threading.Event) -> None:
+        """Sends what waits on this host: results from outages, and the counts that are due."""
+        if not self._has_retried_refusals and self._fail_open.can_write:
+            self._has_retried_refusals = True
+            with suppress(Error):  # If it is refused again, so are the others.
+                if request := self.queue.oldest_refused():
+                    self.session.server.send(request)
+                    self.queue.retry_refused()
+        self._fail_open.flush(stop)
+        self.usage.save()
+        self.usage.send(older_than=_REPORT_SECONDS)
+
+    def finish(self) -> None:
+        """Makes the last calls of a job. What the server does not take stays for the next."""
+        self.feed.is_closed.set()
+        timer = threading.Timer(self.session.server.timeout, (stop := threading.Event()).set)
+        timer.start()
+        self.poll(stop)
+        timer.cancel()
+        for environment in self._written:  # In case the next job meets an outage.
+            self.feed.catch_up(environment)
+        self._database.try_lock(name := f"use {self._origin}", fcntl.LOCK_UN)
+        if not self._database.is_shared or self._database.try_lock(name):
+            self._database.try_lock(name, fcntl.LOCK_UN)
+            self.usage.send(older_than=0)
+        self.session.close()
+
+    def close(self) -> None:
+        self.feed.is_closed.set()
+        self._fail_open.go_offline()
+        self.session.close()
+        self._database.close()
+
+    def _listed_cursor(self, environment: Environment) -> str | None:
+        listed = self.environments.get(environment)
+        return listed.cursor if listed and self.is_up_to_date else None
+
+    def _own_blocks(self, environment: Environment) -> Sequence[pb.Selector]:
+        listed, state = self.environments.get(environment), self._entries.state(environment)
+        if self.is_up_to_date and not (listed and listed.has_blocks):
+            return state.blocks.selectors if self.feed.is_recent(state.synced_at) else []
+        return self.feed.sync(environment, self._listed_cursor(environment)).blocks.selectors
+
+    def _fetch(
+        self, environment: Environment, where: rpc.EntryFilter, *key: bytes
+    ) -> list[pb.Entry] | None:
+        """Gets some entries from the server, and keeps them. Returns None during an outage."""
+        server, cursor = self.session.server, self._entries.state(environment).cursor
+        pages = server.pages(server.request(rpc.ListEntriesRequest, environment, filter=where))
+        found = self._fail_open.call(lambda: [e for p in pages for e in p.entries], problems=0)
+        if found is not None and self._entries.add(environment, cursor, found, *key):
+            self._fetched.update((environment, each) for each in key)
+        return found
+
+    def _scan(
+        self, environment: Environment, opacities: Sequence[bool], after: int
+    ) -> Iterator[tuple[int, bytes, pb.Entry]]:
+        for is_opaque in opacities:
+            serial = after
+            while page := self._entries.page(environment, is_opaque, serial):
+                yield from page
+                serial = page[-1][0]
+
+
+def _item_in(write: Write) -> rpc.RecordItem:
+    return write.item if isinstance(write, rpc.RecordTuningRequest) else write.items[0]
+
+
+def _with_own(entry: pb.Entry, writes: Iterable[Write], blocks: Sequence[pb.Selector]) -> pb.Entry:
+    """Applies the blocks to an entry, and this host's unsent results where the entry lacks them.
+
+    The fleet's answer goes before this host's, since other hosts' ranks run it.
+    """
+    withhold(entry, blocks)
+    has_answer = served_candidate(entry) is not None
+    for write in writes:
+        limit = write.max_workspace if write.HasField("max_workspace") else None
+        tuning = write if isinstance(write, rpc.RecordTuningRequest) else None
+        if look_up(entry, limit).wants_tuning or not (has_answer or (tuning and tuning.holder)):
+            normalize_item(item := _item_in(write))
+            record(
+                entry,
+                item.measurements,
+                source=write.source,
+                max_workspace=limit,
+                now=Timestamp(),
+                tuning_seconds=tuning.tuning_seconds if tuning else None,
+            )
+            withhold(entry, blocks)
+    return entry

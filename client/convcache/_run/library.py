@@ -1,0 +1,138 @@
+"""The interface between `convcache run` and each library that it serves."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+from convcache._core.environment import Environment
+from convcache._core.summary import describe_candidate
+from convcache._core.withholding import is_blocked
+from convcache._run.claims import Claim, Claims
+from convcache._run.folder import Slot
+from convcache._run.host_copy.mirror import Mirror
+from convcache._run.preload.channel import Connection, Event
+from convcache._run.processes import Process
+from convcache._run.searcher import Searcher
+from convcache._run.tally import Outcome, Tally
+from convcache._run.variables import Variables
+from convcache._session import Session
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1 import service_pb2 as rpc
+
+log = logging.getLogger("convcache")
+
+
+class Options(NamedTuple):
+    """The options of `convcache run`. None means that a flag was not given."""
+
+    folder: Path | None = None
+    shared_dump: bool | None = None
+    preload: bool = True
+    cudnn: bool | None = None
+    tune_torch: bool | None = None
+    tune_budget: float = 0.2
+    max_wait: float = 120
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a library may use of the job that it serves."""
+
+    assigned: Sequence[Mapping[str, str]]
+    """The variables that its command may set for itself."""
+    program: str
+    options: Options
+    slot: Slot
+    variables: Variables
+    mirror: Mirror
+    claims: Claims
+    is_wanted: Callable[[Environment], bool]
+    """Whether --device, --library, --version and --tag allow an environment."""
+    is_preloaded: bool
+
+    @property
+    def environments(self) -> list[Environment]:
+        return list(filter(self.is_wanted, self.mirror.environments))
+
+
+class Library:
+    """Serves one library for one job. A subclass overrides the methods that it needs.
+
+    A library that reads its results from files needs `prepare` and `poll`. One with a hook in the
+    job needs `handle`. An exception costs the job one warning, and only this library's results.
+    """
+
+    name: ClassVar[str]
+    """As people write it. In lower case, it names the library in its hook's events."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.tally = job, Tally(self.name)
+        self.pulled = 0
+        """How many entries it has written to the job's files."""
+
+    @classmethod
+    def has_hook(cls, options: Options) -> bool:
+        """Returns whether the C files beside this class belong in the preloaded library."""
+        return False
+
+    @classmethod
+    def searcher(cls, session: Session, program: list[str]) -> AbstractContextManager[Searcher]:
+        """Returns what makes this library search on an idle machine, for `tune --wanted`."""
+        raise NotImplementedError
+
+    def prepare(self) -> None:
+        """Writes the job's files and sets its variables, before it starts."""
+
+    def check(self, variables: Mapping[str, str]) -> None:
+        """Warns of settings that defeat the cache. It sees those of each process and script."""
+
+    def poll(self, processes: Sequence[Process]) -> None:
+        """Records what the job has added to its files. It is called about once a second."""
+
+    def handle(self, connection: Connection, first: Event) -> None:
+        """Answers one connection from this library's hook, on a thread of its own."""
+
+    def finish(self) -> None:
+        """Records the last results, once the job has ended."""
+        self.poll([])
+
+    def summary(self) -> str:
+        """Returns this library's part of the last line, or an empty string."""
+        return str(self.tally)
+
+    def advice(self) -> str:
+        """Names an option that would have helped. It is shown if no library has a summary."""
+        return ""
+
+    def count(self, claim: Claim, outcome: Outcome, *, would_search: bool) -> None:
+        """Counts a look-up, for the last line and for the server's statistics."""
+        self.tally.add(outcome)
+        claim.count(outcome, would_search=would_search)
+
+
+def warn_of_blocked_picks(
+    environment: Environment, items: Iterable[rpc.RecordItem], blocks: Sequence[pb.Selector]
+) -> None:
+    """Warns of the results in a job's files for which its library chose a blocked algorithm."""
+    picks = filter(None, map(_pick, items)) if blocks else ()
+    blocked = (pick for pick in picks if any(is_blocked(pick, block) for block in blocks))
+    for name, count in Counter(map(describe_candidate, blocked)).items():
+        log.warning(
+            f"the job picked {name}, which is blocked, for {count:,} of its problems in"
+            f" {environment}. Where the cache knows no other algorithm, pin one"
+        )
+
+
+def _pick(item: rpc.RecordItem) -> pb.Candidate | None:
+    """Returns the candidate that the job picked, unless the item only reports a failure."""
+    if not (working := [run for run in item.measurements if run.outcome <= pb.OUTCOME_OK]):
+        return None
+    best = min(working, key=lambda run: run.seconds or math.inf)
+    return pb.Candidate(
+        name=best.name, algorithm=best.algorithm if best.HasField("algorithm") else None
+    )

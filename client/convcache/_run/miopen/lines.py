@@ -1,0 +1,203 @@
+"""Turns what the cache serves into the lines of one of the job's user databases."""
+
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from convcache._core import limits
+from convcache._core.answer import is_overridden
+from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment, unrestricted
+from convcache._core.withholding import withhold
+from convcache._formats.miopen import names, records
+from convcache._formats.miopen.keys import format_key
+from convcache._formats.miopen.seed import join, pairs
+from convcache._formats.miopen.solvers import SOLVER_IDS
+from convcache._run.host_copy.mirror import Mirror
+from convcache._run.miopen.database import Database
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import EntryFilter
+
+log = logging.getLogger("convcache")
+
+_SOLVER_NAMES = {number: name for name, number in SOLVER_IDS.items()}
+
+
+@dataclass
+class Key:
+    """How one key of the find-db stands. All the job's processes share its one line."""
+
+    line: str = ""
+    """The line that they are served. Only a search by the job itself changes it."""
+    entry: pb.Entry | None = None
+    """The entry that the line came from."""
+    is_used: bool = False
+    searches: list[object] = field(default_factory=list)
+    """The conditions of each search that is under way."""
+    calls: int = 0
+    """How many calls of Find are under way."""
+    lock: threading.RLock = field(default_factory=threading.RLock)
+
+
+class Lines:
+    """Writes the find-db and the perf-db of one environment. Its methods raise `OSError`."""
+
+    def __init__(self, mirror: Mirror, database: Database, environment: Environment) -> None:
+        self._mirror, self._database, self.environment = mirror, database, environment
+        self.name, self.perf_name = names.file_names(environment)
+        self.keys: defaultdict[str, Key] = defaultdict(Key)
+        self.pulled: dict[str, str] = {}
+        """For each key that `pull` wrote, the solver of the line's first item."""
+        self._marks: dict[Environment, int] = {}
+        """For each environment that was pulled, how far its changes have been added."""
+        self._perf_mark: int | None = None
+        self._system: dict[str, str] | None = None
+        self._lock = threading.RLock()
+
+    def choose(self, key: str, entries: Sequence[pb.Entry]) -> tuple[str, pb.Entry | None]:
+        """Returns the line that a key should have, and the entry that it comes from, if any.
+
+        The first of `entries` that serves a solver wins. Then comes the line that the job has, and
+        then the system database's, if its winner must not run. Withheld solvers are left out.
+        """
+        withheld = self._blocked().union(*map(_withheld_in, entries))
+        offered = [(records.format_find_line(entry), entry) for entry in entries]
+        others = self._database.line(self.name, key), self._system_lines().get(key)
+        for line, entry in (*offered, *((each, None) for each in others)):
+            if kept := _without(line or "", withheld):
+                return kept, entry
+        return "", None
+
+    def pull(self, environment: Environment, seconds: float = limits.DAY, **how: bool) -> None:
+        """Writes every line of this environment, or of a restricted twin and then of this one.
+
+        That is for callers which the preloaded library cannot follow problem by problem.
+        """
+        with self._lock:
+            if environment in self._marks:
+                return
+            lines, withheld = dict[str, str](), defaultdict[str, set[str]](set)
+            for each in dict.fromkeys([environment, self.environment]):
+                # The twin's lines must not replace those of an earlier pull, which may be in use.
+                for entry in self._mirror.pull(each, seconds) if each not in self._marks else ():
+                    if key := format_key(entry.problem):
+                        withheld[key] |= _withheld_in(entry)
+                        lines[key] = lines.get(key) or records.format_find_line(entry) or ""
+                self._marks[each] = self._mirror.mark()
+            served, blocked = {key: line for key, line in lines.items() if line}, self._blocked()
+            lines = self._system_lines() | self._database.lines(self.name) | served
+            kept = {
+                key: _without(line, blocked | withheld.get(key, set()))
+                for key, line in lines.items()
+                if key not in self.keys
+            }
+            self._database.put(self.name, kept, **how)
+            self.pulled |= {
+                k: _first_solver(kept.get(k, "")) for k in (*served, *self._system_lines())
+            }
+            self.add_parameters()
+
+    def add_changes(self) -> None:
+        """Adds what other hosts have tuned since a pull, for the keys that the job lacks."""
+        with self._lock:
+            for environment, mark in self._marks.items():
+                self._mirror.feed.follow(environment)
+                entries, self._marks[environment] = self._mirror.changed(environment, mark)
+                lines = {format_key(e.problem) or "": records.format_find_line(e) for e in entries}
+                new = {
+                    key: line
+                    for key, line in lines.items()
+                    if line and key not in self.keys and not self._database.line(self.name, key)
+                }
+                self._database.put(self.name, new)
+            self.add_parameters()
+
+    def add_parameters(self) -> None:
+        """Writes the parameters that solvers were tuned to. Only the first call replaces any."""
+        with self._lock:
+            if is_first := self._perf_mark is None:
+                entries = self._mirror.select(self.environment, EntryFilter(kind="opaque"))
+                mark = self._mirror.mark()
+            else:
+                after = self._perf_mark or 0
+                entries, mark = self._mirror.changed(self.environment, after, only_opaque=True)
+            lines: dict[str, str] = {}
+            for entry in entries:
+                if records.is_perf_problem(entry.problem) and (
+                    line := records.format_perf_line(entry)
+                ):
+                    key = entry.problem.variant
+                    present = lines.get(key) or self._database.line(self.perf_name, key)
+                    lines[key] = _merge(line, present) if is_first else _merge(present, line)
+            self._database.put(self.perf_name, lines)
+            self._perf_mark = mark
+            self.pulled |= dict.fromkeys(lines, "") if is_first and self._marks else {}
+
+    def _blocked(self) -> set[str]:
+        return blocked_solvers(self._mirror.blocks(self.environment))
+
+    def _system_lines(self) -> dict[str, str]:
+        """Returns lines in place of those of the system database whose winner must not run."""
+        system, mirror = replace(self.environment, version=""), self._mirror
+        if self._system is None and system in mirror.environments:
+            lines, blocks = {}, [*mirror.blocks(system), *mirror.blocks(self.environment)]
+            winners = [EntryFilter(algorithm=name) for name in sorted(self._blocked())]
+            for where in (EntryFilter(overridden=True), *winners):
+                for entry in mirror.select(system, where):
+                    withhold(entry, blocks)
+                    if is_overridden(entry) and (key := format_key(entry.problem)):
+                        lines[key] = records.format_find_line(entry)
+            if not all(lines.values()):
+                log.warning(
+                    f"MIOpen may still run a blocked or failing solver: {system} has a problem"
+                    " with no other. `convcache list` shows it"
+                )
+            self._system = {key: line for key, line in lines.items() if line}
+        return self._system or {}
+
+
+def user_environment(file_name: str) -> Environment | None:
+    environment = names.environment_of(file_name, None, None)
+    return environment if environment and environment.version else None
+
+
+def has_user_database(environment: Environment) -> bool:
+    with suppress(InvalidInputError):
+        return user_environment(names.file_names(environment)[0]) == unrestricted(environment)
+    return False
+
+
+def blocked_solvers(blocks: Iterable[pb.Selector]) -> set[str]:
+    return {
+        name
+        for block in blocks
+        if not block.algorithm.tuning_knobs
+        and (name := block.name or _SOLVER_NAMES.get(block.algorithm.algo_id))
+    }
+
+
+def _withheld_in(entry: pb.Entry) -> set[str]:
+    return {candidate.name for candidate in entry.candidates if candidate.withheld}
+
+
+def _first_solver(line: str) -> str:
+    return records.solver_of(line.partition("=")[2].partition(";")[0])
+
+
+def _without(line: str, solvers: Collection[str]) -> str:
+    """Returns a line without some solvers, or an empty string if none is left."""
+    if not solvers:
+        return line
+    items = [item for _, item in pairs(line) if records.solver_of(item) not in solvers]
+    return join(line.partition("=")[0], items) if items else ""
+
+
+def _merge(first: str, second: str) -> str:
+    """Joins two perf-db lines of one key. A solver that is in both keeps its item in the first."""
+    items: dict[str, str] = {}
+    for _, item in (*pairs(first), *pairs(second)):
+        items.setdefault(item.partition(":")[0], item)
+    return join((first or second).partition("=")[0], items.values())
