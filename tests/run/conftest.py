@@ -7,6 +7,7 @@ from contextlib import ExitStack, suppress
 
 import pytest
 
+from support.faults import SmallDisk
 from support.forks import Fork
 from support.processes import CONVCACHE
 from support.samples import ROOT
@@ -57,6 +58,12 @@ def variables(server, namespace, tmp_path, tmp_path_factory):
         "CONVCACHE_SOURCE": "this-host",
         "CONVCACHE_PRELOAD": "0",  # It would take each test half a second to build.
     }
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    with SmallDisk(tmp_path / "small") as disk:
+        yield disk
 
 
 @pytest.fixture

@@ -143,7 +143,7 @@ def test_a_frozen_namespace_serves_and_takes_nothing(cli, job, namespace, tmp_pa
     assert run.summary == "pulled 3 entries, pushed 0, 1 refused"
     again = job("find(1)", **frozen)
     assert again.said == [["hit", "ConvFresh"]]
-    assert again.stderr == "convcache: pulled 3 entries, pushed 0\n"
+    assert again.stderr == "convcache: pulled 4 entries, pushed 0\n"
 
 
 def test_it_warns_when_the_job_picks_a_blocked_solver(cli, job, tmp_path):

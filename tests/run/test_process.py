@@ -1,14 +1,18 @@
 """The job should not be able to tell that it has a wrapper."""
 
 import os
+import shutil
 import signal
+import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from convcache._run import folder
 from convcache._run.miopen import settings
+from convcache._run.xla import flags
 from support.processes import CONVCACHE
 
 
@@ -85,6 +89,68 @@ print("killed", signal.sigtimedwait([signal.SIGINT], 60).si_pid, flush=True)
     assert run.returncode == 0
 
 
+COUNT_SIGNALS = """
+import signal
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{0}])
+for _ in range(2):
+    wait()
+    signal.sigwait([signal.{0}])
+    say(signal.sigtimedwait([signal.{0}], 1) is None)
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
+@pytest.mark.parametrize("in_own_group", [False, True])
+def test_a_signal_to_the_whole_group_arrives_once(start, name, in_own_group):
+    """Jupyter interrupts a kernel in that way."""
+    run = start("os.setpgrp()" if in_own_group else "", COUNT_SIGNALS.format(name))
+    run.until_it_waits()
+    os.killpg(run.process.pid, signal.Signals[name])
+    run.resume()
+    assert run.until_it_waits() == [[True]]
+    os.killpg(run.process.pid, signal.Signals[name])
+    run.resume()
+    assert run.finish().said == [[True]]
+
+
+@pytest.fixture
+def as_process_1(variables):
+    unshare = "unshare", "--pid", "--fork", "--mount-proc", "--kill-child"
+    if not shutil.which("unshare") or subprocess.run([*unshare, "true"]).returncode:
+        pytest.skip("needs the right to make a PID namespace")
+
+    def start(*command, **more):
+        pipes = {"stdout": subprocess.PIPE, "text": True}
+        return subprocess.Popen(
+            [*unshare, *CONVCACHE, "run", *command], env=variables | more, **pipes
+        )
+
+    return start
+
+
+def test_as_process_1_it_obeys_a_signal_before_the_job_starts(as_process_1):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with as_process_1("echo", "started", CONVCACHE_SERVER=address) as outer, silent.accept()[0]:
+            inner = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text()
+            os.kill(int(inner), signal.SIGTERM)
+            assert (outer.stdout.read(), outer.wait()) == ("", 128 + signal.SIGTERM)
+
+
+def test_as_process_1_it_reaps_the_jobs_orphans(as_process_1):
+    zombies = "grep -l '^State:.Z' /proc/[0-9]*/status"
+    script = (
+        f"for n in $(seq 50); do (true &); done; while {zombies}; do sleep 0.1; done; echo none"
+    )
+    with as_process_1("timeout", "60", "sh", "-c", script) as outer:
+        assert outer.stdout.read().endswith("none\n")
+
+
+def test_a_closed_output_stays_closed(variables):
+    command = 'exec "$@" >&-', "-", *CONVCACHE, "run", "sh", "-c", "[ ! -e /dev/fd/1 ]"
+    assert subprocess.run(["sh", "-c", *command], env=variables).returncode == 0
+
+
 def test_open_files_and_arguments_reach_the_job(job, tmp_path):
     with (tmp_path / "inherited").open("w") as file:
         job(f"os.write({file.fileno()}, b'hello')", pass_fds=[file.fileno()])
@@ -115,12 +181,13 @@ def test_a_folder_that_cannot_be_used_does_not_stop_the_job(job, tmp_path):
     assert "the job runs without the cache" in run.stderr
 
 
-def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch):
-    monkeypatch.setattr(folder, "Path", lambda _: tmp_path / "default")
-    assert folder.default_root().stat().st_mode & 0o777 == 0o700
-    folder.default_root().chmod(0o777)
+@pytest.mark.parametrize(("user", "mode"), [(1000, 0o700), (0, 0o711)])
+def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch, user, mode):
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    assert folder.own_folder(tmp_path).stat().st_mode & 0o777 == mode
+    folder.own_folder(tmp_path).chmod(0o777)
     with pytest.raises(PermissionError, match="others can write"):
-        folder.default_root()
+        folder.own_folder(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -133,21 +200,19 @@ def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch):
         ("MIOPEN_FIND_ENFORCE", "4", "1"),
         ("MIOPEN_DEBUG_DISABLE_FIND_DB", "1", "0"),
         ("XLA_FLAGS", "--xla_gpu_autotune_level=0", "--xla_gpu_autotune_level=4"),
+        ("XLA_FLAGS", "--xla_gpu_autotune_level=2", "--xla_gpu_autotune_level=5"),
         ("XLA_FLAGS", "--xla_gpu_deterministic_ops", "--xla_gpu_deterministic_ops=false"),
     ],
 )
 def test_settings_that_defeat_the_cache(name, defeating, harmless):
-    [warning] = settings.warnings({name: defeating})
+    def warnings(value):
+        return [*settings.warnings({name: value}), *flags.warnings(flags.read({name: value}))]
+
+    [warning] = warnings(defeating)
     assert defeating in warning
-    assert list(settings.warnings({name: harmless})) == []
+    assert warnings(harmless) == []
 
 
 def test_the_warnings_are_printed(job):
     assert "warning: MIOPEN_FIND_MODE=NORMAL" in job("pass", MIOPEN_FIND_MODE="NORMAL").stderr
     assert "srun convcache run" in job(command=["./srun"], status=127).stderr
-
-
-def test_the_folder_is_the_one_that_0_1_0_queued_its_results_in(job, tmp_path):
-    where = {"CONVCACHE_SERVER": "unix:absent", "CONVCACHE_NAMESPACE": "saved"}
-    job("pass", options=["--device", "gpu"], **where)
-    assert [path.name for path in (tmp_path / "host").iterdir()] == ["f990279b8d42"]

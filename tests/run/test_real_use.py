@@ -10,6 +10,8 @@ from convcache._run.miopen import home as miopen_home
 from convcache._run.miopen import settings
 from support import xla
 from support.miopen import FIND_DB, FIND_LINES, KEY, PERF_DB, PERF_LINES, WINNER, write_database
+from support.processes import CONVCACHE, Server
+from support.samples import eventually
 
 SYSTEM_DB = "gfx90a68.HIP.fdb.txt"
 RUNNER_UP = "ConvBinWinogradRxSf3x2"
@@ -58,14 +60,19 @@ def test_a_restricted_search_is_shared_only_with_its_like(
     assert job("find(1)").said == [["hit", "ConvFresh"]]
 
 
-def test_a_scripts_restriction_is_known_before_the_pull(job, stand_in, tmp_path):
+def test_a_restriction_that_a_script_never_sets_hides_nothing(job, stand_in, tmp_path):
     (tmp_path / "job.sh").write_text(
-        '# MIOPEN_DEBUG_CONV_FFT=0\nMIOPEN_DEBUG_CONV_GEMM=0 "$@"\nMIOPEN_DEBUG_CONV_GEMM=1 true'
+        'if [ -n "$DEBUG" ]; then export MIOPEN_DEBUG_CONV_WINOGRAD=0; fi\n"$@"'
     )
-    command = ["sh", "job.sh", *stand_in("find(1, 'Direct')")]
-    assert [job(command=command).said for _ in "12"] == [[["tuned", "Direct"]], [["hit", "Direct"]]]
-    assert job("find(1)", MIOPEN_DEBUG_CONV_GEMM="0").said == [["hit", "Direct"]]
-    assert job("find(1)").said == [["tuned", "ConvFresh"]]
+    assert job(command=["sh", "job.sh", *stand_in("find(1)")]).said == [["tuned", "ConvFresh"]]
+    assert job("find(1)").said == [["hit", "ConvFresh"]]
+
+
+def test_results_that_may_be_under_either_of_two_restrictions_are_not_stored(job, cache):
+    both = 'MIOPEN_DEBUG_CONV_FFT=0 "$@" & MIOPEN_DEBUG_CONV_GEMM=0 "$@"; wait'
+    done = job("time.sleep(2)", "find(1)", under=["sh", "-c", both, "-"])
+    assert "restrict MIOpen differently" in done.stderr
+    assert cache.environments() == []
 
 
 def test_a_command_selects_a_restricted_search_only_by_its_tag(cli, job):
@@ -93,6 +100,8 @@ def test_a_winner_of_unknown_workspace_costs_only_itself(cli, job, tmp_path):
         ("MIOPEN_DEBUG_GCN_ASM_KERNELS", "0", "1"),
         ("MIOPEN_DEBUG_FIND_ONLY_SOLVER", "GemmFwdRest", ""),
         ("MIOPEN_DEBUG_CONVOLUTION_DETERMINISTIC", "1", "0"),
+        ("MIOPEN_FIND_CONV_INSUFFICIENT_WORKSPACE_ALLOW_FINDDB_UPDATE", "on", "off"),
+        ("MIOPEN_SEARCH_CUTOFF", "1", "0"),
     ],
 )
 def test_settings_that_restrict_a_search(name, restricting, harmless):
@@ -167,7 +176,7 @@ def test_a_control_reaches_a_line_of_the_system_database(cli, job, tmp_path, con
 def test_a_block_that_cannot_reach_the_system_database_is_named(cli, job, tmp_path):
     cli("import", write_database(tmp_path, SYSTEM_DB))
     cli("block", "--name", WINNER)
-    assert "cannot reach MIOpen yet" in job("pass").stderr
+    assert "the cache has no user database for this GPU" in job("pass").stderr
 
 
 def test_a_block_that_leaves_a_system_line_empty_is_named(cli, job, tmp_path):
@@ -211,10 +220,37 @@ def test_an_unreadable_home_or_flag_file_costs_only_itself(cli, job, tmp_path):
     assert "XLA runs without the cache" in run.stderr
 
 
-def test_results_are_pushed_even_if_they_cannot_be_queued_on_disk(job):
-    run = job("(DATABASE.parents[1] / 'outbox').symlink_to('/dev/full')", "find(1)", "compile(1)")
-    assert "cannot queue results" in run.stderr
-    assert run.summary == "pulled 0 entries, pushed 2"
+def test_a_run_inside_another_keeps_to_its_own_namespace(cli, job, connect, namespace, tmp_path):
+    dump = xla.write(tmp_path / "dump.pb", xla.legacy(xla.engine(1), xla.batch_key(1)))
+    cli("import", dump, write_database(tmp_path))
+    cli("block", "--name", RUNNER_UP, "--library", "miopen")  # The outer run sets its switch.
+    inner = [*CONVCACHE, "--namespace", namespace[::-1], "run", "--"]
+    done = job("find(32)", "compile(1)", "time.sleep(1)", under=inner)
+    assert done.said == [["tuned", "ConvFresh"], ["tuned", 5]]
+    assert done.stderr.splitlines() == [
+        "convcache: pulled 0 entries, pushed 2",
+        "convcache: pulled 4 entries, pushed 0",
+    ]
+    tags = [each.tags for each in connect(namespace=namespace[::-1]).environments()]
+    assert not any("restricted" in each for each in tags)
+
+
+def test_many_warnings_of_one_kind_do_not_hide_another(start, sqlite_url):
+    with Server(sqlite_url) as server:
+        bad = "for n in range(30): append(f'{n}{KEY}=nonsense\\n')"
+        run = start(bad, "wait()", "find(1)", CONVCACHE_SERVER=server.address)
+        eventually(lambda: "nonsense" in run.stderr)
+    run.resume()
+    assert run.finish().stderr.count("nonsense") == 5
+    assert "is unavailable" in run.stderr
+
+
+def test_retuned_parameters_replace_the_stored_ones(cli, job, tmp_path):
+    cli("import", write_database(tmp_path, PERF_DB, PERF_LINES))
+    retuned = PERF_LINES[0].replace("fp16,0,1", "fp16,4,4")
+    job(f"(DATABASE / {PERF_DB!r}).write_text({retuned!r} + '\\n')")
+    cli("import", write_database(tmp_path, PERF_DB, [PERF_LINES[0].replace("0,1", "9,9")]))
+    assert job(f"say((DATABASE / {PERF_DB!r}).read_text())").said == [[retuned + "\n"]]
 
 
 def test_a_misspelt_namespace_is_named(cli, job, namespace, tmp_path):

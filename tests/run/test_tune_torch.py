@@ -1,5 +1,6 @@
 """`convcache run --tune-torch`, around scripts that know nothing of convcache."""
 
+import json
 import os
 import re
 import sys
@@ -7,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from support.processes import Server
 from support.samples import ROOT
 
 pytestmark = pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
@@ -96,9 +98,29 @@ def test_a_fault_of_ours_never_breaks_import_torch(job, sabotage, warning):
     assert warning in done.stderr
 
 
-def test_with_no_server_the_job_tunes_for_itself(job, nobody):
-    done = job(MODEL, "train(model)", options=TUNING, CONVCACHE_SERVER=nobody)
-    assert "PyTorch: 0 hits, 5 searches" in done.summary
+def test_in_an_outage_its_results_serve_the_next_job_and_are_sent_later(job, sqlite_url, connect):
+    with Server(sqlite_url) as server:
+        server.kill()
+        there = {"options": TUNING, "CONVCACHE_SERVER": server.address}
+        cold, warm = (job(MODEL, "train(model)", **there) for _ in range(2))
+        assert cold.stderr.count("warning") == 1
+        assert "kept 5 for the next run; PyTorch: 0 hits, 5 searches" in cold.summary
+        assert warm.summary.endswith("PyTorch: 5 hits, 0 searches")
+        server.start()
+        assert job("pass", CONVCACHE_SERVER=server.address).summary.endswith("pushed 5")
+        [stats] = connect(server.address).namespace_stats().environments
+    assert (stats.entries, stats.hits, stats.misses) == (5, 5, 5)
+    assert stats.seconds_saved > 0
+
+
+def test_a_job_outlives_a_killed_run(start):
+    running = start(
+        MODEL, "print('[\"waiting\"]', flush=True), input()", "train(model)", options=TUNING
+    )
+    running.until_it_waits()
+    running.process.kill()
+    running.resume()
+    assert len(json.loads(running.process.stdout.readline())) == 4
 
 
 @pytest.mark.slow

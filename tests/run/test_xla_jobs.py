@@ -1,8 +1,10 @@
 import json
+import subprocess
 import sys
 
 import pytest
 
+from support.processes import CONVCACHE
 from support.samples import eventually
 from support.xla import H100, batch_key, engine, legacy, write
 
@@ -132,12 +134,47 @@ def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, no
     assert job(f"say({load}.read_bytes().hex())", CONVCACHE_SERVER=nobody).said == [["0803"]]
 
 
-def test_results_outlast_a_disk_that_fails_for_a_while(start):
-    outbox = "(flag('load_autotune_results_from').parent / 'outbox')"
-    run = start(f"{outbox}.touch()", "compile(1)", "sys.stdin.readline()", f"{outbox}.unlink()")
-    eventually(lambda: "cannot queue results" in run.stderr)
+def test_a_folder_that_fills_fails_no_compile_and_loses_no_result(given, start, small_disk):
+    given(1, 28)
+    run = start("wait()", "compile(1)", "compile(2)", CONVCACHE_FOLDER=small_disk.path)
+    run.until_it_waits()
+    small_disk.fill()
     run.resume()
-    assert run.finish().summary == "pulled 0 entries, pushed 1"
+    assert run.finish().said == [["hit", 28], ["tuned", 5]]
+    assert run.summary == "pulled 1 entry, pushed 1"
+
+
+def test_with_no_room_for_a_dump_xla_is_asked_for_none(given, variables, small_disk):
+    given(1, 28)
+    small_disk.fill()
+    mount = f'mount --bind {small_disk.path} /dev/shm && exec "$@"'
+    command = *CONVCACHE, "run", "printenv", "XLA_FLAGS"
+    unshare = "unshare", "--mount", "sh", "-c", mount, "-"
+    done = subprocess.run([*unshare, *command], env=variables, capture_output=True, text=True)
+    assert ("load_autotune" in done.stdout, "dump_autotune" in done.stdout) == (True, False)
+    assert "has no room for XLA's results" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flag", "loads"),
+    [
+        ("--xla_gpu_deterministic_ops", False),
+        ("--xla_gpu_exclude_nondeterministic_ops=true", False),
+        ("--xla_gpu_autotune_level=0", False),
+        ("--xla_gpu_autotune_level=2", True),
+    ],
+)
+@pytest.mark.parametrize("where", ["outside", "script"])
+def test_a_job_that_does_not_tune_and_check_stores_nothing(given, job, cli, flag, loads, where):
+    given(1, 28)
+    script = (
+        "say('load_autotune' in os.environ['XLA_FLAGS']), time.sleep(1)",
+        "if 'dump_autotune' in os.environ['XLA_FLAGS']: compile(2, load=False)",
+    )
+    appends = {"under": ["sh", "-c", f'XLA_FLAGS="$XLA_FLAGS {flag}" "$@"', "-"]}
+    done = job(*script, **{"XLA_FLAGS": flag} if where == "outside" else appends)
+    assert done.said[0] == [loads]
+    assert count(cli) == 1
 
 
 @pytest.mark.parametrize("is_new", [False, True])

@@ -1,11 +1,41 @@
-"""A loopback TCP relay before a test's own server, which can lag, go silent or cut a reply off."""
+"""Faults for a test to inflict on its own server and its own folder."""
 
 import asyncio
+import subprocess
 import threading
 from contextlib import suppress
 
+import pytest
+
+
+class SmallDisk:
+    """A file system of its own, which a test can fill."""
+
+    def __init__(self, path, megabytes=8):
+        self.path, self._size = path, megabytes
+
+    def __enter__(self):
+        self.path.mkdir()
+        mount = "mount", "-t", "tmpfs", "-o", f"size={self._size}m,mode=711", "tmpfs", self.path
+        if subprocess.run(mount, capture_output=True).returncode:
+            pytest.skip("needs the right to mount a file system")
+        return self
+
+    def __exit__(self, *_):
+        subprocess.run(["umount", "--lazy", self.path], check=True)
+
+    def fill(self):
+        with suppress(OSError), (self.path / "filler").open("ab", buffering=0) as file:
+            while True:
+                file.write(bytes(4096))
+
+    def free(self):
+        (self.path / "filler").unlink()
+
 
 class FaultyRelay:
+    """A loopback TCP relay in front of a server, which can lag, go silent or cut a reply off."""
+
     def __init__(self, target):
         self.fault = None
         self.relayed_bytes = 0

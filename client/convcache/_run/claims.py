@@ -94,9 +94,10 @@ class Claim:
     def look_up(self, limit: int | None = None) -> rpc.LookupResult:
         return look_up(self.entry, limit)
 
-    def refresh(self) -> None:
-        """Reads the problem from the host copy again."""
-        found = self._mirror.find(self.environment, self.problem, with_own=not self.is_reproducible)
+    def refresh(self, *, doubts: bool = False) -> None:
+        """Reads the problem from the host copy again or, if it `doubts` that, from the server."""
+        asked = self.environment, self.problem
+        found = self._mirror.find(*asked, with_own=not self.is_reproducible, doubts=doubts)
         if self.is_reproducible and not found.is_frozen:
             pins = [each for each in found.entry.candidates if each.pinned]
             found = found._replace(entry=pb.Entry(problem=found.entry.problem, candidates=pins))
@@ -237,6 +238,8 @@ class Claim:
         if lease == rpc.LEASE_NOT_NEEDED:
             self._mirror.feed.catch_up(self.environment)
             self.refresh()
+            if self.look_up(limit).wants_tuning:
+                self.refresh(doubts=True)
         return is_taken
 
     @contextmanager

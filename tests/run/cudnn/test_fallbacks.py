@@ -1,8 +1,10 @@
 """A hit never makes a job fail that would have run without it, and the cache hears why."""
 
+import re
+
 import pytest
 
-from convcache import Measurement
+from convcache import Measurement, Problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from support.cuda.calls import chosen, names
@@ -103,6 +105,32 @@ def test_a_search_with_little_room_is_recorded_under_its_largest_workspace(
     assert chosen(*second.said) == chosen(*first.said)
     assert job(LARGE, **on_stand_in).summary == "cuDNN: 0 hits, 1 search"
     assert not stored.entry.tuned_under.HasField("widest")
+
+
+def test_tied_times_lose_no_plan(job, on_stand_in):
+    """Every time is the same, and the engine that is served then fails in its real run."""
+    untimed = ["env", "-u", "SPY_SEED"]  # The stand-in's own clock always says 1 ms.
+    timed = names(*job("spy(lambda: forward(9))", under=untimed, **on_stand_in).said, "timed")
+    done = job("spy(lambda: forward(10))", under=untimed, SPY_NO_REAL_RUN=timed[0], **on_stand_in)
+    assert names(*done.said, "failed")[:1] == timed[:1]
+    assert chosen(*done.said) != timed[0]
+
+
+def test_a_hit_falls_back_on_any_plan_that_a_search_would_have_found(job, searched):
+    last = searched[-1]
+    done = job("spy(forward)", SPY_NO_RUN=f"!({last})")
+    assert chosen(*done.said) == last
+
+
+def test_a_served_engine_that_pytorchs_errata_name_is_reported(job, stored, cache):
+    script = "train(nn.Conv3d(64, 64, 3, padding=1), 2, 64, 16, 32, 32, dtype=torch.bfloat16)"
+    built = names(*job(f"spy(lambda: {script})").said, "built")
+    [entry] = (each for each in stored.entries if each.problem.kind == dnn.BACKWARD_DATA)
+    knobs = re.findall(r"k(\d+)=(-?\d+)", next(name for name in built if name.startswith("23{")))
+    algorithm = dnn.AlgorithmProto(algo_id=23, tuning_knobs={int(k): int(v) for k, v in knobs})
+    cache.record(stored.environment, Problem(entry.problem), [Measurement(algorithm, seconds=1e-6)])
+    assert "is ruled out by PyTorch's errata" in job(script).stderr
+    assert job(script).stderr == "convcache: cuDNN: 3 hits, 0 searches\n"
 
 
 def test_a_job_in_which_no_engine_works_fails_as_it_would_alone(job, searched):

@@ -9,7 +9,7 @@ import pytest
 
 from convcache._run.preload import build
 from support import cuda
-from support.cuda.calls import chosen, names
+from support.cuda.calls import chosen, names, number
 from support.faults import FaultyRelay
 from support.processes import Server, build_preloaded, new_token, run
 
@@ -51,6 +51,48 @@ def test_with_the_server_away_a_search_is_kept_for_the_next_run(start, server):
         later = start("spy(forward)", SPY_SEED=2, CONVCACHE_SERVER=relay.address).finish()
     assert later.summary == "pushed 2; cuDNN: 1 hit, 0 searches"
     assert chosen(*later.said) == chosen(*done.said)
+
+
+def test_with_the_server_away_a_job_keeps_its_hits_pins_and_blocks(job, cli, sqlite_url):
+    script = "spy(forward)", "spy(lambda: forward(9))", "cudnn.benchmark = False"
+    with Server(sqlite_url) as server:
+        there = {"CONVCACHE_SERVER": server.address}
+        *_, guessed = map(chosen, job(*script, "spy(lambda: forward(10))", **there).said)
+        cli("block", "--algo-id", number(guessed), address=server.address)
+        shapes = "--input", "9x64x28x28", "--filter", "64x64x3x3", "--padding", 1
+        cli("pin", *shapes, "--algo-id", 0, "--workspace", 0, address=server.address)
+        before = job(*script, **there)
+    away = job(*script, "spy(lambda: forward(10))", SPY_SEED=2, **there)
+    hit, pinned, guess = map(chosen, away.said)
+    assert (hit, pinned) == (chosen(before.said[0]), "0")
+    assert number(guess) != number(guessed)
+    assert away.summary == "cuDNN: 2 hits, 0 searches, 1 miss"
+
+
+def test_a_server_that_cannot_write_still_serves(job, small_disk, tmp_path):
+    stored = "for batch in range(1, 11): forward(batch)"
+    with Server(f"sqlite:///{small_disk.path}/convcache.db") as server:
+        there = {"CONVCACHE_SERVER": server.address}
+        job(stored, CONVCACHE_FOLDER=tmp_path / "other-host", **there)
+        small_disk.fill()
+        assert job("forward(11)", stored, **there).summary.endswith("cuDNN: 10 hits, 1 search")
+        again = job(stored, "forward(11)", **there)
+    assert again.summary == "pushed 0, kept 1 for the next run; cuDNN: 11 hits, 0 searches"
+
+
+def test_a_plan_that_is_serialized_and_loaded_on_another_thread_passes_through(job, searched):
+    """An open pull request has PyTorch share its plans between threads in that way."""
+    done = job("spy(forward)", SPY_RELOADS=1)
+    assert names(*done.said, "reloaded") == searched[:1]
+    assert done.stderr == "convcache: cuDNN: 1 hit, 0 searches\n"
+
+
+def test_a_job_that_drops_root_is_served(job, searched, variables, python):
+    if os.geteuid():
+        pytest.skip("needs root")
+    Path(variables["CONVCACHE_FOLDER"]).chmod(0o700)
+    done = job("forward(9)", "os.setuid(65534)", "forward()")
+    assert done.stderr == "convcache: cuDNN: 1 hit, 1 search\n"
 
 
 def test_with_no_server_a_job_runs_as_it_would_alone(job, nobody):

@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from convcache import Measurement
 from support.cuda.calls import chosen, names
 from support.processes import Server
 
@@ -54,7 +55,7 @@ def test_threads_search_each_problem_once(job, stored):
     assert len(names(*done.said, "timed")) == 2 * 10
 
 
-def test_the_ranks_of_a_ddp_job_agree(job):
+def test_the_ranks_of_a_ddp_job_agree_and_are_counted_once(job, cache):
     script = (
         "os.environ['SPY_SEED'] = rank = os.environ['RANK']",
         "store = torch.distributed.FileStore('store', 2)",
@@ -69,6 +70,8 @@ def test_the_ranks_of_a_ddp_job_agree(job):
     done = job(*script, under=["sh", "-c", ranks, "-"], GLOO_SOCKET_IFNAME="lo")
     assert done.summary == "cuDNN: 5 hits, 5 searches"
     assert done.said[0] == done.said[1]
+    [stats] = cache.namespace_stats().environments
+    assert (stats.hits, stats.misses) == (5, 5)
 
 
 def test_a_job_with_benchmark_off_never_waits(job, paused):
@@ -85,6 +88,23 @@ def test_a_hung_holder_costs_a_bounded_wait_and_then_runs_the_same_engine(job, p
     assert waiter.summary == "cuDNN: 0 hits, 1 search"
     holder.go_on()
     assert chosen(*holder.finish().said) == chosen(*waiter.said)
+
+
+@pytest.mark.parametrize("place", [3, -1])
+def test_the_answer_has_a_plan_behind_it_even_if_it_is_this_hosts_slowest(
+    job, paused, searched, stored, cache, cli, place
+):
+    """The answer arrives during the search, and then fails in its real run."""
+    environment, problem, entry = stored.environment, stored.problem, stored.entry
+    cli("forget", "--all", "--yes")
+    holder = paused(SPY_NO_REAL_RUN=searched[place])
+    cache.record(
+        environment, problem, [Measurement(entry.candidates[place].algorithm, seconds=1e-5)]
+    )
+    holder.go_on()
+    [calls] = holder.finish().said
+    assert names(calls, "failed") == [searched[place]]
+    assert names(calls, "ran", "failed")[-1] != searched[place]
 
 
 def test_a_holder_that_waits_for_its_waiter_does_not_deadlock(job, paused):

@@ -2,14 +2,15 @@
 
 import json
 import re
+import time
 import uuid
 
 import pytest
 
 from convcache import Problem
+from convcache._session import Session
 from support import cuda
 from support.cuda.calls import chosen, names, number
-from support.samples import eventually
 
 SHAPES = "--input", "8x64x28x28", "--filter", "64x64x3x3", "--padding", 1
 OFF = "cudnn.benchmark = False"
@@ -206,12 +207,65 @@ def test_a_miss_counts_once_though_pytorch_makes_its_graph_again(job):
     assert done.summary.startswith("cuDNN: 0 hits, 0 searches, 1 miss.")
 
 
-def test_a_job_without_the_option_is_told_of_it(job):
-    script = "forward()", "import time; time.sleep(2)"
-    # `run` looks once a second, and on a busy host it can miss so short a job.
-    hint = "add --cudnn to cache its engines"
-    eventually(lambda: hint in job(*script, CONVCACHE_CUDNN="").summary)
-    assert "cudnn" not in job(*script, CONVCACHE_CUDNN=0).summary
+@pytest.mark.parametrize(("option", "is_told"), [("", True), (0, False)])
+def test_a_job_without_the_option_is_told_of_it(start, option, is_told):
+    running = start("forward()", "wait()", CONVCACHE_CUDNN=option)
+    running.until_it_waits()
+    time.sleep(3)  # `run` looks at a process once a second, and at its libraries less often.
+    running.resume()
+    assert ("add --cudnn to cache its engines" in running.finish().summary) == is_told
+
+
+REPRODUCIBLE = OFF, "cudnn.deterministic = True", "spy(forward)"
+
+
+def test_a_reproducible_job_gets_only_pins_and_frozen_namespaces(
+    job, stored, cache, cli, namespace
+):
+    alone = chosen(*job(*REPRODUCIBLE, CONVCACHE_CUDNN=0).said)
+    assert job(*REPRODUCIBLE).summary == "cuDNN: 0 hits, 0 searches, 1 miss"
+    assert Session.of(cache).bulk().environments_with_misses() == []
+
+    tuned = chosen(*job("cudnn.deterministic = True", "spy(forward)").said)
+    assert chosen(*job(*REPRODUCIBLE).said) == alone != tuned
+    cli("freeze", frozen := f"{namespace}-frozen")
+    assert chosen(*job(*REPRODUCIBLE, CONVCACHE_NAMESPACE=frozen).said) == tuned
+    cli("block", "--algo-id", number(alone))
+    assert number(chosen(*job(*REPRODUCIBLE).said)) != number(alone)
+    cache.pin(stored.environment, stored.problem, stored.candidates()[tuned].algorithm)
+    assert chosen(*job(*REPRODUCIBLE).said) == tuned
+
+
+def test_a_restricted_job_hits_after_a_block(job, cli, cache):
+    script, restricted = "spy(lambda: forward(6, torch.half))", {"CUDNN_CONV_WSCAP_DBG": 256}
+    winner = number(chosen(*job(script, **restricted).said))
+    job(script)
+    cli("block", "--algo-id", winner)
+    done = job(script, **restricted)
+    assert done.summary == "cuDNN: 1 hit, 0 searches"
+    assert number(chosen(*done.said)) != winner
+
+
+def test_an_errata_file_counts_by_its_rules_and_not_by_its_path(job, tmp_path):
+    def run_with(path, engine, indent=None):
+        rule = {"rule_id": path, "operation": "ConvFwd", "engine": engine}
+        rules = [rule | {"cudnn_version_start": 9000, "cudnn_version_end": -1}]
+        (tmp_path / path).write_text(json.dumps({"version": 1, "rules": rules}, indent=indent))
+        return job("spy(forward)", CUDNN_ERRATA_JSON_FILE=path)
+
+    winner = int(number(chosen(*run_with("a.json", 900).said)))
+    assert run_with("b.json", 900, indent=2).summary == "cuDNN: 1 hit, 0 searches"
+    assert run_with("a.json", winner).stderr == "convcache: cuDNN: 0 hits, 1 search\n"
+    assert (
+        run_with(str(tmp_path / "c.json"), winner).stderr == "convcache: cuDNN: 1 hit, 0 searches\n"
+    )
+
+
+def test_a_plan_that_pytorchs_own_errata_drop_does_not_count_as_lacking_room(job, stored):
+    script = "train(nn.Conv3d(64, 64, 3, padding=1), 2, 64, 16, 32, 32, dtype=torch.bfloat16)"
+    assert job(script).summary == "cuDNN: 0 hits, 3 searches"
+    assert [entry.tuned_under.HasField("widest") for entry in stored.entries] == [False] * 3
+    assert job(script, SPY_SEED=2).summary == "cuDNN: 3 hits, 0 searches"
 
 
 @pytest.mark.skipif(not cuda.HAS_GPU, reason="needs a GPU")

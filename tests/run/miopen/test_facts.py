@@ -71,7 +71,8 @@ def test_keys_and_driver_lines_are_those_that_miopen_logs(job, stored):
     for log in done.stderr.split("CASE\n")[1:]:
         if "MIOpen Error" in log:  # No solver takes some layouts.
             continue
-        logged.add(key := re.search(r"Looking for key (\d+-\S+)", log)[1])
+        # In the first case, our own look-up that opens the database comes before.
+        logged.add(key := re.findall(r"Looking for key (\d+-\S+)", log)[-1])
         [readings] = parse_line(re.search(r".*MIOpenDriver .*", log)[0])
         assert key in [format_key(problem.to_proto()) for problem in readings]
 

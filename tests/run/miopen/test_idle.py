@@ -106,9 +106,9 @@ def test_a_blocked_hosts_own_database_does_not_bring_its_results_back(
     own = tmp_path / "home/.config/miopen"
     cli("export", "--format", "miopen", "--output", own)
     cache.forget(stored.environment)
-    job("pass")
+    job("Conv(9).immediate()")
     assert [source.name for source in cache.sources()] == ["host-0"]
 
     assert cache.block_source("host-0").lost_answers
-    assert "the source 'host-0' is blocked" in job("pass").stderr
+    assert "the source 'host-0' is blocked" in job("Conv(9).immediate()").stderr
     assert cache.environments() == []

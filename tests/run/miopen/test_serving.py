@@ -44,7 +44,7 @@ def test_cold_then_warm_on_another_host(job, host, preload):
         ("convcache: pulled 0 entries, pushed 15\n", "convcache: pulled 15 entries, pushed 0\n"),
         (
             "convcache: MIOpen: 0 hits, 15 searches\n",
-            "convcache: pulled 15 entries, pushed 0; MIOpen: 15 hits, 0 searches\n",
+            "convcache: MIOpen: 15 hits, 0 searches\n",
         ),
     ][preload]
 
@@ -124,11 +124,11 @@ def test_a_switch_that_the_jobs_own_code_sets_is_seen(job, cache):
 
 
 def test_a_block_with_a_switch_keeps_its_solver_out_of_a_search(job, searched, cli, stored):
-    cli("block", "--name", "ConvDirectNaiveConvFwd")
+    cli("block", "--name", "ConvBinWinogradRxSf3x2")
     done = job("find(9)", "import time; time.sleep(0.3)")
     assert done.stderr.count("\n") == 1
     [new] = (entry for entry in stored.entries if entry.problem.input.dimensions[0] == 9)
-    assert {c.name for c in new.candidates} == set(searched) - {"ConvDirectNaiveConvFwd"}
+    assert {c.name for c in new.candidates} == set(searched) - {"ConvBinWinogradRxSf3x2"}
 
 
 @pytest.mark.parametrize("find", ["find", "find_2"])
@@ -179,7 +179,8 @@ def test_what_another_host_tunes_reaches_a_running_job(start, job, host, tmp_pat
     running.until_it_waits()
     [[_, solver]] = job("find()", **host(1)).said
     [database] = tmp_path.glob("host-0/*/slot-0/miopen/*.ufdb.txt")
-    eventually(lambda: KEY in database.read_text())
+    if setup or not preload:  # With the hook, a line is written only when the job asks for it.
+        eventually(lambda: KEY in database.read_text())
     running.resume()
     assert running.finish().said == [["hit", solver]]
     assert "pushed 2" not in running.summary
@@ -187,15 +188,14 @@ def test_what_another_host_tunes_reaches_a_running_job(start, job, host, tmp_pat
 
 def test_a_problem_that_the_job_has_used_never_changes_under_it(start, job, cli, host, tmp_path):
     script = "say(Conv().immediate())", "find(9)"
-    running = start(*script, "wait()", *script)
+    running = start(*script, "wait()", "find(10)", *script)
     guessed, (_, found) = running.until_it_waits()
     assert job("find()", **host(1)).said[0][1] != guessed
     cli("pin", KEY.replace("-8-", "-9-"), "--name", "GemmFwdRest")
-    job("find(10)", **host(1))
-    [database] = tmp_path.glob("host-0/*/slot-0/miopen/*.ufdb.txt")
-    eventually(lambda: KEY.replace("-8-", "-10-") in database.read_text())
+    [[_, later]] = job("find(10)", **host(1)).said
     running.resume()
-    assert running.finish().said == [guessed, ["hit", found]]
+    # The first hit shows that the job's host has had every change.
+    assert running.finish().said == [["hit", later], guessed, ["hit", found]]
 
 
 def test_a_jobs_first_call_gets_what_was_tuned_since_its_pull(start, job, host):

@@ -11,6 +11,8 @@
  *   SPY_FLAKY        the percentage of plans that fail to build, and of those that fail to run
  *   SPY_FLAKY_LATER  the percentage of plans that fail to run once they have been timed
  *   SPY_TIMES        a file that gets each plan's name and time, in nanoseconds
+ *   SPY_RELOADS      if set, a plan that has run for real is serialized, and another thread
+ *                    loads and runs it through whatever library is in front of this one
  *   SPY_NO_BUILD     a pattern of plans that fail to build
  *   SPY_NO_RUN       a pattern of plans that fail to run
  *   SPY_NO_REAL_RUN  a pattern of plans that fail to run once they have been timed
@@ -20,6 +22,7 @@
 #include <cudnn_graph.h>
 #include <dlfcn.h>
 #include <fnmatch.h>
+#include <pthread.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -165,6 +168,37 @@ cudnnStatus_t cudnnBackendFinalize(descriptor d) {
     return NEXT(cudnnBackendFinalize)(d);
 }
 
+struct reloading {
+    cudnnHandle_t handle;
+    descriptor pack;
+    int64_t size;
+    char *json;
+};
+
+static void *reload(void *argument) {
+    struct reloading *r = argument;
+    descriptor plan = create(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
+    int json = CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION;
+    intptr_t status =
+        cudnnBackendSetAttribute(plan, json, CUDNN_TYPE_CHAR, r->size, r->json)
+            ?: cudnnBackendSetAttribute(plan, CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE,
+                                        1, &r->handle)
+            ?: cudnnBackendFinalize(plan) ?: cudnnBackendExecute(r->handle, plan, r->pack);
+    if (!status) note("reloaded", last_run);
+    cudnnBackendDestroyDescriptor(plan);
+    return NULL;
+}
+
+static void reload_on_another_thread(cudnnHandle_t handle, descriptor plan, descriptor pack) {
+    int json = CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION;
+    struct reloading r = {handle, pack, get(plan, json, CUDNN_TYPE_CHAR, 0, NULL), NULL};
+    get(plan, json, CUDNN_TYPE_CHAR, r.size, r.json = malloc(r.size));
+    pthread_t thread;
+    pthread_create(&thread, NULL, reload, &r);
+    pthread_join(thread, NULL);
+    free(r.json);
+}
+
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descriptor pack) {
     descriptor config = create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
     get(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &config);
@@ -176,6 +210,7 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
     cudnnStatus_t status =
         fails ? CUDNN_STATUS_EXECUTION_FAILED : NEXT(cudnnBackendExecute)(handle, plan, pack);
     note(status ? "failed" : "ran", last_run);
+    if (packs_of_graph > 1 && getenv("SPY_RELOADS")) reload_on_another_thread(handle, plan, pack);
     return status;
 }
 

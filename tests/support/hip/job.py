@@ -20,6 +20,7 @@ from ctypes import (
 
 os.environ["MIOPEN_EXPERIMENTAL_GCN_ASM_PATH"] = "/bin/true"
 linked, runtime = CDLL("linked.so"), CDLL(None)
+picked = [None]  # The kernel that ran last, for real. Unlike a solver's time, it never ties.
 by_dlsym = False  # As XLA does. That goes past any preloaded library.
 
 TYPES = {"f16": 0, "f32": 1, "s32": 2, "s8": 3, "bf16": 5}
@@ -103,6 +104,7 @@ class Conv:
         how = "searched" if launches() > before else "hit"
         inputs, output = (byref(c_float(1)), a, p, b, q), (byref(c_float(0)), c, r)
         call(f"Convolution{self.name}", handle, *inputs, self.conv, best.algorithm, *output, *room)
+        picked[0] = last_kernel()
         same = (s for s in self.solutions(unseen=True) if math.isclose(s.ms, best.ms, rel_tol=1e-4))
         return how, next((solver_name(s.id) for s in same if s.algorithm == best.algorithm), None)
 
@@ -126,6 +128,7 @@ class Conv:
         _, a, b, conv, c = self.described
         room = scratch if best.workspace else None, c_size_t(best.workspace), c_uint64(best.id)
         call(f"Convolution{self.name}Immediate", handle, a, p, b, q, conv, c, r, *room)
+        picked[0] = last_kernel()
         return solver_name(best.id)
 
     def solutions(self, unseen=False):

@@ -45,15 +45,18 @@ _BUSY_SECONDS = 2
 _CHECKSUM_BYTES = 4
 
 
-def seal(message: Message) -> bytes:
-    """Serializes a message with a checksum, since SQLite does not notice damage inside a value."""
+def seal(message: Message, key: bytes = b"") -> bytes:
+    """Serializes a message with a checksum, which also covers the `key` that it is stored under.
+
+    SQLite does not notice damage inside a value, or an index that leads to the wrong row.
+    """
     data = message.SerializeToString()
-    return zlib.crc32(data).to_bytes(_CHECKSUM_BYTES, "big") + data
+    return zlib.crc32(key + data).to_bytes(_CHECKSUM_BYTES, "big") + data
 
 
-def unseal(kind: type[M], sealed: bytes) -> M:
+def unseal(kind: type[M], sealed: bytes, key: bytes = b"") -> M:
     data = sealed[_CHECKSUM_BYTES:] if isinstance(sealed, bytes) else None
-    if data is None or zlib.crc32(data) != int.from_bytes(sealed[:_CHECKSUM_BYTES], "big"):
+    if data is None or zlib.crc32(key + data) != int.from_bytes(sealed[:_CHECKSUM_BYTES], "big"):
         raise sqlite3.DatabaseError("a value is damaged")
     return kind.FromString(data)
 
@@ -95,13 +98,12 @@ class Database:
 
     def try_lock(self, name: str, mode: int = fcntl.LOCK_EX) -> bool:
         """Takes or gives up a lock between this host's processes. Returns whether it could."""
-        if not self._locks or self._locks.closed:
-            return True
         offset = int(hashlib.sha256(ascii(name).encode()).hexdigest()[:15], 16)
+        mode |= 0 if mode == fcntl.LOCK_UN else fcntl.LOCK_NB
         try:
-            fcntl.lockf(
-                self._locks, mode if mode == fcntl.LOCK_UN else mode | fcntl.LOCK_NB, 1, offset
-            )
+            with self._mutex:
+                if self._locks and not self._locks.closed:
+                    fcntl.lockf(self._locks, mode, 1, offset)
         except (BlockingIOError, PermissionError):
             return False
         return True

@@ -76,11 +76,13 @@ class Entries:
     def state(self, environment: Environment) -> State:
         return self._database.read(lambda sql: _state(sql, self._place(environment)))
 
-    def get(self, environment: Environment, key: bytes) -> pb.Entry | None:
-        def work(sql: sqlite3.Connection) -> pb.Entry | None:
+    def get(self, environment: Environment, key: bytes) -> tuple[State, pb.Entry | None]:
+        place = self._place(environment)
+
+        def work(sql: sqlite3.Connection) -> tuple[State, pb.Entry | None]:
             query = "SELECT entry FROM entries WHERE place = ? AND fingerprint = ?"
-            row = sql.execute(query, [self._place(environment), key]).fetchone()
-            return unseal(pb.Entry, row[0]) if row else None
+            row = sql.execute(query, [place, key]).fetchone()
+            return _state(sql, place), unseal(pb.Entry, row[0], place + key) if row else None
 
         return self._database.read(work)
 
@@ -88,14 +90,17 @@ class Entries:
         self, environment: Environment, is_opaque: bool, after: int
     ) -> list[tuple[int, bytes, pb.Entry]]:
         """Returns the first entries that were written after a serial number, with their keys."""
+        place = self._place(environment)
 
         def work(sql: sqlite3.Connection) -> list[tuple[int, bytes, pb.Entry]]:
             rows = sql.execute(
                 "SELECT serial, fingerprint, entry FROM entries"
                 " WHERE place = ? AND is_opaque = ? AND serial > ? ORDER BY serial LIMIT ?",
-                [self._place(environment), is_opaque, after, limits.PAGE_ITEMS],
+                [place, is_opaque, after, limits.PAGE_ITEMS],
             )
-            return [(serial, key, unseal(pb.Entry, entry)) for serial, key, entry in rows]
+            return [
+                (serial, key, unseal(pb.Entry, entry, place + key)) for serial, key, entry in rows
+            ]
 
         return self._database.read(work)
 
@@ -107,7 +112,7 @@ class Entries:
         self, environment: Environment, cursor: str, changes: rpc.FollowResponse, began: float
     ) -> bool:
         """Applies the changes since `cursor`. Returns whether the copy is now at their end."""
-        place, rows = self._place(environment), _rows(changes.entries)
+        rows = _rows(place := self._place(environment), changes.entries)
 
         def work(sql: sqlite3.Connection) -> bool:
             state = _state(sql, place)
@@ -129,7 +134,7 @@ class Entries:
         self, environment: Environment, before: State, page: rpc.ListEntriesResponse
     ) -> bool:
         """Goes on with the listing. Returns False if the copy has no room for more."""
-        place, rows = self._place(environment), _rows(page.entries)
+        rows = _rows(place := self._place(environment), page.entries)
 
         def work(sql: sqlite3.Connection) -> bool:
             state = _state(sql, place)
@@ -151,7 +156,7 @@ class Entries:
         self, environment: Environment, cursor: str, entries: Iterable[pb.Entry], *absent: bytes
     ) -> bool:
         """Stores entries that were fetched ahead of the listing. Returns whether it did."""
-        place, rows = self._place(environment), _rows(entries)
+        rows = _rows(place := self._place(environment), entries)
 
         def work(sql: sqlite3.Connection) -> bool:
             if _state(sql, place).cursor != cursor:
@@ -168,9 +173,10 @@ class Entries:
 _Rows = dict[bytes, tuple[bool, bytes]]
 
 
-def _rows(entries: Iterable[pb.Entry]) -> _Rows:
+def _rows(place: bytes, entries: Iterable[pb.Entry]) -> _Rows:
     """Does the work that needs no lock."""
-    return {fingerprint(each.problem): (not each.problem.kind, seal(each)) for each in entries}
+    keyed = ((fingerprint(each.problem), each) for each in entries)
+    return {key: (not each.problem.kind, seal(each, place + key)) for key, each in keyed}
 
 
 def _state(sql: sqlite3.Connection, place: bytes) -> State:

@@ -99,23 +99,35 @@ class Mirror:
             for block in self._own_blocks(each)
         ]
 
-    def find(self, environment: Environment, problem: Problem, *, with_own: bool = True) -> Found:
+    def find(
+        self,
+        environment: Environment,
+        problem: Problem,
+        *,
+        with_own: bool = True,
+        doubts: bool = False,
+    ) -> Found:
         """Returns a problem's entry. It calls the server only while the copy is still being filled.
 
-        With `with_own`, what this host has tuned fills the gaps until the server has it.
+        With `with_own`, what this host has tuned fills the gaps until the server has it. A caller
+        that `doubts` the copy, since the server has contradicted it, gets the entry fetched again.
         """
-        key, blocks = problem.fingerprint, list[pb.Selector]()
-        for each in dict.fromkeys([unrestricted(environment), environment]):
-            self.feed.follow(each)
-            blocks += (state := self.feed.sync(each)).blocks.selectors
+        key, twin = problem.fingerprint, unrestricted(environment)
+        self.feed.follow(environment)
         # The queue comes first, since a result may move from there to the entries meanwhile.
         own = self.queue.writes(environment, key).get(key, []) if with_own else []
-        fetched = None
-        if not state.is_complete and (environment, key) not in self._fetched:
-            fetched = self._fetch(environment, rpc.EntryFilter(fingerprint_prefix=key.hex()), key)
-        stored = (
-            self._entries.get(environment, key) if fetched is None else next(iter(fetched), None)
-        )
+        state, stored = self._entries.get(environment, key)
+        if not self.feed.is_recent(state.synced_at):
+            self.feed.sync(environment)
+            state, stored = self._entries.get(environment, key)
+        if doubts or not (state.is_complete or (stored and (environment, key) in self._fetched)):
+            where = rpc.EntryFilter(fingerprint_prefix=key.hex())
+            if (fetched := self._fetch(environment, where, key)) is not None:
+                stored = next(iter(fetched), None)
+        blocks = state.blocks.selectors[:]
+        if twin != environment:
+            self.feed.follow(twin)
+            blocks += self.feed.sync(twin).blocks.selectors
         entry = _with_own(stored or pb.Entry(problem=problem.to_proto()), own, blocks)
         return Found(entry, blocks, bool(state.is_frozen))
 

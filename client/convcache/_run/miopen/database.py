@@ -1,5 +1,6 @@
 """The job's own user database, which MIOpen and `run` both read and write while the job runs."""
 
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -9,7 +10,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
@@ -20,7 +21,10 @@ from convcache._run.processes import Process
 
 _LOCK_SECONDS = 2
 _LOCK_NAME = re.compile(r"(?:(?P<folder>[0-9a-f]{32})_)?(?P<name>.+\.ufdb\.txt)\.lock")
-_PROBE_BYTES = 1 << 16
+_PROBE_BYTES, _RESERVED_BYTES = 1 << 16, 1 << 20
+# Python's own call would make the file longer, too.
+_fallocate, _KEEP_SIZE = ctypes.CDLL(None).fallocate, 1
+_fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 
 @dataclass
@@ -110,21 +114,26 @@ class Database:
         with self._mutex:
             if not self._differing(name, lines):
                 return
-            with ExitStack() as stack:
-                if lock := self._lock_of(name):
-                    if not is_locked:
-                        stack.enter_context(self._holding(lock))
-                    # MIOpen reads the file again when this holds a later reading of its clock.
-                    with self._open(f"{name}.time", os.O_WRONLY | os.O_CREAT) as file:
-                        file.write(str(time.monotonic_ns()).encode())
+            with self._holding(name, is_locked):
+                self._announce(name)
                 self._write(name, self._differing(name, lines))
 
-    def repair(self, name: str) -> None:
-        """Cuts off a line that a full disk left unfinished. MIOpen would append to it, and fail."""
-        with self._mutex:
-            if self._is_torn(name) and (lock := self._lock_of(name)):
-                with self._holding(lock), self._open(name, os.O_WRONLY) as file:
-                    file.truncate(self._read(name).size)
+    def mend(self, name: str, *, is_locked: bool = False) -> None:
+        """Keeps a full disk from leaving half a line in a find-db, which would fail the job.
+
+        It reserves room for MIOpen's next lines. If that came too late, it cuts the half line off.
+        It reads under MIOpen's lock, so afterwards we know of every write that has ended.
+        """
+        with (
+            self._mutex,
+            suppress(OSError),
+            self._holding(name, is_locked),
+            self._open(name, os.O_WRONLY | os.O_CREAT) as file,
+        ):
+            if (known := self._read(name)).stamp and known.stamp[1] > known.size:
+                file.truncate(known.size)
+                self._announce(name)
+            _fallocate(file.fileno(), _KEEP_SIZE, known.size, _RESERVED_BYTES)
 
     def has_room(self) -> bool:
         with suppress(OSError), tempfile.TemporaryFile(dir=self.folder) as file:
@@ -135,10 +144,6 @@ class Database:
     def _differing(self, name: str, lines: Mapping[str, str]) -> dict[str, str]:
         present = self._read(name).lines
         return {key: line for key, line in lines.items() if line != present.get(key, "")}
-
-    def _is_torn(self, name: str) -> bool:
-        known = self._read(name)
-        return bool(known.stamp and known.stamp[1] > known.size)
 
     def _write(self, name: str, lines: dict[str, str]) -> None:
         known = self._files[name]
@@ -162,8 +167,11 @@ class Database:
         try:
             while written < len(data):
                 written += file.write(data[written:])
-        finally:
-            file.truncate(start + written if written == len(data) else start)
+        except OSError:
+            file.truncate(start)
+            raise
+        if os.fstat(file.fileno()).st_size > start + written:  # Half a line stood there.
+            file.truncate()
 
     def _read(self, name: str) -> _File:
         """Brings what we know of a file up to date. If it has only grown, it reads only the end."""
@@ -202,9 +210,18 @@ class Database:
         lock = self._locks.get(find_db)
         return lock and lock.with_name(lock.name.replace(find_db, name))
 
+    def _announce(self, name: str) -> None:
+        """Has MIOpen read a file again, by writing a later reading of its clock beside it."""
+        if self._lock_of(name):
+            with self._open(f"{name}.time", os.O_WRONLY | os.O_CREAT) as file:
+                file.write(str(time.monotonic_ns()).encode())
+
     @contextmanager
-    def _holding(self, lock: Path) -> Iterator[None]:
-        """Holds MIOpen's own lock on a file. Raises `OSError` if the job holds it for long."""
+    def _holding(self, name: str, is_locked: bool) -> Iterator[None]:
+        """Holds MIOpen's own lock on a file, if the job has opened that and does not hold it."""
+        if is_locked or not (lock := self._lock_of(name)):
+            yield
+            return
         give_up = time.monotonic() + _LOCK_SECONDS
         with self._open(lock, os.O_WRONLY | os.O_CREAT, 0o666) as file:
             while True:

@@ -63,8 +63,8 @@ class Call:
             self._serve(key)
         likeliest = next(iter(problems.values()))
         alike = [key for key, each in problems.items() if each.variant == likeliest.variant]
-        self._key = next((key for key in alike if lines.keys[key].line), alike[0])
-        self._state, self._claim = lines.keys[self._key], self._claims[self._key]
+        self._key = next((key for key in alike if lines.state_of(key).line), alike[0])
+        self._state, self._claim = lines.state_of(self._key), self._claims[self._key]
 
     def steer(self) -> None:
         if self._call["event"] == "workspace":
@@ -92,24 +92,25 @@ class Call:
                 return None
             self._claim.take_turn(self._limit)
             self._serve(self._key)
-        if self._has_good_line():
+        with self._state.lock:
+            is_search, line = not self._has_good_line(), self._state.line
+        if not is_search:
             self._claim.close()
-            # MIOpen searches after all if no solver in the line applies.
-            return Outcome.FALLBACK if self._find_the_served(is_search=False) else Outcome.HIT
-        self._find_the_served(is_search=True)
-        return Outcome.SEARCH
+        has_searched = self._find_the_served(line, is_search)
+        # On a hit, MIOpen searches after all if no solver in the line applies.
+        return Outcome.SEARCH if is_search else Outcome.FALLBACK if has_searched else Outcome.HIT
 
     def _has_good_line(self) -> bool:
         """Returns whether the line comes from a search that tried all that this call would."""
         return bool(self._state.line) and not self._wants_wider(self._key)
 
     def _wants_wider(self, key: str) -> bool:
-        entry = self._lines.keys[key].entry
+        entry = self._lines.state_of(key).entry
         return self._mode == _NORMAL and (not entry or look_up(entry, self._limit).wants_tuning)
 
     def _serve(self, key: str, *, anew: bool = False) -> None:
         """Gives a key its line, unless it has one or the job has guessed, and writes that line."""
-        state, claim = self._lines.keys[key], self._claims[key]
+        state, claim = self._lines.state_of(key), self._claims[key]
         with state.lock:
             is_find = self._call["event"] == "find" and self._may_search
             is_open = not state.line and not state.searches and (is_find or not state.is_used)
@@ -125,8 +126,8 @@ class Call:
                     state.line, state.entry = self._lines.choose(key, entries)
                 if state.line or is_open:
                     self._database.put(self._lines.name, {key: state.line})
-                self._database.repair(self._lines.name)
-                self._database.repair(self._lines.perf_name)
+                if is_find and not state.line:
+                    self._database.mend(self._lines.name)
             except OSError as error:
                 log.warning(
                     "MIOpen gets no results while its database cannot be written: %s", error
@@ -145,12 +146,16 @@ class Call:
             self._connection.pid, environment, problem, is_reproducible=is_reproducible
         )
 
-    def _find_the_served(self, *, is_search: bool) -> bool:
-        """Calls Find until it has picked from the served line. Returns whether MIOpen searched."""
+    def _find_the_served(self, line: str, is_search: bool) -> bool:
+        """Calls Find until it has picked from the served line, which was `line` at our last look.
+
+        Other processes of the job may be searching too, once they have run out of time to wait.
+        Each overwrites the line, and only the first result counts. Returns whether this call's did.
+        """
         state, has_searched = self._state, False
         mode = self._mode if is_search else self._hit_mode
         for _ in range(_MAX_FINDS):
-            line, version = state.line, self._version()
+            version = self._version()
             with self._under_way(is_search):
                 if self._call_find(mode):
                     if mode == self._mode:
@@ -158,25 +163,26 @@ class Call:
                     mode = self._mode
                     continue
                 with state.lock:
-                    if self._version() == version:
+                    if self._version() == version and self._line() == state.line:
                         if is_search:
                             self._record_nothing()
                         break
-                    # If the line is another process's result, that process records it.
-                    is_ours = state.line is line and (is_search or not state.searches)
-                    is_alone = is_ours and len(state.searches) <= 1
-                    has_searched |= is_ours
-                    if is_ours and self._record(may_keep_own=is_alone):
-                        break
+                    if state.line is line and (is_search or not state.searches):
+                        has_searched = True
+                        if self._record(may_keep_own=len(state.searches) <= 1):
+                            break
+                    elif state.line is not line:
+                        self._database.take(self._lines.name, only=self._problems)
                     self._claim.close()
                     self._serve(self._key)
+                    line = state.line
             is_search, mode = False, self._hit_mode
         return has_searched
 
     def _record(self, *, may_keep_own: bool) -> bool:
         """Records a search, and serves the answer. Returns whether MIOpen has picked that."""
         state, name = self._state, self._lines.name
-        own = self._database.line(name, self._key)
+        own = self._line()
         self._miopen.record_parameters(self._lines)  # A waiter must find these with the answer.
         found = self._miopen.parse(name, self._database.take(name, only=self._problems))
         for item in found if len(set(state.searches)) <= 1 else ():
@@ -207,13 +213,13 @@ class Call:
             self._miopen.record_parameters(self._lines)
             with self._state.lock:
                 found = self._miopen.parse(name, self._database.take(name, only=self._problems))
-                self._state.line = self._database.line(name, self._key)
+                self._state.line = self._line()
         warn_of_blocked_picks(self._environment, found, self._claim.blocks)
         self._miopen.job.mirror.record(self._environment, found, self._limit)
 
     @contextmanager
     def _under_way(self, is_search: bool) -> Iterator[None]:
-        states = [self._lines.keys[key] for key in self._problems]
+        states = [self._lines.state_of(key) for key in self._problems]
         conditions = [(self._environment, self._limit)] if is_search else []
         for state in states:
             with state.lock:
@@ -231,7 +237,12 @@ class Call:
     def _call_find(self, mode: int) -> int:
         """Has the job call Find, and returns its status."""
         self._connection.reply([_FIND, mode])
-        return int(next(iter(self._connection), {"status": -1})["status"])
+        found = next(iter(self._connection), {"status": -1})
+        self._database.mend(self._lines.name)
+        return int(found["status"])
+
+    def _line(self) -> str:
+        return self._database.line(self._lines.name, self._key)
 
     def _version(self) -> int:
         return self._database.version(self._lines.name, self._problems)

@@ -138,23 +138,31 @@ IMMEDIATE(miopenConvolutionForwardGetSolution, FORWARD, b, a, c)
 IMMEDIATE(miopenConvolutionBackwardDataGetSolution, DATA, c, b, a)
 IMMEDIATE(miopenConvolutionBackwardWeightsGetSolution, WEIGHTS, b, c, a)
 
-/* C++ opens its files with this. It is the first sign of a caller that uses `dlsym`. */
-EXPORT FILE *fopen64(const char *path, const char *mode) {
-    static __typeof__(fopen64) *_Atomic next;
+/* That MIOpen opens its find-db is the first sign of a caller that uses `dlsym`. */
+static void note_opening(const char *path) {
     const char *suffix = is_linked || !path ? NULL : strstr(path, ".ufdb.txt");
-    bool is_find_db = suffix && !suffix[strlen(".ufdb.txt")];
-    struct channel *channel = is_find_db ? calloc(1, sizeof *channel) : NULL;
-    if (channel) {
-        struct text *text = begin_event(channel, "miopen", "open");
-        add_string(text, "path", path);
-        describe_variables(text);
-        ask(channel);
-        hang_up(channel);
-        free(channel);
-    }
-    if (!next) next = dlsym(RTLD_NEXT, "fopen64");
-    return next(path, mode);
+    if (!suffix || suffix[strlen(".ufdb.txt")]) return;
+    struct channel *channel = calloc(1, sizeof *channel);
+    if (!channel) return;
+    struct text *text = begin_event(channel, "miopen", "open");
+    add_string(text, "path", path);
+    describe_variables(text);
+    ask(channel);
+    hang_up(channel);
+    free(channel);
 }
+
+#define FOPEN(name)                                         \
+    EXPORT FILE *name(const char *path, const char *mode) { \
+        static __typeof__(name) *_Atomic next;              \
+        note_opening(path);                                 \
+        if (!next) next = dlsym(RTLD_NEXT, #name);          \
+        return next(path, mode);                            \
+    }
+
+/* Releases of libstdc++ differ in which of these a stream calls. */
+FOPEN(fopen)
+FOPEN(fopen64)
 
 /* A problem of Find 2.0 cannot be read back, so each thread keeps copies of its newest ones. */
 

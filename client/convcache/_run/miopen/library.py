@@ -97,7 +97,9 @@ class Miopen(Library):
         if connection.uid != os.geteuid():
             self.database.hand_over(process)
         if first["event"] == "open":
-            if (path := Path(first["path"])).parent == self.database.folder:
+            if (
+                path := Path(os.fsdecode(first["path"].encode("latin-1")))
+            ).parent == self.database.folder:
                 self.database.opened_by(process)
                 self._serve_unsteered(process, path.name, restrictions, is_locked=True)
             return
@@ -133,6 +135,7 @@ class Miopen(Library):
             for pid in self._suspects.keys() - alive:
                 del self._suspects[pid]
         for lines in list(self._in_use) if processes else ():
+            self.database.mend(lines.name)
             lines.add_changes()
         for lines in list(self._in_use):
             self._home.push(self.job.mirror, lines.environment, self.parse, waits=False)
@@ -158,7 +161,6 @@ class Miopen(Library):
             self.record_parameters(lines)
             steered = {key for key, state in list(lines.keys.items()) if state.calls}
             news = self.database.take(lines.name, but=steered)
-            self.database.repair(lines.name)
             found = (pair for _, line in news for pair in pairs(line))
             if any(lines.pulled.get(key) == records.solver_of(item) for key, item in found):
                 log.warning(
@@ -189,6 +191,7 @@ class Miopen(Library):
         self._suspects[process.pid].add(restrictions)
         if lines := self._use(name):
             lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
+            self.database.mend(name, **how)
 
     def _use(self, name: str) -> Lines | None:
         """Notes that the job has opened a find-db. Returns its lines, if the options allow it."""

@@ -48,7 +48,8 @@ class Lines:
     def __init__(self, mirror: Mirror, database: Database, environment: Environment) -> None:
         self._mirror, self._database, self.environment = mirror, database, environment
         self.name, self.perf_name = names.file_names(environment)
-        self.keys: defaultdict[str, Key] = defaultdict(Key)
+        self.keys: dict[str, Key] = {}
+        """Those that the job has asked about."""
         self.pulled: dict[str, str] = {}
         """For each key that `pull` wrote, the solver of the line's first item."""
         self._marks: dict[Environment, int] = {}
@@ -56,6 +57,9 @@ class Lines:
         self._perf_mark: int | None = None
         self._system: dict[str, str] | None = None
         self._lock = threading.RLock()
+
+    def state_of(self, key: str) -> Key:
+        return self.keys.get(key) or self.keys.setdefault(key, Key())
 
     def choose(self, key: str, entries: Sequence[pb.Entry]) -> tuple[str, pb.Entry | None]:
         """Returns the line that a key should have, and the entry that it comes from, if any.
@@ -103,9 +107,9 @@ class Lines:
     def add_changes(self) -> None:
         """Adds what other hosts have tuned since a pull, for the keys that the job lacks."""
         with self._lock:
-            for environment, mark in self._marks.items():
+            for environment, mark in self._marks.copy().items():
                 self._mirror.feed.follow(environment)
-                entries, self._marks[environment] = self._mirror.changed(environment, mark)
+                entries, next_mark = self._mirror.changed(environment, mark)
                 lines = {format_key(e.problem) or "": records.format_find_line(e) for e in entries}
                 new = {
                     key: line
@@ -113,6 +117,7 @@ class Lines:
                     if line and key not in self.keys and not self._database.line(self.name, key)
                 }
                 self._database.put(self.name, new)
+                self._marks[environment] = next_mark
             self.add_parameters()
 
     def add_parameters(self) -> None:

@@ -1,0 +1,292 @@
+"""The host copy, against a real server."""
+
+import os
+import random
+import signal
+import sqlite3
+import time
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from convcache import Problem
+from convcache._arguments import record_item
+from convcache._core import limits
+from convcache._core.answer import answer_in, look_up
+from convcache._run.claims import Claims
+from convcache._run.host_copy import entries, queue
+from convcache._run.host_copy.mirror import Mirror
+from convcache._transport.rpc_client import RpcClient
+from convcache.v1 import dnn_pb2 as dnn
+from support.faults import FaultyRelay
+from support.forks import Fork
+from support.processes import Server
+from support.samples import ENV, conv, eventually, timed
+
+
+@pytest.fixture
+def new_run(server, namespace, tmp_path):
+    """Opens the host's copy, as each `convcache run` does."""
+
+    def new_run(address=server.address, namespace=namespace, folder=tmp_path):
+        mirror = Mirror(RpcClient(address, namespace, 60), "this-host", folder / "copy")
+        return opened.enter_context(closing(mirror))
+
+    with ExitStack() as opened:
+        yield new_run
+
+
+def served(mirror, batch=8, environment=ENV, limit=None):
+    answer = answer_in(look_up(mirror.find(environment, conv(batch)).entry, limit))
+    return answer and answer.config.algorithm.algo_id
+
+
+def tune(cache, batches, algo_id=1, environment=ENV):
+    cache.record_many(environment, [(conv(n), [timed(algo_id, 1 / algo_id)]) for n in batches])
+
+
+def calls(server):
+    return sum(n for key, n in server.metrics.items() if key[0] == "convcache_calls_total")
+
+
+def test_it_serves_what_the_server_does_after_any_change(cache, new_run):
+    chance = random.Random(1)
+    for _ in range(40):
+        problem, algo_id = conv(chance.randint(1, 3)), chance.randint(1, 4)
+        algorithm = dnn.AlgorithmProto(algo_id=algo_id, workspace_size={"value": algo_id})
+        change, *arguments = chance.choice(
+            [
+                *[(cache.record, problem, [timed(algo_id, chance.random(), algo_id)])] * 4,
+                (cache.pin, problem, algorithm),
+                (cache.unpin, problem),
+                (cache.block, algorithm),
+                (cache.unblock, algorithm),
+                (cache.forget, [problem]),
+                (cache.forget,),
+            ]
+        )
+        change(ENV, *arguments)
+        cache.refresh()
+        with closing(new_run()) as mirror:
+            for batch, limit in [(1, None), (2, None), (3, None), (1, 2)]:
+                ours = answer_in(look_up(mirror.find(ENV, conv(batch)).entry, limit))
+                assert ours == cache.lookup(ENV, conv(batch), max_workspace=limit)
+
+
+def test_a_second_job_transfers_only_what_changed(cache, server, new_run):
+    tune(cache, range(1, 900))
+    with FaultyRelay(server.address) as relay:
+        with closing(new_run(relay.address)) as first:
+            assert served(first) == 1
+        whole, relay.relayed_bytes = relay.relayed_bytes, 0
+        tune(cache, [8], algo_id=2)
+        with closing(new_run(relay.address)) as second:
+            assert (served(second), served(second, 9)) == (2, 1)
+        assert relay.relayed_bytes < whole / 20
+
+
+def test_a_job_fetches_only_the_environments_that_it_uses(cache, server, new_run):
+    tune(cache, range(1, 900), environment=replace(ENV, device="another"))
+    tune(cache, [8])
+    with FaultyRelay(server.address) as relay, closing(new_run(relay.address)) as mirror:
+        assert (len(mirror.environments), served(mirror)) == (2, 1)
+        assert relay.relayed_bytes < 5000
+
+
+def test_hits_and_misses_make_no_call_and_are_reported_together(sqlite_url, connect, new_run):
+    with Server(sqlite_url) as server:
+        tune(cache := connect(server.address), range(1, 101))
+        mirror = new_run(server.address)
+        served(mirror)
+        eventually(lambda: server.metrics["convcache_streams", "Follow"])
+        began, before = time.monotonic(), calls(server)
+        for batch in range(51, 151):
+            if served(mirror, batch):
+                mirror.usage.hit(ENV, conv(batch).fingerprint, 2)
+            else:
+                mirror.usage.miss(ENV)
+        assert calls(server) == before
+        mirror.finish()
+        assert calls(server) == before + 1
+        [stats] = cache.namespace_stats().environments
+        assert (stats.hits, stats.misses, stats.seconds_saved) == (50, 50, 100)
+        assert cache.prune(timedelta(seconds=time.monotonic() - began), dry_run=True) == 50
+
+
+def test_a_large_environment_does_not_hold_up_the_first_look_up(cache, new_run, monkeypatch):
+    monkeypatch.setattr(limits, "PAGE_ITEMS", 10)
+    tune(cache, range(1, 101))
+    mirror = new_run()
+    monkeypatch.setattr(mirror.feed, "_follow", lambda _: None)  # As if that took long.
+    assert [served(mirror, batch) for batch in (1, 50, 100, 101)] == [1, 1, 1, None]
+    assert len(mirror.changed(ENV, 0)[0]) <= 10 + 3
+
+    tune(cache, range(1, 101), algo_id=2)
+    later = new_run()
+    served(later)
+    eventually(lambda: later.feed.sync(ENV).is_complete)
+    assert [each.candidates[0].algorithm.algo_id for each in later.pull(ENV)] == [2] * 100
+
+
+def test_a_running_job_gets_each_change(cache, new_run):
+    mirror = new_run()
+    assert served(mirror) is None
+    tune(cache, [8])
+    eventually(lambda: served(mirror) == 1)
+    cache.block(ENV, dnn.AlgorithmProto(algo_id=1))
+    eventually(lambda: served(mirror) is None)
+
+
+def test_a_server_that_was_restored_replaces_what_the_copy_had(tmp_path, connect, new_run):
+    with Server(f"sqlite:///{tmp_path}/first.db") as first:
+        tune(connect(first.address), [8, 9])
+        assert served(new_run(first.address)) == 1
+    with Server(f"sqlite:///{tmp_path}/second.db", listen=first.address):
+        tune(connect(first.address), [9], algo_id=2)
+        mirror = new_run(first.address)
+        assert (served(mirror), served(mirror, 9)) == (None, 2)
+
+
+def test_in_an_outage_it_keeps_the_controls_and_reuses_this_hosts_results(
+    sqlite_url, connect, new_run
+):
+    with Server(sqlite_url) as server:
+        cache = connect(server.address)
+        cache.record(ENV, conv(8), [timed(1, 1), timed(2, 2)])
+        cache.block(ENV, dnn.AlgorithmProto(algo_id=1))
+        with closing(new_run(server.address)) as before:
+            assert served(before) == 2
+        server.kill()
+        with closing(new_run(server.address)) as during:
+            during.record(
+                ENV, [record_item(conv(n), [timed(1, 0.1), timed(3, 0.5)]) for n in (8, 9)]
+            )
+        with closing(new_run(server.address)) as later:
+            assert (served(later), served(later, 9), later.queue.waiting()) == (2, 3, 2)
+        server.start()
+        (after := new_run(server.address)).finish()
+        assert (after.pushed, after.queue.waiting()) == (2, 0)
+        assert connect(server.address).lookup(ENV, conv(9)).config.algorithm.algo_id == 3
+
+
+def test_refused_results_serve_this_host_and_are_sent_once_they_may_be(cache, namespace, new_run):
+    tune(cache, [8])
+    cache.freeze(frozen := f"{namespace}-frozen")
+    new_run(namespace=frozen).record(ENV, [record_item(conv(9), [timed(3, 1)])])
+    (later := new_run(namespace=frozen)).finish()
+    assert (served(later, 9), later.pushed) == (3, 0)
+    assert not later.find(ENV, conv(9), with_own=False).entry.candidates
+    cache.delete_namespace(frozen)
+    (last := new_run(namespace=frozen)).finish()
+    assert (last.pushed, last.queue.oldest_refused()) == (1, None)
+
+
+def test_the_queue_drops_the_old_and_the_refused_before_it_takes_no_more(
+    nobody, new_run, monkeypatch
+):
+    monkeypatch.setattr(queue, "MAX_RESULTS", 3)
+    mirror = new_run(nobody)
+
+    def write(batch):
+        request = {"items": [record_item(conv(batch), [timed(1, 1)])], "source": "a"}
+        return mirror.session.server.request(queue.rpc.RecordRequest, ENV, **request)
+
+    mirror.queue.set_aside(write(1))
+    assert [mirror.queue.add(write(batch)) for batch in (2, 3, 4, 5)] == [True, True, True, False]
+    assert mirror.queue.oldest_refused() is None
+    monkeypatch.setattr(queue, "MAX_SECONDS", 0)
+    assert (mirror.queue.add(write(6)), mirror.queue.waiting()) == (True, 1)
+
+
+def test_it_stays_within_its_size_and_still_serves_everything(
+    cache, new_run, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(entries, "MAX_BYTES", 200_000)
+    monkeypatch.setattr(limits, "PAGE_ITEMS", 50)
+    environments = [replace(ENV, version=str(number)) for number in range(5)]
+    for environment, count in zip(environments, [200, 200, 200, 200, 2000], strict=True):
+        tune(cache, range(1, count + 1), environment=environment)
+        with closing(new_run()) as mirror:
+            assert len(list(mirror.pull(environment))) >= 200
+            assert served(mirror, count, environment) == 1
+    assert (tmp_path / "copy/copy-1.db").stat().st_size < 250_000
+    assert served(new_run(), 200, environments[0]) == 1
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_damaged_copy_is_made_again(cache, new_run, tmp_path, seed):
+    tune(cache, range(1, 301))
+    with closing(new_run()) as mirror:
+        served(mirror)
+    chance, data = (
+        random.Random(seed),
+        bytearray((path := tmp_path / "copy/copy-1.db").read_bytes()),
+    )
+    start = [0, len(data) // 2, chance.randrange(len(data))][min(seed, 2)]
+    size = len(data) if seed < 2 else chance.choice([1, 8, 4096])
+    data[start : start + size] = chance.randbytes(size if seed % 2 else 0) or bytes(size)
+    path.write_bytes(data)
+    claims = Claims(new_run(), max_wait=0)
+    for batch in range(1, 301):
+        claim = claims.claim(os.getpid(), ENV, conv(batch))
+        # Damage that only hides an entry comes to light when the job is about to search.
+        assert claim.look_up().HasField("answer") or not claim.take_turn()
+        assert Problem(claim.entry.problem) == conv(batch)
+        assert claim.look_up().answer.config.algorithm.algo_id == 1
+
+
+def test_on_a_full_disk_it_goes_on_in_memory_and_saves_its_queue_later(
+    sqlite_url, connect, new_run, small_disk
+):
+    with Server(sqlite_url) as server:
+        tune(connect(server.address), [8])
+        with closing(new_run(server.address, folder=small_disk.path)) as before:
+            served(before)
+    small_disk.fill()
+    mirror = new_run(server.address, folder=small_disk.path)
+    mirror.record(ENV, [record_item(conv(9), [timed(3, 1)])])
+    assert (served(mirror), served(mirror, 9)) == (1, 3)
+    small_disk.free()
+    mirror.finish()
+    assert (mirror.queue.lost, new_run(server.address, folder=small_disk.path).queue.waiting()) == (
+        0,
+        1,
+    )
+
+
+def test_a_stopped_run_that_holds_the_file_does_not_hang_another(cache, new_run, tmp_path):
+    tune(cache, [8])
+    served(new_run())
+    with closing(sqlite3.connect(tmp_path / "copy/copy-1.db", isolation_level=None)) as holder:
+        holder.execute("BEGIN EXCLUSIVE")
+        assert served(new_run()) == 1
+
+
+FILLS = """
+import sys, pathlib
+from convcache._core import limits
+from convcache._run.host_copy.mirror import Mirror
+from convcache._transport.rpc_client import RpcClient
+from support.samples import ENV
+limits.PAGE_ITEMS = 5
+mirror = Mirror(RpcClient(*sys.argv[1:3], 60), "this-host", pathlib.Path(sys.argv[3]))
+mirror.feed.sync(ENV)
+print(flush=True)
+list(mirror.pull(ENV))
+"""
+
+
+def test_it_survives_being_killed_while_it_is_filled(
+    cache, server, namespace, new_run, tmp_path, caplog
+):
+    (script := tmp_path / "fills.py").write_text(FILLS)
+    for algo_id in range(1, 7):
+        tune(cache, range(1, 601), algo_id)
+        with Fork(script, server.address, namespace, tmp_path / "copy") as process:
+            process.stdout.readline()
+            time.sleep(0.01 * algo_id)
+            process.send_signal(signal.SIGKILL)
+    assert [each.candidates[0].algorithm.algo_id for each in new_run().pull(ENV)] == [6] * 600
+    assert not caplog.records
