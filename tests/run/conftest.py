@@ -107,6 +107,18 @@ def job(start):
 
 
 @pytest.fixture
+def compare(start, stand_in, variables, cache, server, tmp_path):
+    """Runs one seed of a `support.comparison.Comparison`."""
+
+    def compare(kind, seed):
+        things = {"start": start, "command": stand_in, "variables": variables, "cache": cache}
+        with kind(seed, **things, server=server, folder=tmp_path) as comparison:
+            comparison.check()
+
+    return compare
+
+
+@pytest.fixture
 def sources(cli):
     """Who has voted, in all entries of the namespace."""
 

@@ -34,7 +34,7 @@ class SmallDisk:
 
 
 class FaultyRelay:
-    """A loopback TCP relay in front of a server, which can lag, go silent or cut a reply off."""
+    """A loopback TCP relay in front of a server, which can lag, go silent or hang up."""
 
     def __init__(self, target):
         self.fault = None
@@ -81,6 +81,8 @@ class FaultyRelay:
             while data := await reader.read(65536):
                 while self.fault == "silent":
                     await asyncio.sleep(0.02)
+                if self.fault == "away":
+                    break
                 if self.fault == "slow":
                     await asyncio.sleep(0.1)
                 if is_reply and self.fault == "cut" and _holds_data_frame(data):

@@ -31,6 +31,7 @@ OPEN, _FIND = 1, 2
 _NORMAL, _FAST, _HYBRID = 1, 2, 3
 # Each other process that searches at the same time can overwrite the line once.
 _MAX_FINDS = 16
+_SETTLE_SECONDS = 1
 
 
 class Call:
@@ -155,7 +156,11 @@ class Call:
         state, has_searched = self._state, False
         mode = self._mode if is_search else self._hit_mode
         for _ in range(_MAX_FINDS):
-            version = self._version()
+            with state.lock:
+                # Searches that began together end together. A hit on one of their lines may stick,
+                # since MIOpen does not go back to a solver of the same family.
+                state.lock.wait_for(lambda: not state.searches, 0 if is_search else _SETTLE_SECONDS)
+                version = self._version()
             with self._under_way(is_search):
                 if self._call_find(mode):
                     if mode == self._mode:
@@ -167,7 +172,8 @@ class Call:
                         if is_search:
                             self._record_nothing()
                         break
-                    if state.line is line and (is_search or not state.searches):
+                    is_ours = is_search or (not state.searches and self._line() != state.line)
+                    if is_ours and state.line is line:
                         has_searched = True
                         if self._record(may_keep_own=len(state.searches) <= 1):
                             break
@@ -233,6 +239,7 @@ class Call:
                     state.calls -= 1
                     if is_search:
                         state.searches.remove(conditions[0])
+                        state.lock.notify_all()
 
     def _call_find(self, mode: int) -> int:
         """Has the job call Find, and returns its status."""

@@ -39,7 +39,7 @@ class Key:
     """The conditions of each search that is under way."""
     calls: int = 0
     """How many calls of Find are under way."""
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    lock: threading.Condition = field(default_factory=threading.Condition)
 
 
 class Lines:
