@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -12,11 +12,12 @@ import grpc
 from convcache._core import limits
 from convcache_server.access import Authenticator
 from convcache_server.addresses import Address
+from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.readiness import Readiness
 from convcache_server.rpc import pools, routes, standard
 from convcache_server.rpc.calls import Method
 from convcache_server.rpc.open_streams import OpenStreams
-from convcache_server.service import Services
+from convcache_server.service import Services, sweeping
 from convcache_server.service.upkeep import keep_up
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Database, LeaseTerms, Role, Store, Tokens
@@ -64,6 +65,8 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     services = Services(store, usage, settings.terms)
     unbound = Running(settings.address, readiness, services, authenticator, settings)
 
+    with suppress(DatabaseUnavailableError):  # `keep_up` tries again.
+        sweeping.resume(store)  # First, so that no call is served what a migration has blocked.
     stopping = threading.Event()
     saver = threading.Thread(target=usage.save_until, args=[stopping], name="usage")
     saver.start()

@@ -95,7 +95,8 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
     result = rpc.LookupResult(tuning_seconds=entry.tuning_seconds)
     if served is None:
         result.miss = _why_missed(entry)
-        result.wants_tuning = wants_tuning(entry, max_workspace, has_answer=False)
+        is_untuned = wants_tuning(entry, max_workspace, has_answer=False)
+        result.wants_tuning = is_untuned or has_new_block(entry, max_workspace)
         return result
 
     # No tuning could displace a pin.
@@ -128,6 +129,12 @@ def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Ca
         if could_win and not candidate.withheld and fits(candidate, max_workspace):
             first = candidate
     return first
+
+
+def has_new_block(entry: pb.Entry, max_workspace: int | None = None) -> bool:
+    """Returns whether a candidate that fits is blocked, and nobody has tuned the problem since."""
+    blocked = (c for c in entry.candidates[:] if c.withheld == pb.WITHHELD_BLOCKED)
+    return any(fits(c, max_workspace) and not c.tuned_since_block for c in blocked)
 
 
 def is_overridden(entry: pb.Entry) -> bool:

@@ -78,6 +78,9 @@ def record(
     elif not (latest and tuning_seconds is None and entry.SerializeToString() == untuned):
         # Repeating what was known before a failure, as an import may, is not that tuning.
         note_tuned_under(entry, max_workspace)
+        if not source.startswith(FILE_SOURCE):  # A file may be older than a block.
+            for candidate in entry.candidates[:]:
+                candidate.tuned_since_block = True  # `withhold` keeps it only on blocked ones.
     if tuning_seconds:
         entry.tuning_seconds = tuning_seconds
 

@@ -2,7 +2,7 @@
 
 import math
 
-from convcache._core.answer import served_candidate
+from convcache._core.answer import has_new_block, served_candidate
 from convcache._core.ranking import IMPOSSIBLE_SECONDS
 from convcache._core.sources import ROUGHLY_EQUAL, origin, times_by_origin
 from convcache._core.withholding import failures
@@ -68,4 +68,5 @@ def _best_times(entry: pb.Entry) -> dict[str, float]:
 
 def is_missing(entry: pb.Entry) -> bool:
     """Returns whether an entry serves nothing, and awaits a tuning."""
-    return not entry.HasField("tuned_under") and served_candidate(entry) is None
+    awaits_tuning = not entry.HasField("tuned_under") or has_new_block(entry)
+    return awaits_tuning and served_candidate(entry) is None

@@ -10,7 +10,7 @@ from convcache.v1 import dnn_pb2 as dnn
 
 
 def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
-    """Sets each candidate's `withheld`. Returns whether any changed."""
+    """Sets each candidate's `withheld`, and returns whether any changed."""
     changed = False
     for candidate in entry.candidates[:]:
         if blocks and any(is_blocked(candidate, block) for block in blocks):
@@ -21,6 +21,8 @@ def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
             reason = pb.WITHHELD_UNSPECIFIED
         if candidate.withheld != reason:
             candidate.withheld, changed = reason, True
+        if reason != pb.WITHHELD_BLOCKED:
+            candidate.tuned_since_block = False
     return changed
 
 

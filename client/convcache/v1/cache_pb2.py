@@ -16,7 +16,7 @@ from convcache.v1 import dnn_pb2 as convcache_dot_v1_dot_dnn__pb2
 from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63onvcache/v1/cache.proto\x12\x0c\x63onvcache.v1\x1a\x16\x63onvcache/v1/dnn.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9f\x01\n\x0b\x45nvironment\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07library\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x31\n\x04tags\x18\x04 \x03(\x0b\x32#.convcache.v1.Environment.TagsEntry\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xaa\x03\n\x07Problem\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.convcache.v1.ConvolutionKind\x12\x32\n\x05input\x18\x02 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x33\n\x06\x66ilter\x18\x03 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x33\n\x06output\x18\x04 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x36\n\x04\x63onv\x18\x05 \x01(\x0b\x32(.convcache.v1.ConvolutionDescriptorProto\x12\x30\n\nactivation\x18\x06 \x01(\x0e\x32\x1c.convcache.v1.ActivationMode\x12\x17\n\nconv_scale\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10side_input_scale\x18\x08 \x01(\x01\x12\x17\n\x0fleakyrelu_alpha\x18\t \x01(\x01\x12\x0f\n\x07variant\x18\n \x01(\tB\r\n\x0b_conv_scale\"\xbb\x01\n\x0bMeasurement\x12/\n\talgorithm\x18\x01 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06native\x18\x03 \x01(\x0c\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x16\n\tworkspace\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07outcome\x18\x06 \x01(\x0e\x32\x15.convcache.v1.OutcomeB\x0c\n\n_workspace\"\xa8\x01\n\x06Sample\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x16\n\tworkspace\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07outcome\x18\x04 \x01(\x0e\x32\x15.convcache.v1.Outcome\x12/\n\x0brecorded_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x0c\n\n_workspace\"\xf2\x01\n\tCandidate\x12/\n\talgorithm\x18\x01 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06native\x18\x03 \x01(\x0c\x12%\n\x07samples\x18\x04 \x03(\x0b\x32\x14.convcache.v1.Sample\x12\x0e\n\x06pinned\x18\x08 \x01(\x08\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x16\n\tworkspace\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12(\n\x08withheld\x18\x07 \x01(\x0e\x32\x16.convcache.v1.WithheldB\x0c\n\n_workspace\"T\n\x0cTuningLimits\x12\x13\n\x06widest\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\tnarrowest\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_widestB\x0c\n\n_narrowest\"\xa5\x01\n\x05\x45ntry\x12&\n\x07problem\x18\x01 \x01(\x0b\x32\x15.convcache.v1.Problem\x12+\n\ncandidates\x18\x02 \x03(\x0b\x32\x17.convcache.v1.Candidate\x12/\n\x0btuned_under\x18\x03 \x01(\x0b\x32\x1a.convcache.v1.TuningLimits\x12\x16\n\x0etuning_seconds\x18\x04 \x01(\x01\"{\n\x06\x41nswer\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\".convcache.v1.AlgorithmConfigProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0e\n\x06native\x18\x04 \x01(\x0c\x12\x0e\n\x06pinned\x18\x05 \x01(\x08\"S\n\x08Selector\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x31\n\talgorithm\x18\x02 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProtoH\x00\x42\x04\n\x02\x62y\"3\n\x06\x42locks\x12)\n\tselectors\x18\x01 \x03(\x0b\x32\x16.convcache.v1.Selector\"\xf9\x01\n\nSuggestion\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\".convcache.v1.AlgorithmConfigProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12 \n\x13\x65stimated_workspace\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12.\n\x0b\x65nvironment\x18\x05 \x01(\x0b\x32\x19.convcache.v1.Environment\x12+\n\nneighbours\x18\x06 \x03(\x0b\x32\x17.convcache.v1.NeighbourB\x16\n\x14_estimated_workspace\"h\n\tNeighbour\x12&\n\x07problem\x18\x01 \x01(\x0b\x32\x15.convcache.v1.Problem\x12\x10\n\x08\x64istance\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x10\n\x08slowdown\x18\x04 \x01(\x01*a\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTCOME_OK\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x19\n\x15OUTCOME_OUT_OF_MEMORY\x10\x03*P\n\x08Withheld\x12\x18\n\x14WITHHELD_UNSPECIFIED\x10\x00\x12\x14\n\x10WITHHELD_FAILING\x10\x01\x12\x14\n\x10WITHHELD_BLOCKED\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18\x63onvcache/v1/cache.proto\x12\x0c\x63onvcache.v1\x1a\x16\x63onvcache/v1/dnn.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x9f\x01\n\x0b\x45nvironment\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07library\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x31\n\x04tags\x18\x04 \x03(\x0b\x32#.convcache.v1.Environment.TagsEntry\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xaa\x03\n\x07Problem\x12+\n\x04kind\x18\x01 \x01(\x0e\x32\x1d.convcache.v1.ConvolutionKind\x12\x32\n\x05input\x18\x02 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x33\n\x06\x66ilter\x18\x03 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x33\n\x06output\x18\x04 \x01(\x0b\x32#.convcache.v1.TensorDescriptorProto\x12\x36\n\x04\x63onv\x18\x05 \x01(\x0b\x32(.convcache.v1.ConvolutionDescriptorProto\x12\x30\n\nactivation\x18\x06 \x01(\x0e\x32\x1c.convcache.v1.ActivationMode\x12\x17\n\nconv_scale\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x18\n\x10side_input_scale\x18\x08 \x01(\x01\x12\x17\n\x0fleakyrelu_alpha\x18\t \x01(\x01\x12\x0f\n\x07variant\x18\n \x01(\tB\r\n\x0b_conv_scale\"\xbb\x01\n\x0bMeasurement\x12/\n\talgorithm\x18\x01 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06native\x18\x03 \x01(\x0c\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\x12\x16\n\tworkspace\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07outcome\x18\x06 \x01(\x0e\x32\x15.convcache.v1.OutcomeB\x0c\n\n_workspace\"\xa8\x01\n\x06Sample\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x16\n\tworkspace\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12&\n\x07outcome\x18\x04 \x01(\x0e\x32\x15.convcache.v1.Outcome\x12/\n\x0brecorded_at\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.TimestampB\x0c\n\n_workspace\"\x8d\x02\n\tCandidate\x12/\n\talgorithm\x18\x01 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06native\x18\x03 \x01(\x0c\x12%\n\x07samples\x18\x04 \x03(\x0b\x32\x14.convcache.v1.Sample\x12\x0e\n\x06pinned\x18\x08 \x01(\x08\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x16\n\tworkspace\x18\x06 \x01(\x03H\x00\x88\x01\x01\x12(\n\x08withheld\x18\x07 \x01(\x0e\x32\x16.convcache.v1.Withheld\x12\x19\n\x11tuned_since_block\x18\t \x01(\x08\x42\x0c\n\n_workspace\"T\n\x0cTuningLimits\x12\x13\n\x06widest\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x16\n\tnarrowest\x18\x02 \x01(\x03H\x01\x88\x01\x01\x42\t\n\x07_widestB\x0c\n\n_narrowest\"\xa5\x01\n\x05\x45ntry\x12&\n\x07problem\x18\x01 \x01(\x0b\x32\x15.convcache.v1.Problem\x12+\n\ncandidates\x18\x02 \x03(\x0b\x32\x17.convcache.v1.Candidate\x12/\n\x0btuned_under\x18\x03 \x01(\x0b\x32\x1a.convcache.v1.TuningLimits\x12\x16\n\x0etuning_seconds\x18\x04 \x01(\x01\"{\n\x06\x41nswer\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\".convcache.v1.AlgorithmConfigProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x0e\n\x06native\x18\x04 \x01(\x0c\x12\x0e\n\x06pinned\x18\x05 \x01(\x08\"S\n\x08Selector\x12\x0e\n\x04name\x18\x01 \x01(\tH\x00\x12\x31\n\talgorithm\x18\x02 \x01(\x0b\x32\x1c.convcache.v1.AlgorithmProtoH\x00\x42\x04\n\x02\x62y\"3\n\x06\x42locks\x12)\n\tselectors\x18\x01 \x03(\x0b\x32\x16.convcache.v1.Selector\"\xf9\x01\n\nSuggestion\x12\x32\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\".convcache.v1.AlgorithmConfigProto\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x12\n\nconfidence\x18\x03 \x01(\x01\x12 \n\x13\x65stimated_workspace\x18\x04 \x01(\x03H\x00\x88\x01\x01\x12.\n\x0b\x65nvironment\x18\x05 \x01(\x0b\x32\x19.convcache.v1.Environment\x12+\n\nneighbours\x18\x06 \x03(\x0b\x32\x17.convcache.v1.NeighbourB\x16\n\x14_estimated_workspace\"h\n\tNeighbour\x12&\n\x07problem\x18\x01 \x01(\x0b\x32\x15.convcache.v1.Problem\x12\x10\n\x08\x64istance\x18\x02 \x01(\x01\x12\x0f\n\x07seconds\x18\x03 \x01(\x01\x12\x10\n\x08slowdown\x18\x04 \x01(\x01*a\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x0e\n\nOUTCOME_OK\x10\x01\x12\x12\n\x0eOUTCOME_FAILED\x10\x02\x12\x19\n\x15OUTCOME_OUT_OF_MEMORY\x10\x03*P\n\x08Withheld\x12\x18\n\x14WITHHELD_UNSPECIFIED\x10\x00\x12\x14\n\x10WITHHELD_FAILING\x10\x01\x12\x14\n\x10WITHHELD_BLOCKED\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,10 +25,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_ENVIRONMENT_TAGSENTRY']._options = None
   _globals['_ENVIRONMENT_TAGSENTRY']._serialized_options = b'8\001'
-  _globals['_OUTCOME']._serialized_start=2171
-  _globals['_OUTCOME']._serialized_end=2268
-  _globals['_WITHHELD']._serialized_start=2270
-  _globals['_WITHHELD']._serialized_end=2350
+  _globals['_OUTCOME']._serialized_start=2198
+  _globals['_OUTCOME']._serialized_end=2295
+  _globals['_WITHHELD']._serialized_start=2297
+  _globals['_WITHHELD']._serialized_end=2377
   _globals['_ENVIRONMENT']._serialized_start=100
   _globals['_ENVIRONMENT']._serialized_end=259
   _globals['_ENVIRONMENT_TAGSENTRY']._serialized_start=216
@@ -40,19 +40,19 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_SAMPLE']._serialized_start=881
   _globals['_SAMPLE']._serialized_end=1049
   _globals['_CANDIDATE']._serialized_start=1052
-  _globals['_CANDIDATE']._serialized_end=1294
-  _globals['_TUNINGLIMITS']._serialized_start=1296
-  _globals['_TUNINGLIMITS']._serialized_end=1380
-  _globals['_ENTRY']._serialized_start=1383
-  _globals['_ENTRY']._serialized_end=1548
-  _globals['_ANSWER']._serialized_start=1550
-  _globals['_ANSWER']._serialized_end=1673
-  _globals['_SELECTOR']._serialized_start=1675
-  _globals['_SELECTOR']._serialized_end=1758
-  _globals['_BLOCKS']._serialized_start=1760
-  _globals['_BLOCKS']._serialized_end=1811
-  _globals['_SUGGESTION']._serialized_start=1814
-  _globals['_SUGGESTION']._serialized_end=2063
-  _globals['_NEIGHBOUR']._serialized_start=2065
-  _globals['_NEIGHBOUR']._serialized_end=2169
+  _globals['_CANDIDATE']._serialized_end=1321
+  _globals['_TUNINGLIMITS']._serialized_start=1323
+  _globals['_TUNINGLIMITS']._serialized_end=1407
+  _globals['_ENTRY']._serialized_start=1410
+  _globals['_ENTRY']._serialized_end=1575
+  _globals['_ANSWER']._serialized_start=1577
+  _globals['_ANSWER']._serialized_end=1700
+  _globals['_SELECTOR']._serialized_start=1702
+  _globals['_SELECTOR']._serialized_end=1785
+  _globals['_BLOCKS']._serialized_start=1787
+  _globals['_BLOCKS']._serialized_end=1838
+  _globals['_SUGGESTION']._serialized_start=1841
+  _globals['_SUGGESTION']._serialized_end=2090
+  _globals['_NEIGHBOUR']._serialized_start=2092
+  _globals['_NEIGHBOUR']._serialized_end=2196
 # @@protoc_insertion_point(module_scope)

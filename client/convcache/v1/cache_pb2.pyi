@@ -271,6 +271,7 @@ class Candidate(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     WORKSPACE_FIELD_NUMBER: builtins.int
     WITHHELD_FIELD_NUMBER: builtins.int
+    TUNED_SINCE_BLOCK_FIELD_NUMBER: builtins.int
     name: builtins.str
     native: builtins.bytes
     pinned: builtins.bool
@@ -283,6 +284,8 @@ class Candidate(google.protobuf.message.Message):
     workspace: builtins.int
     """The largest that its samples report. Unset means unknown."""
     withheld: global___Withheld.ValueType
+    tuned_since_block: builtins.bool
+    """It is blocked, and the problem has been tuned since. So its block calls for no more tuning."""
     @property
     def algorithm(self) -> convcache.v1.dnn_pb2.AlgorithmProto:
         """Without `workspace_size`."""
@@ -302,9 +305,10 @@ class Candidate(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         workspace: builtins.int | None = ...,
         withheld: global___Withheld.ValueType = ...,
+        tuned_since_block: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "workspace", b"workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "name", b"name", "native", b"native", "pinned", b"pinned", "samples", b"samples", "seconds", b"seconds", "withheld", b"withheld", "workspace", b"workspace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "name", b"name", "native", b"native", "pinned", b"pinned", "samples", b"samples", "seconds", b"seconds", "tuned_since_block", b"tuned_since_block", "withheld", b"withheld", "workspace", b"workspace"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_workspace", b"_workspace"]) -> typing.Literal["workspace"] | None: ...
 
 global___Candidate = Candidate

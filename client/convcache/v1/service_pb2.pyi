@@ -994,7 +994,7 @@ class BlockResponse(google.protobuf.message.Message):
     MATCHING_ENTRIES_FIELD_NUMBER: builtins.int
     ENTRIES_WITH_NO_ALTERNATIVE_FIELD_NUMBER: builtins.int
     matching_entries: builtins.int
-    """The entries that have a matching candidate."""
+    """The entries that have a matching candidate, in the environment and its restricted twins."""
     entries_with_no_alternative: builtins.int
     """Those of them that now serve nothing."""
     def __init__(

@@ -400,9 +400,12 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Block(self, request, context):
-        """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
-        go through its entries 500 at a time, and return once all are done. If the server dies
-        meanwhile, a retry finishes the work, and so does any server within a minute.
+        """Stops serving an algorithm in a whole environment, including future entries, and in every
+        environment that differs from it only by having the tag `restricted`. An entry that is left
+        with nothing to serve wants one more tuning.
+
+        Block and Unblock go through the entries 500 at a time, and return once all are done. If the
+        server dies meanwhile, a retry finishes the work, and so does any server within a minute.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -416,7 +419,8 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListBlocks(self, request, context):
-        """Returns an environment's blocks.
+        """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
+        environment without that tag.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -202,9 +202,12 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
-    """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
-    go through its entries 500 at a time, and return once all are done. If the server dies
-    meanwhile, a retry finishes the work, and so does any server within a minute.
+    """Stops serving an algorithm in a whole environment, including future entries, and in every
+    environment that differs from it only by having the tag `restricted`. An entry that is left
+    with nothing to serve wants one more tuning.
+
+    Block and Unblock go through the entries 500 at a time, and return once all are done. If the
+    server dies meanwhile, a retry finishes the work, and so does any server within a minute.
     """
 
     Unblock: grpc.UnaryUnaryMultiCallable[
@@ -217,7 +220,9 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
-    """Returns an environment's blocks."""
+    """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
+    environment without that tag.
+    """
 
     Forget: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
@@ -531,9 +536,12 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
-    """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
-    go through its entries 500 at a time, and return once all are done. If the server dies
-    meanwhile, a retry finishes the work, and so does any server within a minute.
+    """Stops serving an algorithm in a whole environment, including future entries, and in every
+    environment that differs from it only by having the tag `restricted`. An entry that is left
+    with nothing to serve wants one more tuning.
+
+    Block and Unblock go through the entries 500 at a time, and return once all are done. If the
+    server dies meanwhile, a retry finishes the work, and so does any server within a minute.
     """
 
     Unblock: grpc.aio.UnaryUnaryMultiCallable[
@@ -546,7 +554,9 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
-    """Returns an environment's blocks."""
+    """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
+    environment without that tag.
+    """
 
     Forget: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
@@ -892,9 +902,12 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.BlockRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.BlockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.BlockResponse]]:
-        """Stops serving an algorithm in a whole environment, including future entries. Block and Unblock
-        go through its entries 500 at a time, and return once all are done. If the server dies
-        meanwhile, a retry finishes the work, and so does any server within a minute.
+        """Stops serving an algorithm in a whole environment, including future entries, and in every
+        environment that differs from it only by having the tag `restricted`. An entry that is left
+        with nothing to serve wants one more tuning.
+
+        Block and Unblock go through the entries 500 at a time, and return once all are done. If the
+        server dies meanwhile, a retry finishes the work, and so does any server within a minute.
         """
 
     @abc.abstractmethod
@@ -911,7 +924,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListBlocksRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListBlocksResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListBlocksResponse]]:
-        """Returns an environment's blocks."""
+        """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
+        environment without that tag.
+        """
 
     @abc.abstractmethod
     def Forget(

@@ -3,6 +3,9 @@
 Those replicas never check the schema once they run. So this renames two tables, one of which each
 of their calls reads. The triggers that kept 0.1.0 correct beside later schemas then have no use.
 They marked its writes for readers to check again, so the columns that they set are recomputed.
+
+Blocks now reach restricted environments, and make an entry with no answer want tuning. So it marks
+the environments that this may change as half blocked, and a server sweeps them before it listens.
 """
 
 from collections.abc import Iterator
@@ -25,12 +28,16 @@ _CORRECT = sa.text(
     "UPDATE entries SET overridden = :overridden, settled = :settled"
     " WHERE environment_id = :id AND fingerprint = :key"
 )
+_MARK_BLOCKING = sa.text(
+    "UPDATE environments SET blocking_at = 1 WHERE length(blocks) > 0 OR tags LIKE :restricted"
+).bindparams(restricted='%"restricted":%')
 
 
 def upgrade() -> None:
     for name, _ in _triggers():
         op.execute(f"DROP FUNCTION convcache_0_1_0_{name} CASCADE")
     _recompute(op.get_bind())
+    op.execute(_MARK_BLOCKING)
     for table in _RENAMED:
         op.rename_table(table, f"{table}_{revision}")
     op.create_table("revoked_tokens", sa.Column("digest", sa.LargeBinary, primary_key=True))
@@ -38,6 +45,11 @@ def upgrade() -> None:
 
 def downgrade() -> None:
     op.drop_table("revoked_tokens")
+    # Earlier releases cannot sweep a frozen namespace, and would try for ever.
+    op.execute(
+        "UPDATE environments SET blocking_at = NULL WHERE namespace_id IN"
+        " (SELECT id FROM namespaces_0005 WHERE frozen_by IS NOT NULL)"
+    )
     for table in _RENAMED:
         op.rename_table(f"{table}_{revision}", table)
     # The downgrades of 0004 and 0003 drop these, and fail if they are missing.

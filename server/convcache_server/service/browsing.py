@@ -37,6 +37,10 @@ class Browsing:
         with self._store.read() as tables:
             return tables.namespaces.names()
 
+    def obeyed_blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
+        with self._store.read() as tables:
+            return tables.environments.obeyed_blocks(env_key)
+
     def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
         """Returns whether two environments share a noticeable part of either's problems."""
         for first, second in ((one, other), (other, one)):

@@ -51,13 +51,15 @@ class Controls:
                 counts.entries_with_no_alternative += served_candidate(entry) is None
 
         sweep = sweeping.Sweep(self._store, env_key_of(request), cause, observe=count)
-        with self._store.writing(sweep.env_key) as contents:
-            if block not in contents.blocks:
-                checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
-                contents.set_blocks([*contents.blocks, block])
-                contents.events.append(events.of_many(cause))
+        with self._store.writing(sweep.env_key, shared=False) as contents:
+            added = [] if block in contents.blocks else [block]
+            checks.at_most("the environment", len(contents.blocks + added), limits.BLOCKS, "blocks")
+            twins = contents.set_blocks(contents.blocks + added)
+            contents.events += [events.of_many(cause) for _ in added]
             sweep.step(contents)
         sweep.finish()
+        for twin in twins:
+            sweeping.Sweep(self._store, twin, cause, observe=count).finish()
         return counts
 
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
@@ -65,15 +67,17 @@ class Controls:
             block = as_block(request.selector)
         cause = events.cause("unblock", describe_selector(block))
         sweep = sweeping.Sweep(self._store, env_key_of(request), cause)
-        with self._store.writing_if_known(sweep.env_key) as contents:
+        with self._store.writing_if_known(sweep.env_key, shared=False) as contents:
             was_blocked = contents is not None and block in contents.blocks
             if contents and was_blocked:
-                contents.set_blocks([other for other in contents.blocks if other != block])
+                twins = contents.set_blocks([other for other in contents.blocks if other != block])
                 contents.events.append(events.of_many(cause))
                 sweep.step(contents)
                 contents.drop_if_empty()
         if was_blocked:
             sweep.finish()
+            for twin in twins:
+                sweeping.Sweep(self._store, twin, cause).finish()
         else:  # This may be the retry of an interrupted call.
             sweeping.resume(self._store, sweep.env_key.namespace)
         return rpc.UnblockResponse(was_blocked=was_blocked)

@@ -33,7 +33,7 @@ class Editor:
         else:
             entry.CopyFrom(before)
         change(entry)
-        withhold(entry, self._contents.blocks)
+        withhold(entry, self._contents.obeyed_blocks)
         try:
             check_size(entry)
         except InvalidInputError as error:

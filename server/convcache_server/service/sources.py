@@ -73,7 +73,9 @@ class Sources:
                 tables.namespaces.set_blocked_sources(namespace, after)
                 tables.history(namespace).add_now(event)
             if after - before:
-                tables.environments.mark_all_blocking(namespace)
+                tables.environments.mark_blocking(
+                    EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)
+                )
 
     def _env_keys(self, namespace: str) -> list[EnvironmentKey]:
         with self._store.read() as tables:

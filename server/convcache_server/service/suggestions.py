@@ -65,10 +65,12 @@ class Suggestions:
         same_version: bool,
     ) -> list[NearbyEntry]:
         """Tells the guesser what one environment withholds, and returns the neighbours there."""
-        with self._store.reading(env_key) as contents:
-            if contents is None:
+        with self._store.read() as tables:
+            blocks = tables.environments.obeyed_blocks(env_key)
+            guesser.add_blocks(block for block in blocks if same_version or block.name)
+            if (found := tables.environments.find(env_key)) is None:
                 return []
-            guesser.add_blocks(block for block in contents.blocks if same_version or block.name)
+            contents = tables.contents(env_key, found)
             # Load the problem's own entry too: many with equal shapes could push it off the list.
             guesser.rule_out(contents.entries.load([key]).values())
             return contents.entries.nearest(where)

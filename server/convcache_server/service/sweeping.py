@@ -8,7 +8,7 @@ other writers wait for one page only. They apply the new blocks themselves from 
 import time
 from collections.abc import Callable, Collection
 
-from convcache._core.answer import served_candidate
+from convcache._core.answer import has_new_block, served_candidate
 from convcache._core.opinions import is_missing
 from convcache._core.sources import remove_sources
 from convcache._core.withholding import withhold
@@ -41,7 +41,7 @@ class Sweep:
         self._blocks: object = None
 
     def step(self, contents: Contents) -> None:
-        blocks = contents.blocks, contents.blocked_sources
+        blocks = contents.obeyed_blocks, contents.blocked_sources
         if not self._after:
             self._blocks = blocks
         page, self._after = contents.entries.page(
@@ -54,12 +54,16 @@ class Sweep:
         editor = Editor(contents, stale, self._cause)
         for key in stale:
             editor.edit(key, page[key].problem, _becoming(page[key]))
+        missing = {key: entry for key, entry in page.items() if is_missing(entry)}
         lost = {
             key: Miss(page[key].problem.SerializeToString(), uses or 1)
-            for key, uses in contents.entries.uses(k for k in stale if is_missing(page[k])).items()
+            for key, uses in contents.entries.uses(missing.keys() & stale).items()
         }
         if stale:
             editor.save(as_use=False)
+        # The replies that 0.2.0 stored for these entries ask for no tuning.
+        unchanged = {k: e for k, e in missing.items() if has_new_block(e) and k not in stale}
+        contents.entries.save(unchanged, as_use=False)
         if lost:
             contents.want(lost)
         if blocks == self._blocks:  # Otherwise a later sweep has taken the mark over.
@@ -67,10 +71,10 @@ class Sweep:
         for entry in page.values():
             self._observe(entry)
 
-    def finish(self) -> None:
+    def finish(self, *, even_frozen: bool = False) -> None:
         while self._after is not None:
             time.sleep(_PAUSE_SECONDS if self._after else 0)
-            with self._store.writing_if_known(self.env_key) as contents:
+            with self._store.writing_if_known(self.env_key, even_frozen=even_frozen) as contents:
                 if contents is None:
                     return
                 self.step(contents)
@@ -80,13 +84,13 @@ def update(
     entry: pb.Entry, contents: Contents, sources: Collection[str], removal: rpc.Removal
 ) -> bool:
     """Applies the blocks to an entry, and counts removed samples. Returns whether it changed."""
-    is_changed = withhold(entry, contents.blocks)
+    is_changed = withhold(entry, contents.obeyed_blocks)
     if not sources:
         return is_changed
     before = events.answer_of(entry)
     if not (samples := remove_sources(entry, sources)):
         return is_changed
-    withhold(entry, contents.blocks)
+    withhold(entry, contents.obeyed_blocks)
     removal.samples += samples
     removal.entries += 1
     if before != events.answer_of(entry):
@@ -97,12 +101,15 @@ def update(
 
 
 def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1) -> None:
-    """Finishes applying the blocks that other calls began, in one namespace or in all."""
+    """Finishes applying the blocks that other calls began, in one namespace or in all.
+
+    A migration leaves such work too, in frozen namespaces as well.
+    """
     with store.read() as tables:
         unfinished = tables.environments.half_blocked(idle_seconds)
     for env_key in unfinished:
         if namespace in (None, env_key.namespace):
-            Sweep(store, env_key, rpc.Event(action="block")).finish()
+            Sweep(store, env_key, rpc.Event(action="block")).finish(even_frozen=True)
 
 
 def _becoming(result: pb.Entry) -> Callable[[pb.Entry], None]:

@@ -1,6 +1,7 @@
 """One environment's entries, leases and blocks, on one connection."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import sqlalchemy as sa
 
@@ -10,7 +11,7 @@ from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.changes import Changes
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
-from convcache_server.store.environments import EnvironmentKey, EnvironmentRow
+from convcache_server.store.environments import EnvironmentKey, EnvironmentRow, Environments
 from convcache_server.store.history import History
 from convcache_server.store.leases import Leases
 from convcache_server.store.namespaces import parse_sources
@@ -34,7 +35,9 @@ class Contents:
         self.entries = Entries(database, connection, found.id)
         self.aggregates = Aggregates(database, connection, found.id)
         self.leases = Leases(database, connection, found.id)
-        self.blocks = list(pb.Blocks.FromString(found.blocks).selectors) if found.blocks else []
+        self.blocks = pb.Blocks.FromString(found.blocks).selectors[:] if found.blocks else []
+        """Its own blocks."""
+        self._environments = Environments(database, connection)
         self.blocked_sources = parse_sources(found.blocked_sources)
         """Those of the namespace. Only a writer reads them."""
         self.events: list[Event] = []
@@ -42,9 +45,23 @@ class Contents:
         self._changes = Changes(database, connection, found.id)
         self._has_new_blocks = self._may_be_empty = False
 
-    def set_blocks(self, blocks: list[pb.Selector]) -> None:
+    @cached_property
+    def obeyed_blocks(self) -> list[pb.Selector]:
+        """Its own blocks and, if it is restricted, its ordinary twin's."""
+        twin = self._env_key.unrestricted
+        return self.blocks + (self._environments.blocks(twin) if twin != self._env_key else [])
+
+    def set_blocks(self, blocks: list[pb.Selector]) -> list[EnvironmentKey]:
+        """Replaces the blocks. Returns the restricted twins, which it marks as needing a sweep.
+
+        The caller holds the namespace's exclusive lock, so that no twin is being made meanwhile.
+        """
         self.blocks, self._has_new_blocks = blocks, True
         self._update(blocks=pb.Blocks(selectors=blocks).SerializeToString())
+        self._environments.mark_blocking(
+            twins := self._environments.restricted_twins(self._env_key)
+        )
+        return twins
 
     def mark_blocking(self, is_under_way: bool) -> None:
         """Notes whether some entries may not reflect the blocks yet."""

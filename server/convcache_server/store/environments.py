@@ -4,13 +4,19 @@ import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from convcache._core.environment import Environment, environment_order, environment_to_proto
+from convcache._core.environment import (
+    Environment,
+    environment_order,
+    environment_to_proto,
+    unrestricted,
+)
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EnvironmentStats
 from convcache_server.store.database import Database
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
@@ -23,6 +29,10 @@ class EnvironmentKey(NamedTuple):
 
     namespace: str
     environment: Environment
+
+    @property
+    def unrestricted(self) -> "EnvironmentKey":
+        return self._replace(environment=unrestricted(self.environment))
 
 
 class EnvironmentInfo(NamedTuple):
@@ -113,6 +123,20 @@ class Environments(Rows):
             self.connection.execute(insert, row)
         return found
 
+    def blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
+        """Returns an environment's own blocks."""
+        found = self.find(env_key)
+        return pb.Blocks.FromString(found.blocks).selectors[:] if found else []
+
+    def obeyed_blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
+        """Returns an environment's blocks and, if it is restricted, its ordinary twin's."""
+        keys = dict.fromkeys([env_key, env_key.unrestricted])
+        return [block for each in keys for block in self.blocks(each)]
+
+    def restricted_twins(self, env_key: EnvironmentKey) -> list[EnvironmentKey]:
+        keys = (env_key._replace(environment=each) for each in self.versions(env_key))
+        return [key for key in keys if key != env_key and key.unrestricted == env_key]
+
     def of(self, namespace: str) -> list[Environment]:
         """Returns a namespace's environments, sorted."""
         return sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
@@ -142,10 +166,12 @@ class Environments(Rows):
         rows = self.connection.execute(_KEYS.where(is_idle))
         return [EnvironmentKey(row.name, _environment(row)) for row in rows]
 
-    def mark_all_blocking(self, namespace: str) -> None:
-        ours = sa.select(namespaces.c.id).where(namespaces.c.name == namespace).scalar_subquery()
-        update = environments.update().where(environments.c.namespace_id == ours, IS_LISTED)
-        self.connection.execute(update, {"blocking_at": self.database.now(self.connection)})
+    def mark_blocking(self, env_keys: Iterable[EnvironmentKey]) -> None:
+        """Notes that these environments' entries may not reflect the blocks yet."""
+        now = self.database.now(self.connection)
+        for found in filter(None, map(self.find, env_keys)):
+            update = environments.update().where(environments.c.id == found.id)
+            self.connection.execute(update, {"blocking_at": now})
 
     def versions(self, env_key: EnvironmentKey) -> list[Environment]:
         """Returns the environments with the same namespace, device and library."""

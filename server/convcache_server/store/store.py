@@ -85,9 +85,9 @@ class Store:
             yield tables.contents(env_key, found) if found else None
 
     @contextmanager
-    def writing(self, env_key: EnvironmentKey) -> Iterator[Contents]:
+    def writing(self, env_key: EnvironmentKey, *, shared: bool = True) -> Iterator[Contents]:
         """Opens an environment in a transaction, creating it if needed, and locks it."""
-        with self.write(env_key.namespace) as tables:
+        with self.write(env_key.namespace, shared=shared) as tables:
             found = tables.environments.lock_or_create(env_key)
             if found.frozen:
                 raise FrozenError(env_key.namespace)
@@ -96,11 +96,13 @@ class Store:
         self.on_commit(env_key)
 
     @contextmanager
-    def writing_if_known(self, env_key: EnvironmentKey) -> Iterator[Contents | None]:
+    def writing_if_known(
+        self, env_key: EnvironmentKey, *, shared: bool = True, even_frozen: bool = False
+    ) -> Iterator[Contents | None]:
         """Does the same as `writing`, but yields None for an unknown environment."""
-        with self.write(env_key.namespace) as tables:
+        with self.write(env_key.namespace, shared=shared) as tables:
             found = tables.environments.lock(env_key)
-            if found is None or found.frozen:
+            if (found is None or found.frozen) and not even_frozen:
                 tables.refuse_if_frozen(env_key.namespace)
             yield (contents := tables.contents(env_key, found) if found else None)
             if contents:

@@ -20,7 +20,6 @@ from convcache_server.web.comparing import ComparePage
 from convcache_server.web.request import (
     ROWS,
     Pager,
-    blocks_of,
     field,
     request_fields,
     visible_environments,
@@ -97,7 +96,7 @@ class _Views:
             listing=listing,
             rows=[(key, entry, served_candidate(entry)) for key, entry in listing.entries.items()],
             bars=listing.wins.most_common(_BARS),
-            blocks=blocks_of(self._services, env),
+            blocks=self._services.browsing.obeyed_blocks(env.key),
             pager=pager._replace(total=listing.total),
         )
 
