@@ -14,8 +14,7 @@ from typing import NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core.entry import record
-from convcache._core.opinions import wants_second_opinion
-from convcache._core.sources import summarize_sources
+from convcache._core.sources import summarize_sources, wants_second_opinion
 from convcache.v1 import cache_pb2 as pb
 from stability import HOSTS, NOISE, SLOW_FACTOR, SLOW_SHARE, Times, true_times
 

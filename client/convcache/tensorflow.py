@@ -13,8 +13,8 @@ from tensorflow.core.protobuf.tpu.topology_pb2 import TopologyProto, TPUHardware
 from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
-from convcache._core.geometry import format_shape
 from convcache._core.limits import MiB
+from convcache._core.summary import format_shape
 from convcache._processor import processor_name
 
 __all__ = ["choose_kernel", "connect_options", "environment", "max_workspace"]

@@ -4,7 +4,7 @@ import errno
 import socket
 from typing import NamedTuple
 
-from convcache._core.hosts import is_loopback
+from convcache._core.checks import is_loopback
 from convcache_server.errors import StartupError
 
 

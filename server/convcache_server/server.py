@@ -14,11 +14,11 @@ from convcache_server.access import Authenticator
 from convcache_server.addresses import Address
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.readiness import Readiness
-from convcache_server.rpc import pools, routes, standard
-from convcache_server.rpc.calls import Method
-from convcache_server.rpc.open_streams import OpenStreams
+from convcache_server.rpc import routes, standard
+from convcache_server.rpc.calls import THREADS, CallPool, Method
+from convcache_server.rpc.streams import OpenStreams
 from convcache_server.service import Services, sweeping
-from convcache_server.service.upkeep import keep_up
+from convcache_server.service.sweeping import keep_up
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Database, LeaseTerms, Role, Store, Tokens
 
@@ -85,7 +85,7 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
 @asynccontextmanager
 async def _listening(store: Store, running: Running) -> AsyncIterator[Address]:
     settings, authenticator = running.settings, running.authenticator
-    lanes = {name: pools.CallPool(name, settings.max_calls) for name in pools.THREADS}
+    lanes = {name: CallPool(name, settings.max_calls) for name in THREADS}
     ours = OpenStreams(settings.max_streams, " (--max-streams)")
     others = OpenStreams(standard.MAX_STREAMS)
     handler = routes.handler(store, running.services, authenticator, lanes, ours)

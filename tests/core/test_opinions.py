@@ -4,9 +4,13 @@ import pytest
 
 from convcache import Measurement, Source
 from convcache._core.answer import look_up
-from convcache._core.opinions import is_missing, wants_second_opinion
 from convcache._core.pins import pin, unpin
-from convcache._core.sources import remove_sources, summarize_sources
+from convcache._core.sources import (
+    is_missing,
+    remove_sources,
+    summarize_sources,
+    wants_second_opinion,
+)
 from convcache.v1.cache_pb2 import Selector
 from support.entries import entry_of, order, replay, served, write
 from support.samples import timed

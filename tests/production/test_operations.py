@@ -74,7 +74,7 @@ def test_overload_refuses_one_kind_of_call_until_it_ends(sqlite_url, connect):
 def test_clients_that_stall_mid_call_hold_no_thread_for_long(sqlite_url):
     token, resume = new_token(sqlite_url, "read"), threading.Event()
     program = (
-        "from convcache_server.rpc import unary; unary.UPLOAD_SECONDS = 1;"
+        "from convcache_server.rpc import calls; calls.UPLOAD_SECONDS = 1;"
         "from convcache_server.__main__ import main; main()"
     )
     with (

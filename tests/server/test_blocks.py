@@ -8,9 +8,8 @@ import pytest
 import sqlalchemy as sa
 
 import convcache
-from convcache._core.answer import look_up
+from convcache._core.answer import as_reply, look_up
 from convcache._core.environment import environment_to_proto
-from convcache._core.reply import as_reply
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import Services, sweeping

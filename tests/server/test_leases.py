@@ -11,7 +11,7 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import LEASE_AVAILABLE, LEASE_GRANTED, LEASE_TAKEN
 from convcache_server import service
-from convcache_server.rpc.pools import CallPool
+from convcache_server.rpc.calls import CallPool
 from convcache_server.rpc.quick import QuickCalls
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import EnvironmentKey, LeaseTerms, Store, migrate, open_database

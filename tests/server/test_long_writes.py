@@ -9,7 +9,7 @@ import pytest
 from convcache._arguments import record_item
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service import Services, sweeping, upkeep
+from convcache_server.service import Services, sweeping
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import (
     EnvironmentKey,
@@ -147,10 +147,10 @@ def test_an_interrupted_freeze_leaves_nothing(harness, is_killed, monkeypatch):
 @contextmanager
 def kept_up(store, monkeypatch):
     for name in ("EVERY_SECONDS", "BLOCK_IDLE_SECONDS", "DRAFT_IDLE_SECONDS"):
-        monkeypatch.setattr(upkeep, name, 0.01)
+        monkeypatch.setattr(sweeping, name, 0.01)
     stop = threading.Event()
     with ThreadPoolExecutor(1) as pool:
-        pool.submit(upkeep.keep_up, store, stop)
+        pool.submit(sweeping.keep_up, store, stop)
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ from alembic.runtime.migration import MigrationContext
 from convcache import Measurement
 from convcache._core.answer import is_overridden
 from convcache._core.environment import environment_to_proto
-from convcache._core.opinions import wants_second_opinion
+from convcache._core.sources import wants_second_opinion
 from convcache._core.withholding import withhold
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.cache_pb2 import Selector

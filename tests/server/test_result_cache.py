@@ -8,8 +8,7 @@ from datetime import timedelta
 import pytest
 import sqlalchemy as sa
 
-from convcache._core.answer import answer_in, look_up
-from convcache._core.reply import Reply, as_reply
+from convcache._core.answer import Reply, answer_in, as_reply, look_up
 from convcache.v1 import cache_pb2 as pb
 from convcache_server.service.result_cache import ResultCache
 from convcache_server.store import open_database

@@ -26,7 +26,7 @@ from convcache._client import DEFAULT_ADDRESS
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import DEFAULT_NAMESPACE
-from convcache._display.text import printable
+from convcache._display.units import printable
 from convcache._errors import Error
 
 

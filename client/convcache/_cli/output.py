@@ -15,8 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
-from convcache._display.text import printable
-from convcache._display.units import plural
+from convcache._display.units import plural, printable
 from convcache._progress import new_progress
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -1,5 +1,6 @@
 """Checks on single values. Each error message starts with the name of the invalid field."""
 
+import ipaddress
 import math
 import operator
 from collections.abc import Callable, Iterable
@@ -103,3 +104,14 @@ def copy_of(field: str, value: object, ours: type[M]) -> M:
     if not isinstance(value, Message) or value.DESCRIPTOR.name != ours.DESCRIPTOR.name:
         raise InvalidInputError(f"{field} must be {ours.__name__}, not {type(value).__name__}")
     return ours.FromString(value.SerializeToString())
+
+
+def is_loopback(host: str) -> bool:
+    """Returns whether `host` is localhost or a loopback IP.
+
+    It resolves no name, as DNS can change.
+    """
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False

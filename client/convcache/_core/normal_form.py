@@ -1,11 +1,15 @@
 """Validates problems, and puts them in canonical form."""
 
-from convcache._core import checks, geometry, limits
+from collections.abc import Sequence
+
+from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
 _UNFUSED_KINDS = (dnn.FORWARD, dnn.BACKWARD_DATA, dnn.BACKWARD_FILTER)
+
+Sizes = Sequence[int]
 
 
 def normalize_problem(problem: pb.Problem) -> None:
@@ -50,7 +54,7 @@ def _check_enums(problem: pb.Problem) -> None:
 
 def _normalize_geometry(problem: pb.Problem) -> None:
     conv, input, output = problem.conv, problem.input.dimensions[:], problem.output.dimensions[:]
-    rank = geometry.spatial_rank(input)
+    rank = spatial_rank(input)
     conv.ClearField("name")
     conv.group_count = conv.group_count or 1
     window = []
@@ -60,7 +64,7 @@ def _normalize_geometry(problem: pb.Problem) -> None:
         window.append(sizes[:])
     paddings, strides, dilations = window
 
-    expected = geometry.output_shape(
+    expected = output_shape(
         input, problem.filter.dimensions[:], paddings, strides, dilations, conv.group_count
     )
     if output != expected:
@@ -86,3 +90,52 @@ def _normalize_fusion(problem: pb.Problem) -> None:
         ):
             if is_set:
                 raise InvalidInputError(f"{field} needs the kind forward_bias_activation")
+
+
+def spatial_rank(input: Sizes) -> int:
+    if not 3 <= len(input) <= 5:
+        raise InvalidInputError(
+            f"input needs 3 to 5 dimensions (N, C, spatial...), but has {len(input)}"
+        )
+    return len(input) - 2
+
+
+def output_shape(
+    input: Sizes, filter: Sizes, paddings: Sizes, strides: Sizes, dilations: Sizes, groups: int
+) -> list[int]:
+    """Returns the output shape of the forward pass. Raises if the convolution is impossible."""
+    rank = spatial_rank(input)
+    for field, sizes, length, minimum in (
+        ("input", input, rank + 2, 1),
+        ("filter", filter, rank + 2, 1),
+        ("conv.paddings", paddings, rank, 0),
+        ("conv.strides", strides, rank, 1),
+        ("conv.dilations", dilations, rank, 1),
+        ("conv.group_count", (groups,), 1, 1),
+    ):
+        if len(sizes) != length:
+            raise InvalidInputError(
+                f"{field} needs {length} sizes for a {rank}-D convolution, but has {len(sizes)}"
+            )
+        if min(sizes) < minimum:
+            raise InvalidInputError(f"{field} cannot hold a size below {minimum}: {min(sizes)}")
+
+    if filter[1] * groups != input[1]:
+        raise InvalidInputError(
+            f"filter takes {filter[1]} channels in each of {groups} groups,"
+            f" but input has {input[1]}; sizes go (N, C, spatial...) in every layout"
+        )
+    if filter[0] % groups:
+        raise InvalidInputError(
+            f"filter has {filter[0]} output channels, which do not split into {groups} groups"
+        )
+
+    output = [input[0], filter[0]]
+    for size, taps, padding, stride, dilation in zip(
+        input[2:], filter[2:], paddings, strides, dilations, strict=True
+    ):
+        padded, span = size + 2 * padding, dilation * (taps - 1) + 1
+        if span > padded:
+            raise InvalidInputError(f"filter spans {span}, but the padded input only {padded}")
+        output.append((padded - span) // stride + 1)
+    return output

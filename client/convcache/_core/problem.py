@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
-from convcache._core import checks, geometry, limits, spelling
+from convcache._core import checks, limits, spelling
 from convcache._core.checks import InvalidInputError
 from convcache._core.fingerprint import fingerprint
-from convcache._core.normal_form import normalize_problem
+from convcache._core.normal_form import normalize_problem, output_shape, spatial_rank
 from convcache._core.summary import describe_problem, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
@@ -83,14 +83,14 @@ class Problem:
             ValueError: The convolution is impossible. The message names the argument.
         """
         input, filter = _sizes("input", input, minimum=1), _sizes("filter", filter, minimum=1)
-        rank = geometry.spatial_rank(input)
+        rank = spatial_rank(input)
         conv = dnn.ConvolutionDescriptorProto(
             paddings=_per_dimension("padding", padding, rank, minimum=0),
             strides=_per_dimension("stride", stride, rank, minimum=1),
             dilations=_per_dimension("dilation", dilation, rank, minimum=1),
             group_count=checks.integer("groups", groups, 1, spelling.INT32_MAX),
         )
-        output = geometry.output_shape(
+        output = output_shape(
             input, filter, conv.paddings, conv.strides, conv.dilations, conv.group_count
         )
 

@@ -1,8 +1,8 @@
 """Describes problems and algorithms as text, for people and for SQL queries."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from convcache._core.geometry import format_shape
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import (
     ACTIVATIONS,
@@ -55,6 +55,10 @@ def summarize(problem: pb.Problem) -> Summary:
         dilation=format_shape(conv.dilations[:]),
         group_count=conv.group_count,
     )
+
+
+def format_shape(sizes: Iterable[int]) -> str:
+    return "x".join(map(str, sizes))
 
 
 def describe_problem(problem: pb.Problem) -> str:

@@ -1,13 +1,14 @@
-"""Short explanations of why an entry serves what it does."""
+"""Short explanations of why an entry serves what it does, and of how two sides differ."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
 
-from convcache._core.answer import fits, workspace_of
+from convcache._core.answer import fits, scratch_size_of, workspace_of
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
+from convcache._core.summary import describe_selector
 from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY, tuned_under
 from convcache._core.withholding import failures
 from convcache._display.units import format_exact_size, format_seconds, format_size, plural
@@ -107,3 +108,31 @@ def _describe_limit(limit: int | None, library: str) -> str:
     if (library, limit) == ("miopen", DEFAULT_PARAMETERS):
         return "a search of every solver with its default parameters"
     return "no limit" if limit is None else format_size(limit)
+
+
+class BlockChange(NamedTuple):
+    environment: Environment
+    algorithm: str
+    change: str
+    """Either "blocked" or "unblocked"."""
+
+
+def block_changes(
+    environment: Environment, before: Iterable[pb.Selector], after: Iterable[pb.Selector]
+) -> Iterator[BlockChange]:
+    old, new = ({*map(describe_selector, blocks)} for blocks in (before, after))
+    for name in sorted(old ^ new):
+        yield BlockChange(environment, name, "blocked" if name in new else "unblocked")
+
+
+def other_changes(row: rpc.Difference) -> list[str]:
+    """Returns a few words for each change that a row's winners and times do not show."""
+    changes = []
+    if row.changed_workspace and not row.changed_winner:
+        old, new = (format_exact_size(scratch_size_of(side)) for side in (row.before, row.after))
+        changes.append(f"workspace {old} to {new}")
+    if row.changed_pin:
+        is_served = row.before.pinned or row.after.pinned
+        added_or_removed = "pin added" if row.after.pinned else "pin removed"
+        changes.append(added_or_removed if is_served else "a withheld pin changed")
+    return changes + ["only before"] * row.only_before + ["only after"] * row.only_after

@@ -1,4 +1,4 @@
-"""Sizes, times and shapes, as people type and read them."""
+"""Sizes, times, shapes and text, as people type and read them."""
 
 import re
 from collections.abc import Mapping
@@ -80,3 +80,10 @@ def _format(amount: float, units: Mapping[str, Fraction | int]) -> str:
     unit = reached[-1] if reached else next(iter(units))
     number = amount / float(units[unit])
     return f"{number:,.0f} {unit}" if 9999 <= number < 1e12 else f"{number:.4g} {unit}"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Returns `text` with its control characters escaped, except those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

@@ -15,8 +15,8 @@ from google.protobuf.message import Message
 
 from convcache import _forks
 from convcache._core import limits
+from convcache._core.answer import Reply
 from convcache._core.checks import InvalidInputError
-from convcache._core.reply import Reply
 from convcache._errors import (
     BadRequestError,
     Error,

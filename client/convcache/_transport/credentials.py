@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from convcache._core.checks import InvalidInputError
-from convcache._core.hosts import is_loopback
+from convcache._core.checks import InvalidInputError, is_loopback
 from convcache._errors import Error
 
 PathArgument = str | os.PathLike[str]

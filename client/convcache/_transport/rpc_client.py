@@ -8,12 +8,11 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from convcache._core import checks, limits
-from convcache._core.answer import Answer
+from convcache._core.answer import Answer, Reply
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_to_proto
 from convcache._core.fingerprint import FINGERPRINT_VERSION
 from convcache._core.problem import Problem
-from convcache._core.reply import Reply
 from convcache._errors import UnreachableError
 from convcache._transport.credentials import Credentials
 from convcache._transport.replicas import Replicas, StreamOptions, split_address

@@ -13,9 +13,9 @@ from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in, look_up
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
-from convcache._core.geometry import format_shape
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._core.summary import format_shape
 from convcache._session import Session
 from convcache._snapshot import Snapshot
 from convcache.torch._algorithms.candidate import DEFAULT, Runner

@@ -1,30 +1,52 @@
-"""`convcache-server serve`."""
+"""`convcache-server serve`: checks its options, and sets up logging, TLS and the process."""
 
 import gc
+import json
 import logging
 import resource
 import signal
+import ssl
 import sys
 import time
 from contextlib import suppress
+from datetime import datetime, timezone
 from pathlib import Path
 
 import click
+import grpc
 
-from convcache_server import logs
 from convcache_server.addresses import Address
 from convcache_server.cli.options import database_option, opened, setting
 from convcache_server.errors import StartupError
 from convcache_server.server import Running, Settings, serving
 from convcache_server.store import LeaseTerms, migrate
-from convcache_server.tls import server_credentials
-from convcache_server.web import Pages, start_http
+from convcache_server.web import start_http
+from convcache_server.web.guard import Pages
 
 log = logging.getLogger(__name__)
 
 _DEFAULT_HTTP = Address("127.0.0.1", 7412)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0.1, 86400)
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(),
+            "level": record.levelname,
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if record.exc_info:
+            fields["exception"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+_LOG_FORMATS = {
+    "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s"),
+    "json": _JsonLines(),
+}
 
 
 @click.command()
@@ -78,7 +100,7 @@ _SECONDS = click.FloatRange(0.1, 86400)
     default=LeaseTerms().max_seconds,
     help="How long others wait for a worker that hangs. Set it above your slowest tuning.",
 )
-@setting("--log-format", type=click.Choice(list(logs.FORMATS)), default="text")
+@setting("--log-format", type=click.Choice(list(_LOG_FORMATS)), default="text")
 def serve(
     url: str,
     listen: str,
@@ -95,7 +117,7 @@ def serve(
     log_format: str,
 ) -> None:
     """Migrate the database, then serve until SIGTERM or Ctrl-C."""
-    logs.start_logging(log_format)
+    _start_logging(log_format)
     address = _address("--listen", listen, auth)
     http_address = None if http in (None, "off") else _address("--http", http or "", auth)
     if (cert or key or client_ca) and not (cert and key):
@@ -112,7 +134,7 @@ def serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with opened(url) as database:
-        credentials = server_credentials(cert, key, client_ca) if cert and key else None
+        credentials = _credentials(cert, key, client_ca) if cert and key else None
         terms = LeaseTerms(lease_seconds, max_lease_seconds)
         settings = Settings(address, credentials, auth == "token", terms, max_calls, max_streams)
         revision = migrate(database)
@@ -174,3 +196,32 @@ def _sleep_until_interrupted() -> None:
     # A signal that lands on one of gRPC's threads does not wake this one, so wake often.
     while True:
         time.sleep(0.2)
+
+
+def _start_logging(format_name: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_LOG_FORMATS[format_name])
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("convcache_server").setLevel(logging.INFO)
+
+
+def _credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCredentials:
+    # gRPC reports a bad file only as a failure to bind the port, so let `ssl` name the cause.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(cert, key, password=b"")
+    except OSError as error:
+        raise StartupError(
+            f"{cert} and {key} must be a PEM certificate and its unencrypted key: {error}"
+        ) from None
+    try:
+        if client_ca:
+            context.load_verify_locations(cadata=client_ca.read_text())
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"{client_ca} must hold PEM certificates: {error}") from None
+    return grpc.ssl_server_credentials(
+        [(key.read_bytes(), cert.read_bytes())],
+        root_certificates=client_ca.read_bytes() if client_ca else None,
+        require_client_auth=client_ca is not None,
+    )

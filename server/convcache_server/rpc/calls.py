@@ -1,7 +1,12 @@
-"""What every kind of call shares: its token, its metrics, and the status codes of errors."""
+"""The course of a call: its thread pool, its token, its metrics, and the status of its error."""
 
+import asyncio
+import contextvars
 import logging
 import time
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 from urllib.parse import unquote
 
@@ -9,10 +14,19 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import environment_from_proto
+from convcache._core.summary import describe_selector
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import access, errors, metrics
-from convcache_server.rpc.pools import CallPool
+from convcache_server.errors import InterruptedCallError, OverloadedError
+from convcache_server.service import events
 from convcache_server.store import Grant, Role
+
+T = TypeVar("T")
+
+# Each pool has its own threads, so that writers waiting for a lock cannot starve look-ups. Searches
+# and diffs keep a connection and a core busy, so they get few. The names appear in metrics.
+THREADS = {"read": 16, "search": 2, "survey": 1, "lease": 16, "write": 16}
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +45,44 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.DatabaseUnavailableError: grpc.StatusCode.UNAVAILABLE,
     errors.InterruptedCallError: grpc.StatusCode.UNAVAILABLE,
 }
+
+# gRPC itself waits for ever, so a few hosts that froze in mid-call would take every turn.
+UPLOAD_SECONDS = 10
+
+_MEASURING = rpc.RecordRequest, rpc.RecordTuningRequest, rpc.LeaseWantedRequest
+
+
+class CallPool:
+    """Runs one kind of call. As a context manager, it admits a call and counts it as in flight."""
+
+    def __init__(self, name: str, max_calls: int) -> None:
+        self._name, self._max_calls = name, max_calls
+        self._threads = ThreadPoolExecutor(THREADS[name], name)
+        self.turns = asyncio.Semaphore(THREADS[name])
+        """Taken before a request is received, so that queued calls hold none in memory."""
+        self._calls = 0
+        metrics.calls_in_flight.labels(name).set_function(lambda: self._calls)
+
+    def __enter__(self) -> None:
+        if self._calls >= self._max_calls:
+            raise OverloadedError(
+                f"overloaded: {self._max_calls:,} {self._name} calls are in flight (--max-calls)"
+            )
+        self._calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        self._calls -= 1
+
+    def run(self, work: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+
+    async def finish(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Runs work to its end even if the caller gives up, so that it is counted and audited."""
+        running: asyncio.Future[T] = self.run(contextvars.copy_context().run, work, *arguments)
+        while not running.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([running])
+        return running.result()
 
 
 class Method:
@@ -92,3 +144,60 @@ def peer_host(context: Context) -> str:
     """Returns the caller's IP address: `10.0.0.7` for `ipv4:10.0.0.7:53012`."""
     address = unquote(context.peer()).partition(":")[2]
     return address.rpartition(":")[0] or address or "unknown"
+
+
+class Unary:
+    def __init__(self, method: Method, answer: Callable[[Any], Awaitable[Message | bytes]]) -> None:
+        self._method, self._answer = method, answer
+        self._request_type: type[Message] = getattr(rpc, f"{method.name}Request")
+        # A request stream looks the same on the wire as a unary call. That way a call can be
+        # refused, or queued, before its request has arrived.
+        self.handler: Any = grpc.stream_unary_rpc_method_handler(self._handle)
+
+    async def _handle(self, _requests: object, context: Context) -> bytes:
+        method = self._method
+        try:
+            with method.pool:
+                async with method.pool.turns:
+                    began = time.perf_counter()
+                    response = await self._call(context)
+        except Exception as error:
+            await method.fail(context, error)
+        method.succeed(began)
+        return response if isinstance(response, bytes) else response.SerializeToString()
+
+    async def _call(self, context: Context) -> Message | bytes:
+        grant = await self._method.authorize(authorization_of(context))
+        request = self._method.parse(self._request_type, await receive(context), grant)
+        # Only writes are logged, so a read saves the time of finding its address.
+        address = peer_host(context) if self._method.role > Role.READ else ""
+        events.caller.set(events.Caller(grant, address))
+        if isinstance(request, _MEASURING) and not request.source:
+            request.source = address
+
+        response = await self._answer(request)
+        if self._method.role == Role.ADMIN:
+            self._audit(request, grant, context)
+        return response
+
+    def _audit(self, request: Message, grant: Grant, context: Context) -> None:
+        what = self._method.name
+        if hasattr(request, "selector"):
+            what += f" {describe_selector(request.selector)!r}"
+        if hasattr(request, "source"):
+            what += f" {request.source!r}"
+        places = [*access.namespaces_in(request)]
+        if hasattr(request, "environment") and request.HasField("environment"):
+            places.append(str(environment_from_proto(request.environment)))
+        log.info("%s in %s by %r from %s", what, places, grant.name, peer_host(context))
+
+
+async def receive(context: Context) -> bytes:
+    """Returns a call's only request."""
+    try:
+        request = await asyncio.wait_for(context.read(), UPLOAD_SECONDS)
+    except asyncio.TimeoutError:
+        raise InterruptedCallError("the request did not arrive in time") from None
+    if not isinstance(request, bytes):
+        raise InvalidInputError("the call has no request")
+    return request

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from convcache._core import checks
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.rpc.pools import THREADS, CallPool
+from convcache_server.rpc.calls import THREADS, CallPool
 from convcache_server.service import Services
 from convcache_server.service.leases import Plan, check_lookup
 from convcache_server.service.lookups import Query

@@ -9,12 +9,9 @@ from google.protobuf.message import Message
 
 from convcache_server import metrics
 from convcache_server.access import Authenticator
-from convcache_server.rpc.calls import SERVICE, Method
-from convcache_server.rpc.open_streams import OpenStreams
-from convcache_server.rpc.pools import CallPool
+from convcache_server.rpc.calls import SERVICE, CallPool, Method, Unary
 from convcache_server.rpc.quick import QuickCalls
-from convcache_server.rpc.streams import Streams
-from convcache_server.rpc.unary import Unary
+from convcache_server.rpc.streams import OpenStreams, Streams
 from convcache_server.rpc.watching import Watching
 from convcache_server.service import Services
 from convcache_server.store import EnvironmentKey, Role, Store

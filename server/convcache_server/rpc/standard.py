@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from convcache_server.errors import InterruptedCallError, OverloadedError
 from convcache_server.readiness import Readiness
 from convcache_server.rpc.calls import SERVICE, Context, Method, authorization_of, status_of
-from convcache_server.rpc.open_streams import OpenStreams
+from convcache_server.rpc.streams import OpenStreams
 
 MAX_STREAMS = 1000
 

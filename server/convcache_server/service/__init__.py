@@ -1,14 +1,11 @@
 """The logic of each RPC. It takes and returns messages, and knows no gRPC, HTTP or SQL."""
 
-from convcache_server.service.browsing import Browsing
-from convcache_server.service.catalog import Catalog
+from convcache_server.service.catalog import Browsing, Catalog
 from convcache_server.service.comparisons import Comparisons
-from convcache_server.service.controls import Controls
-from convcache_server.service.deletions import Deletions
+from convcache_server.service.controls import Controls, Deletions, Sources
 from convcache_server.service.following import Following
 from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
-from convcache_server.service.sources import Sources
 from convcache_server.service.suggestions import Suggestions
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.wanted import WantedService

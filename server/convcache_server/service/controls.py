@@ -1,18 +1,29 @@
-"""The RPCs for an operator's overrides: pins, blocks and frozen namespaces."""
+"""The RPCs of an operator's controls: pins, blocks, sources, freezing and deleting."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up, served_candidate
+from convcache._core.checks import InvalidInputError
 from convcache._core.pins import is_pinned, pin, unpin
+from convcache._core.sources import Source, summarize_sources
 from convcache._core.summary import describe_selector
 from convcache._core.withholding import as_block, check_selector, is_blocked
+from convcache._display.units import format_age
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import events, sweeping
-from convcache_server.service.editing import Editor
 from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
-from convcache_server.store import Store
+from convcache_server.service.usage import UsageCounter
+from convcache_server.service.writes import Editor
+from convcache_server.store import Contents, EnvironmentKey, Store
+
+# The list shares a response with a page of environments.
+_MAX_BLOCKED_BYTES = limits.MiB // 2
+
+_LOADED_AT_ONCE = 100
 
 
 class Controls:
@@ -90,3 +101,146 @@ class Controls:
         while (count := self._store.freeze(source, name, request_id, event)) is None:
             sweeping.resume(self._store, source)
         return rpc.FreezeResponse(entries=count)
+
+
+class Sources:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def forget_source(self, request: rpc.ForgetSourceRequest) -> rpc.ForgetSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        env_key = env_key_of(request) if request.HasField("environment") else None
+        env_keys, removal = [env_key] if env_key else self._env_keys(namespace), rpc.Removal()
+        if request.dry_run:
+            for contents, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
+                sweeping.update(entry, contents, [source], removal)
+        else:
+            cause = events.cause("forget source", source)
+            with self._store.write(namespace) as tables:
+                tables.refuse_if_frozen(namespace)
+                tables.history(namespace).add_now(events.of_many(cause), env_key)
+            removal = self._sweep(env_keys, cause, source)
+        return rpc.ForgetSourceResponse(removal=removal)
+
+    def block_source(self, request: rpc.BlockSourceRequest) -> rpc.BlockSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        cause = events.cause("block source", source)
+        with self._changing_blocks(namespace, cause) as blocked:
+            blocked.add(source)
+            checks.at_most("the namespace", len(blocked), limits.BLOCKS, "blocked sources")
+            size = len("".join(blocked).encode())
+            checks.at_most("the namespace", size, _MAX_BLOCKED_BYTES, "bytes of blocked sources")
+        return rpc.BlockSourceResponse(
+            removal=self._sweep(self._env_keys(namespace), cause, source)
+        )
+
+    def unblock_source(self, request: rpc.UnblockSourceRequest) -> rpc.UnblockSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        with self._changing_blocks(namespace, events.cause("unblock source", source)) as blocked:
+            was_blocked = source in blocked
+            blocked.discard(source)
+        return rpc.UnblockSourceResponse(was_blocked=was_blocked)
+
+    def summarize(self, namespace: str, env_key: EnvironmentKey | None) -> list[Source]:
+        """Returns the sources of an environment, or else of a whole namespace."""
+        found = self._entries(
+            [env_key] if env_key else self._env_keys(namespace), rpc.EntryFilter()
+        )
+        with self._store.read() as tables:
+            blocked = tables.namespaces.blocked_sources(namespace)
+        return summarize_sources((entry for _, entry in found), blocked)
+
+    @contextmanager
+    def _changing_blocks(self, namespace: str, event: rpc.Event) -> Iterator[set[str]]:
+        """Yields a namespace's blocked sources. If they change, it saves them and the event."""
+        with self._store.write(namespace, shared=False) as tables:
+            tables.refuse_if_frozen(namespace)
+            before = tables.namespaces.blocked_sources(namespace)
+            yield (after := set(before))
+            if after != before:
+                tables.namespaces.set_blocked_sources(namespace, after)
+                tables.history(namespace).add_now(event)
+            if after - before:
+                tables.environments.mark_blocking(
+                    EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)
+                )
+
+    def _env_keys(self, namespace: str) -> list[EnvironmentKey]:
+        with self._store.read() as tables:
+            return [EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)]
+
+    def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
+        removal = rpc.Removal()
+        for env_key in env_keys:
+            sweep = sweeping.Sweep(self._store, env_key, cause, [source])
+            sweep.removal = removal
+            sweep.finish()
+        return removal
+
+    def _entries(
+        self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
+    ) -> Iterator[tuple[Contents, pb.Entry]]:
+        for env_key in env_keys:
+            after: bytes | None = b""
+            while after is not None:
+                with self._store.reading(env_key) as contents:
+                    if contents is None:
+                        break
+                    page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
+                yield from ((contents, entry) for entry in page.values())
+
+
+class Deletions:
+    def __init__(self, store: Store, usage: UsageCounter) -> None:
+        self._store = store
+        self._usage = usage
+
+    def forget(self, request: rpc.ForgetRequest) -> rpc.ForgetResponse:
+        checks.at_most("problems", len(request.problems), limits.BATCH_ITEMS)
+        if request.everything and request.problems:
+            raise InvalidInputError("everything cannot be given together with problems")
+        keys = list(dict.fromkeys(map(key_of, request.problems)))
+        with self._store.writing_if_known(env_key_of(request)) as contents:
+            if contents is None:
+                return rpc.ForgetResponse()
+            entries, cause = contents.entries, events.cause("forget")
+            for start in range(0, len(keys), _LOADED_AT_ONCE):
+                found = entries.load(keys[start : start + _LOADED_AT_ONCE])
+                contents.events += (events.of_problem(cause, *each, None) for each in found.items())
+            count = entries.delete_all() if request.everything else entries.delete(keys)
+            if request.everything and count:
+                contents.events.append(events.of_many(cause, count))
+            contents.drop_if_empty()
+        return rpc.ForgetResponse(entries=count)
+
+    def prune(self, request: rpc.PruneRequest) -> rpc.PruneResponse:
+        seconds = checks.duration("unused_seconds", request.unused_seconds)
+        if not seconds:
+            raise InvalidInputError("unused_seconds must be above 0")
+        self._usage.save()
+        with self._store.writing_if_known(env_key_of(request)) as contents:
+            if contents is None:
+                return rpc.PruneResponse()
+            if request.dry_run:
+                return rpc.PruneResponse(entries=contents.entries.count_unused(seconds))
+            if count := contents.entries.delete_unused(seconds):
+                age = (
+                    f"{seconds / limits.DAY:.4g} d"
+                    if seconds >= limits.DAY
+                    else format_age(seconds)
+                )
+                contents.events.append(events.of_many(events.cause("prune", age), count))
+            contents.drop_if_empty()
+        return rpc.PruneResponse(entries=count)
+
+    def delete_namespace(self, request: rpc.DeleteNamespaceRequest) -> rpc.DeleteNamespaceResponse:
+        name = checks.required_text("namespace", request.namespace)
+        self._usage.save()  # Otherwise a later namespace of that name would get its counts.
+        with self._store.write(name, shared=False) as tables:
+            was_there = any(tables.environments.listing(name, b""))
+            count = tables.namespaces.delete(name)
+            if was_there:  # This event is all that is left of it.
+                history = tables.history(name)
+                history.clear()
+                history.add_now(events.of_many(events.cause("delete namespace", name), count))
+        return rpc.DeleteNamespaceResponse(entries=count)

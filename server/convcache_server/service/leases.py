@@ -6,20 +6,19 @@ from itertools import islice
 from typing import NamedTuple
 
 from convcache._core import checks
-from convcache._core.answer import look_up
+from convcache._core.answer import as_reply, look_up
 from convcache._core.columns_pb2 import SerializedResults
 from convcache._core.entry import check_tuning_seconds, record
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
-from convcache._core.reply import as_reply
 from convcache._core.sources import is_from
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import events
-from convcache_server.service.editing import Editor
 from convcache_server.service.lookups import Lookups, Query, fitting, untuned, usage_of
 from convcache_server.service.requests import env_key_of, limit_of, now
 from convcache_server.service.usage import UsageCounter
+from convcache_server.service.writes import Editor
 from convcache_server.store import Contents, EnvironmentRow, LeaseTerms, Store, Usage
 
 # A look-up's reply is also a serialized LeaseResult, which lacks only this field.

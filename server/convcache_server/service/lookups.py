@@ -6,10 +6,9 @@ from itertools import accumulate, compress
 from typing import Any, NamedTuple
 
 from convcache._core import checks, limits
-from convcache._core.answer import look_up
+from convcache._core.answer import Reply, as_reply, look_up
 from convcache._core.checks import InvalidInputError
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
-from convcache._core.reply import Reply, as_reply
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import PreconditionError

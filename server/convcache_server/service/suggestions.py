@@ -73,7 +73,7 @@ class Suggestions:
             contents = tables.contents(env_key, found)
             # Load the problem's own entry too: many with equal shapes could push it off the list.
             guesser.rule_out(contents.entries.load([key]).values())
-            return contents.entries.nearest(where)
+            return contents.aggregates.nearest(where)
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:

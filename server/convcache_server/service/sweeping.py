@@ -5,22 +5,32 @@ the derived columns correct for people who query them in SQL. It is done a page 
 other writers wait for one page only. They apply the new blocks themselves from the first page on.
 """
 
+import itertools
+import logging
+import threading
 import time
 from collections.abc import Callable, Collection
 
 from convcache._core.answer import has_new_block, served_candidate
-from convcache._core.opinions import is_missing
-from convcache._core.sources import remove_sources
+from convcache._core.sources import is_missing, remove_sources
 from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import events
-from convcache_server.service.editing import Editor
+from convcache_server.service.writes import Editor
 from convcache_server.store import Contents, EnvironmentKey, Miss, Store
 
 PAGE_ENTRIES = 500
 # SQLite's pool is not fair, so without a pause this thread would take the connection straight back.
 _PAUSE_SECONDS = 0.005
+
+log = logging.getLogger(__name__)
+
+EVERY_SECONDS = 10
+_TRIM_EVERY = 30  # Turns.
+# Above the longest that a live server waits for a lock.
+BLOCK_IDLE_SECONDS, DRAFT_IDLE_SECONDS = 30, 600
 
 
 class Sweep:
@@ -114,3 +124,25 @@ def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1)
 
 def _becoming(result: pb.Entry) -> Callable[[pb.Entry], None]:
     return lambda entry: entry.CopyFrom(result)
+
+
+def keep_up(store: Store, stop: threading.Event) -> None:
+    """Finishes what a server left half done when it died, and deletes what is past its limits."""
+    for turn in itertools.takewhile(lambda _: not stop.wait(EVERY_SECONDS), itertools.count()):
+        try:
+            resume(store, idle_seconds=BLOCK_IDLE_SECONDS)
+            _delete_abandoned_drafts(store)
+            if turn % _TRIM_EVERY == 0:
+                store.trim()
+        except DatabaseUnavailableError:
+            pass  # The readiness probe logs that.
+        except Exception:
+            log.exception("could not finish an interrupted block or freeze, or trim the history")
+
+
+def _delete_abandoned_drafts(store: Store) -> None:
+    with store.read() as tables:
+        drafts = tables.namespaces.drafts(DRAFT_IDLE_SECONDS)
+    for draft in drafts:
+        with store.write(draft, shared=False) as tables:
+            tables.namespaces.delete(draft)

@@ -9,8 +9,7 @@ from itertools import chain, islice
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_order, environment_to_proto
-from convcache._core.opinions import is_missing, sources_asked, wants_second_opinion
-from convcache._core.sources import is_from
+from convcache._core.sources import is_from, is_missing, sources_asked, wants_second_opinion
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import PreconditionError

@@ -1,7 +1,6 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
 from convcache_server.store.aggregates import Change, DiffCounts, Listed, Search
-from convcache_server.store.contents import Contents
 from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, Page, winner_of
@@ -13,7 +12,7 @@ from convcache_server.store.environments import (
 )
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
-from convcache_server.store.store import Store
+from convcache_server.store.store import Contents, Store
 from convcache_server.store.tokens import Grant, Role, Tokens
 from convcache_server.store.wanted import Miss
 

@@ -1,4 +1,4 @@
-"""Queries over a whole environment: which algorithms win, and how it differs from another."""
+"""Queries over a whole environment: what wins, what is near a problem, and what differs."""
 
 import enum
 from collections.abc import Iterator
@@ -7,16 +7,28 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from convcache._core.fingerprint import short_hash
-from convcache._core.geometry import format_shape
 from convcache._core.ranking import TOLERANCE
-from convcache._core.summary import UNNAMED
+from convcache._core.summary import UNNAMED, format_shape
+from convcache.v1 import cache_pb2 as pb
+from convcache_server.similarity.guessing import NEIGHBOURS, NearbyEntry
+from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
-from convcache_server.store.schema import entries
+from convcache_server.store.schema import POSITION_COLUMNS, entries
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
 
 _NOTHING = "(nothing is served)"
 _SAMPLE = 200
+
+# How many index rows to consider on each side of the position, which bounds the cost at any size.
+# The index groups equal windows and orders them by work, so these are the likeliest neighbours.
+_REACH = 1000
+
+_COLUMNS = {field: entries.c[name] for field, name in POSITION_COLUMNS.items()}
+_WANTED = {field: sa.bindparam(field, type_=column.type) for field, column in _COLUMNS.items()}
+_INDEX_ORDER = ("taps", "window", "work")
+# Distances are integers, which are faster to add and tie the same way on every database.
+_UNIT = 100 * STEPS
 
 
 class Search(NamedTuple):
@@ -91,6 +103,11 @@ class Aggregates(EnvironmentRows):
         # The database sorts all the rows that it skips, so start from the nearer end.
         query = query.order_by(*map(sa.desc, order)).slice(max(total - stop, 0), total - start)
         return list(self.execute(query).scalars())[::-1]
+
+    def nearest(self, position: Position) -> list[NearbyEntry]:
+        """Returns the entries closest to a position, nearest first."""
+        found = self.execute(_NEAREST, **position._asdict()).all()
+        return [NearbyEntry(pb.Entry.FromString(entry), steps / _UNIT) for entry, steps in found]
 
     def count(self) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
@@ -187,3 +204,43 @@ _ORDER = sa.case(
     (_PAIR.lost, -1e300), (_DIFFERENT, -sa.func.coalesce(_PAIR.slowdown, 1)), else_=0
 ).label("worst")
 _CHANGES = sa.select(_ORDER, _PAIR.fingerprint).order_by(_ORDER, _PAIR.fingerprint)
+
+
+def _side(*, above: bool) -> sa.Select[Any]:
+    distance: sa.ColumnElement[int] = sa.case(
+        (_COLUMNS["window"] == _WANTED["window"], 0), else_=round(OTHER_WINDOW * _UNIT)
+    )
+    for field, weight in WEIGHTS.items():
+        gap = sa.func.abs(_COLUMNS[field] - _WANTED[field], type_=sa.Integer)
+        distance += gap * round(100 * weight)
+    here, wanted = (
+        sa.tuple_(*(each[field] for field in _INDEX_ORDER)) for each in (_COLUMNS, _WANTED)
+    )
+    in_index = (*_COLUMNS.values(), entries.c.fingerprint)[1:]
+    rows = (
+        sa.select(entries.c.fingerprint, distance.label("distance"))
+        .where(entries.c.environment_id == ENVIRONMENT_ID, _COLUMNS["family"] == _WANTED["family"])
+        .where(here >= wanted if above else here < wanted)
+        .order_by(*(column if above else column.desc() for column in in_index))
+        .limit(_REACH)
+    )
+    return sa.select(rows.subquery())
+
+
+def _nearest() -> sa.Select[Any]:
+    both = sa.union_all(_side(above=True), _side(above=False)).subquery()
+    best = (
+        sa.select(both)
+        .where(both.c.distance <= round(FARTHEST * _UNIT))
+        .order_by(both.c.distance, both.c.fingerprint)
+        .limit(NEIGHBOURS)
+        .subquery()
+    )
+    entry = sa.select(entries.c.entry).where(
+        entries.c.environment_id == ENVIRONMENT_ID, entries.c.fingerprint == best.c.fingerprint
+    )
+    query = sa.select(entry.scalar_subquery(), best.c.distance)
+    return query.order_by(best.c.distance, best.c.fingerprint)
+
+
+_NEAREST = _nearest()

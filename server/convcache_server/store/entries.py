@@ -9,18 +9,14 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from convcache._core import limits
-from convcache._core.answer import is_overridden, look_up, scratch_size_of
+from convcache._core.answer import as_reply, is_overridden, look_up, scratch_size_of
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION, short_hash
-from convcache._core.opinions import wants_second_opinion
 from convcache._core.pins import is_pinned
-from convcache._core.reply import as_reply
-from convcache._core.sources import has_source
+from convcache._core.sources import has_source, wants_second_opinion
 from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
-from convcache_server.similarity.guessing import NearbyEntry
-from convcache_server.similarity.position import Position, position
-from convcache_server.store import nearby
+from convcache_server.similarity.position import position
 from convcache_server.store.database import Database
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index, upsert
 from convcache_server.store.schema import POSITION_COLUMNS, entries
@@ -88,9 +84,6 @@ class Entries(EnvironmentRows):
         for key in fingerprints:
             value = small.get(key)
             yield self._fetch(column, [key]).get(key) if value == b"" else value
-
-    def nearest(self, where: Position) -> list[NearbyEntry]:
-        return nearby.nearest(self, where)
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
         """Returns the next entries by fingerprint: at most `size`, and no more than fit a reply."""

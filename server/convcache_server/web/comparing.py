@@ -8,7 +8,7 @@ import flask
 
 from convcache._core.environment import version_order
 from convcache._core.fingerprint import fingerprint
-from convcache._display.changes import block_changes
+from convcache._display.explanation import block_changes
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import Services
 from convcache_server.store import EnvironmentInfo

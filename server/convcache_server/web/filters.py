@@ -15,8 +15,8 @@ from convcache._core.fingerprint import fingerprint
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
 from convcache._display import trust, units
-from convcache._display.changes import other_changes
-from convcache._display.text import printable
+from convcache._display.explanation import other_changes
+from convcache._display.units import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import EnvironmentStats

@@ -11,8 +11,7 @@ from urllib.parse import urlsplit
 import flask
 from werkzeug.exceptions import HTTPException
 
-from convcache._core.checks import InvalidInputError
-from convcache._core.hosts import is_loopback
+from convcache._core.checks import InvalidInputError, is_loopback
 from convcache_server.access import Authenticator
 from convcache_server.errors import DatabaseUnavailableError, UnauthenticatedError
 from convcache_server.service import events

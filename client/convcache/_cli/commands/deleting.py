@@ -17,8 +17,8 @@ from convcache._cli.options.problem import (
     problem_command,
 )
 from convcache._core.checks import InvalidInputError
-from convcache._display.text import printable
 from convcache._display.trust import describe_removal
+from convcache._display.units import printable
 
 # Older than any entry, and still within what a timedelta holds.
 _MAX_AGE = timedelta(days=10**8)

@@ -16,7 +16,7 @@ from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import describe_answer, describe_problem, describe_selector
-from convcache._display.changes import BlockChange, block_changes, other_changes
+from convcache._display.explanation import BlockChange, block_changes, other_changes
 from convcache._display.units import format_ratio, format_seconds, plural
 from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc

@@ -9,8 +9,7 @@ from rich.text import Text
 
 from convcache._cli import output
 from convcache._core.environment import Environment
-from convcache._display.text import printable
-from convcache._display.units import plural
+from convcache._display.units import plural, printable
 
 _MAX_REPORTED = 100
 

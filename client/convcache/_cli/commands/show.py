@@ -21,8 +21,7 @@ from convcache._core.fingerprint import ID_DIGITS
 from convcache._core.problem import Problem
 from convcache._core.summary import describe_candidate
 from convcache._display.explanation import describe_nearest, describe_tuning, status_of
-from convcache._display.text import printable
-from convcache._display.units import format_seconds, format_size
+from convcache._display.units import format_seconds, format_size, printable
 from convcache._formats.native import to_json
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb

@@ -13,7 +13,7 @@ from convcache._cli.options import units
 from convcache._cli.output import warn
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import RESTRICTED, Environment, environment_from_proto
-from convcache._display.text import printable
+from convcache._display.units import printable
 from convcache._formats.xla.environments import is_on
 from convcache._session import Session
 
