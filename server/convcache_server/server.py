@@ -73,7 +73,7 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     threading.Thread(target=keep_up, args=[store, stopping], name="upkeep", daemon=True).start()
     try:
         readiness.start()
-        with _on_event_loop(_listening(store, unbound)) as address:
+        with _on_event_loop(_listening(unbound)) as address:
             yield unbound._replace(address=address)
     finally:
         usage.limit_final_save()
@@ -83,12 +83,12 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
 
 
 @asynccontextmanager
-async def _listening(store: Store, running: Running) -> AsyncIterator[Address]:
+async def _listening(running: Running) -> AsyncIterator[Address]:
     settings, authenticator = running.settings, running.authenticator
     lanes = {name: CallPool(name, settings.max_calls) for name in THREADS}
     ours = OpenStreams(settings.max_streams, " (--max-streams)")
     others = OpenStreams(standard.MAX_STREAMS)
-    handler = routes.handler(store, running.services, authenticator, lanes, ours)
+    handler = routes.handler(running.services, authenticator, lanes, ours)
     server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
     reflection = Method("reflection", Role.READ, authenticator, lanes["read"])
     standard.add_to(server, running.readiness, reflection, others)

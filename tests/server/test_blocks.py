@@ -88,11 +88,11 @@ def test_an_interrupted_block_is_finished_in_the_restricted_twins(database_url, 
         services = Services(store, UsageCounter(store), LeaseTerms())
         with store.writing(twin := EnvironmentKey("default", RESTRICTED)):
             pass
-        monkeypatch.setattr(sweeping.Sweep, "finish", lambda _: None)
+        monkeypatch.setattr(sweeping, "sweep", lambda *_, **__: None)
         request = rpc.BlockRequest(environment=environment_to_proto(ENV), selector={"name": "a"})
         services.controls.block(request)
         with store.read() as tables:
-            assert tables.environments.half_blocked(-1) == [twin]
+            assert {*tables.environments.half_blocked(-1)} == {twin, twin.unrestricted}
 
 
 def test_a_block_waits_for_a_restricted_twin_that_is_being_made(postgres):

@@ -130,7 +130,7 @@ def test_the_log_is_a_ring(database_url, monkeypatch):
         store = Store(database)
         for number in range(250):
             with store.writing(env_key) as contents:
-                revisions.append(contents.revision)
+                revisions.append(contents.row.revision)
                 contents.entries.save({number.to_bytes(16, "big"): entry_of([])})
         for behind, is_known in ((1, True), (70, True), (100, True), (101, False), (200, False)):
             expected = {number.to_bytes(16, "big") for number in range(250 - behind, 250)}

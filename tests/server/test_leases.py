@@ -30,7 +30,7 @@ class Harness:
         usage = UsageCounter(self.store)
         services = service.Services(self.store, usage, LeaseTerms(100, 250))
         pools = {name: CallPool(name, max_calls=1) for name in ("read", "lease")}
-        self.leases, self._quick = services.leases, QuickCalls(services, pools, self.store.is_local)
+        self.leases, self._quick = services.leases, QuickCalls(services, pools)
 
     @property
     def skipped(self):

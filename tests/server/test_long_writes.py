@@ -116,8 +116,8 @@ def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
     added = iter(range(100, 200))
 
     def between():
-        assert harness.services.browsing.namespaces() == ["default"]
-        infos = harness.services.browsing.environment_infos()
+        assert harness.services.catalog.namespaces() == ["default"]
+        infos = harness.services.catalog.environment_infos()
         assert [info.key.namespace for info in infos] == ["default"]
         harness.record(next(added))
         harness.services.controls.block(rpc.BlockRequest(**FIRST))
@@ -141,7 +141,7 @@ def test_an_interrupted_freeze_leaves_nothing(harness, is_killed, monkeypatch):
     assert len(harness.drafts()) == is_killed
     with kept_up(harness.store, monkeypatch):
         eventually(lambda: not harness.drafts())
-    assert harness.services.browsing.namespaces() == ["default"]
+    assert harness.services.catalog.namespaces() == ["default"]
 
 
 @contextmanager

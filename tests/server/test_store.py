@@ -46,7 +46,7 @@ def record(store, pairs, env_key=KEY, source="host"):
 
 def load(store, problem, env_key=KEY):
     with store.reading(env_key) as contents:
-        return contents and contents.entries.load([problem.fingerprint]).get(problem.fingerprint)
+        return contents.entries.load([problem.fingerprint]).get(problem.fingerprint)
 
 
 def test_an_entry_comes_back_whole_with_its_result(store):
@@ -96,7 +96,7 @@ def test_text_stays_text_up_to_its_limits(store):
     problem = Problem.opaque(text + "k" * 2_000_000)
     record(store, [(problem, [Measurement(name=text)])], env_key)
     with store.read() as tables:
-        assert tables.environments.of(text) == [env_key.environment]
+        assert tables.environments.of(text) == [env_key]
     assert load(store, problem, env_key).problem.variant == problem.variant
 
 

@@ -38,6 +38,11 @@ def short_hash(data: bytes) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "big", signed=True)
 
 
+def prefix_range(prefix: str) -> list[bytes]:
+    """Returns the lowest and the highest fingerprint that start with some hexadecimal digits."""
+    return [bytes.fromhex(prefix.ljust(2 * FINGERPRINT_BYTES, digit)) for digit in "0f"]
+
+
 def split_fingerprints(joined: bytes) -> list[bytes]:
     """Splits concatenated fingerprints."""
     return [joined[at : at + FINGERPRINT_BYTES] for at in range(0, len(joined), FINGERPRINT_BYTES)]

@@ -21,10 +21,10 @@ T = TypeVar("T")
 
 
 class QuickCalls:
-    def __init__(self, services: Services, pools: dict[str, CallPool], is_local: bool) -> None:
+    def __init__(self, services: Services, pools: dict[str, CallPool]) -> None:
         self._lookups, self._leases = services.lookups, services.leases
-        self._following = services.following
-        self._pool, self._lease_pool, self._is_local = pools["read"], pools["lease"], is_local
+        self._following, self._store = services.following, services.store
+        self._pool, self._lease_pool = pools["read"], pools["lease"]
         self._granting = asyncio.Semaphore(THREADS["lease"])
         self._latest: dict[Hashable, asyncio.Task[Any]] = {}
         self._unstarted: set[Hashable] = set()
@@ -71,7 +71,7 @@ class QuickCalls:
         """Returns how the problems stand, and grants nothing."""
         found, replies = await self._replies(query)
         plan = Plan.of(query, replies)
-        holders = await self._read(self._leases.holders, found) if plan.leases else {}
+        holders = await self._read(self._store.holders, found) if plan.leases else {}
         return plan.given(holders, holder)
 
     async def _query(
@@ -80,7 +80,7 @@ class QuickCalls:
         # Hashing thousands of problems would hold up every other call.
         return await self._pool.run(check, request) if request.problems else check(request)
 
-    async def _replies(self, query: Query) -> tuple[EnvironmentRow | None, list[bytes]]:
+    async def _replies(self, query: Query) -> tuple[EnvironmentRow, list[bytes]]:
         found = await self._read(self._lookups.catch_up, query.env_key)
         if (replies := self._lookups.recall(query, found)) is None:
             replies = await self._pool.run(self._lookups.replies, query, found)
@@ -88,7 +88,7 @@ class QuickCalls:
 
     async def _read(self, read: Callable[[A], T], argument: A) -> T:
         """Makes a small query. Calls share the next one, since one that has begun may be stale."""
-        if self._is_local:
+        if self._store.is_local:
             return read(argument)
         if (key := (read, argument)) not in self._unstarted:
             self._unstarted.add(key)

@@ -14,7 +14,7 @@ from convcache_server.rpc.quick import QuickCalls
 from convcache_server.rpc.streams import OpenStreams, Streams
 from convcache_server.rpc.watching import Watching
 from convcache_server.service import Services
-from convcache_server.store import EnvironmentKey, Role, Store
+from convcache_server.store import EnvironmentKey, Role
 
 
 class Route(NamedTuple):
@@ -24,14 +24,13 @@ class Route(NamedTuple):
 
 
 def handler(
-    store: Store,
     services: Services,
     authenticator: Authenticator,
     pools: dict[str, CallPool],
     open_streams: OpenStreams,
 ) -> grpc.GenericRpcHandler:
     """Returns the handler of every RPC of ConvCacheService."""
-    quick = QuickCalls(services, pools, store.is_local)
+    quick = QuickCalls(services, pools)
     watching = Watching(services)
     streams = Streams(services, quick, watching, open_streams)
 
@@ -42,7 +41,7 @@ def handler(
     def method(name: str, pool: str, role: Role) -> Method:
         return Method(name, role, authenticator, pools[pool])
 
-    store.on_commit = on_commit
+    services.store.on_commit = on_commit
     handlers = {
         name: Unary(method(name, pool, role), partial(pools[pool].finish, work)).handler
         for name, (work, pool, role) in _on_threads(services).items()
@@ -68,8 +67,7 @@ def handler(
 
 def _on_threads(services: Services) -> dict[str, Route]:
     writes, leases, catalog = services.writes, services.leases, services.catalog
-    controls, deletions = services.controls, services.deletions
-    sources, wanted = services.sources, services.wanted
+    controls, wanted = services.controls, services.wanted
     return {
         "ListNamespaces": Route(catalog.list_namespaces, "read", Role.READ),
         "ListEnvironments": Route(catalog.list_environments, "read", Role.READ),
@@ -91,11 +89,11 @@ def _on_threads(services: Services) -> dict[str, Route]:
         "Unpin": Route(controls.unpin, "write"),
         "Block": Route(controls.block, "write"),
         "Unblock": Route(controls.unblock, "write"),
-        "ForgetSource": Route(sources.forget_source, "write"),
-        "BlockSource": Route(sources.block_source, "write"),
-        "UnblockSource": Route(sources.unblock_source, "write"),
+        "ForgetSource": Route(controls.forget_source, "write"),
+        "BlockSource": Route(controls.block_source, "write"),
+        "UnblockSource": Route(controls.unblock_source, "write"),
         "Freeze": Route(controls.freeze, "write"),
-        "Forget": Route(deletions.forget, "write"),
-        "Prune": Route(deletions.prune, "write"),
-        "DeleteNamespace": Route(deletions.delete_namespace, "write"),
+        "Forget": Route(controls.forget, "write"),
+        "Prune": Route(controls.prune, "write"),
+        "DeleteNamespace": Route(controls.delete_namespace, "write"),
     }

@@ -56,12 +56,8 @@ class _Watch:
 
     async def poll(self, threads: ThreadPoolExecutor) -> None:
         joined, self.joined, waiters = self.joined, {}, self.waiters.copy()
-        reading = asyncio.get_running_loop().run_in_executor(
-            threads,
-            self._read,
-            joined,
-            {at for each, at in self.followers.items() if not each.done()},
-        )
+        cursors = {cursor for each, cursor in self.followers.items() if not each.done()}
+        reading = asyncio.get_running_loop().run_in_executor(threads, self._read, joined, cursors)
         try:
             news = await asyncio.wait_for(reading, _DATABASE_SECONDS)
         except Exception as error:
@@ -84,13 +80,13 @@ class _Watch:
     def _read(self, joined: _Keys, cursors: set[str]) -> _News:
         services, untuned = self._services, dict(self._untuned)
         found = services.lookups.catch_up(self.env_key)
-        revision = found.revision if found else 0
+        revision = found.revision
         for limit in joined.keys() | untuned.keys():
             known, added = untuned.pop(limit, set()), joined.get(limit, set())
             if revision != self._revision or not added <= known:
                 known = services.leases.untuned(Query(self.env_key, limit, [*known | added], {}))
             untuned |= {limit: known} if known else {}
-        taken = set(services.leases.holders(found)) if untuned else set()
+        taken = set(services.store.holders(found)) if untuned else set()
         following, behind = services.following, cursors - {cursor_at(revision)}
         changes = {
             cursor: following.next(self.env_key, found or following.find(self.env_key), cursor)

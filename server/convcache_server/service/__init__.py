@@ -1,8 +1,8 @@
 """The logic of each RPC. It takes and returns messages, and knows no gRPC, HTTP or SQL."""
 
-from convcache_server.service.catalog import Browsing, Catalog
+from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
-from convcache_server.service.controls import Controls, Deletions, Sources
+from convcache_server.service.controls import Controls
 from convcache_server.service.following import Following
 from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
@@ -15,15 +15,13 @@ from convcache_server.store import LeaseTerms, Store
 
 class Services:
     def __init__(self, store: Store, usage: UsageCounter, terms: LeaseTerms) -> None:
+        self.store = store
         self.lookups = Lookups(store, usage)
         self.suggestions = Suggestions(store)
         self.writes = Writes(store)
         self.leases = LeaseService(store, self.lookups, usage, terms)
-        self.controls = Controls(store)
-        self.sources = Sources(store)
+        self.controls = Controls(store, usage)
         self.wanted = WantedService(store, usage, terms)
         self.following = Following(store)
-        self.deletions = Deletions(store, usage)
         self.catalog = Catalog(store, usage)
         self.comparisons = Comparisons(store)
-        self.browsing = Browsing(store)

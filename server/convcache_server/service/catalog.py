@@ -17,12 +17,11 @@ from convcache._core.summary import OPAQUE, summarize
 from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.service import events
 from convcache_server.service.following import cursor_at
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import EnvironmentInfo, EnvironmentKey, Page, Search, Store, Usage
+from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store, Usage
 
 T = TypeVar("T")
 
@@ -34,21 +33,30 @@ class _Paged(Protocol):
     page_token: str
 
 
+class Listing(NamedTuple):
+    entries: dict[bytes, pb.Entry]
+    """One page of the matching entries."""
+    total: int
+    wins: Counter[str]
+    """How many of the matching entries each algorithm serves."""
+    choices: dict[str, list[str]]
+    """The kinds, types and algorithms to offer in the search form."""
+
+
 class Catalog:
     def __init__(self, store: Store, usage: UsageCounter) -> None:
-        self._store = store
-        self._usage = usage
+        self._store, self._usage = store, usage
 
     def list_entries(self, request: rpc.ListEntriesRequest) -> rpc.ListEntriesResponse:
         with checks.within("filter"):
             _check_filter(request.filter)
-        checks.at_most(
-            "more_environments", len(request.more_environments), limits.MORE_ENVIRONMENTS
-        )
+        more = request.more_environments
+        checks.at_most("more_environments", len(more), limits.MORE_ENVIRONMENTS)
         env_key, size = env_key_of(request), page_size_of(request)
-        others = [*map(environment_from_proto, request.more_environments)]
+        others = [*map(environment_from_proto, more)]
 
-        page = self._entries(env_key, request.filter, _position(request), size)
+        with self._store.reading(env_key) as contents:
+            page = contents.entries.page(request.filter, _position(request), size)
         pages = {env_key: page}
         response = rpc.ListEntriesResponse(
             entries=page.entries.values(), next_page_token=(page.continues_after or b"").hex()
@@ -56,7 +64,8 @@ class Catalog:
         count, total = len(page.entries), response.ByteSize()
         for other in [] if page.continues_after else others:
             other_key = env_key._replace(environment=other)
-            page = self._entries(other_key, request.filter, b"", max(size - count, 1))
+            with self._store.reading(other_key) as contents:
+                page = contents.entries.page(request.filter, b"", max(size - count, 1))
             listing = rpc.ListEntriesResponse.Listing(entries=page.entries.values())
             count, total = count + len(page.entries), total + listing.ByteSize()
             if page.continues_after or count > size or total > limits.BATCH_BYTES:
@@ -105,9 +114,7 @@ class Catalog:
         )
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
-        with self._store.reading(env_key_of(request)) as contents:
-            numbered = enumerate(contents.blocks if contents else ())
-        after = _position(request)
+        numbered, after = enumerate(self.blocks(env_key_of(request))), _position(request)
         items = ((key, block) for n, block in numbered if (key := n.to_bytes(16, "big")) > after)
         page, token = _page(request, items, pb.Selector.ByteSize)
         return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
@@ -139,11 +146,75 @@ class Catalog:
         token = f"{page[-1][0]:032x}" if len(page) < len(found) else ""
         return rpc.ListHistoryResponse(events=[event for _, event in page], next_page_token=token)
 
-    def _entries(
-        self, env_key: EnvironmentKey, where: rpc.EntryFilter, after: bytes, size: int
-    ) -> Page:
+    def environment_infos(self) -> list[EnvironmentInfo]:
+        with self._store.read() as tables:
+            return tables.environments.infos()
+
+    def namespaces(self) -> list[str]:
+        """Returns all namespace names, including empty ones that have had look-ups."""
+        with self._store.read() as tables:
+            return tables.namespaces.names()
+
+    def blocks(self, env_key: EnvironmentKey, *, inherited: bool = False) -> list[pb.Selector]:
+        """Returns an environment's own blocks and, with `inherited`, its ordinary twin's too."""
         with self._store.reading(env_key) as contents:
-            return contents.entries.page(where, after, size) if contents else Page({}, None)
+            return contents.obeyed_blocks if inherited else contents.blocks
+
+    def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
+        """Returns whether two environments share a noticeable part of either's problems."""
+        for first, second in ((one, other), (other, one)):
+            with self._store.reading(first.key) as contents:
+                if contents.aggregates.overlaps(second.id):
+                    return True
+        return False
+
+    def find(self, env_key: EnvironmentKey, text: str) -> dict[bytes, pb.Entry]:
+        """Returns the entries that a text names, read as `convcache lookup` reads it."""
+        with self._store.reading(env_key) as contents:
+            entries = contents.entries
+            if pasted.is_id(text):
+                where = rpc.EntryFilter(fingerprint_prefix=text)
+                return entries.page(where, b"", _MAX_ID_MATCHES).entries
+
+            def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
+                ours = summarize(problem)
+                where = rpc.EntryFilter(
+                    input_shape=ours.input_shape or "", filter_shapes=[ours.filter_shape or ""]
+                )
+                found, _ = entries.page(where, b"", limits.PAGE_ITEMS)
+                return [entry.problem for entry in found.values()]
+
+            try:
+                problems = pasted.resolve(
+                    text, env_key.environment, lambda p: entries.load([p.fingerprint]), with_shapes
+                )
+            except InvalidInputError:  # The text cannot name a problem in this kind of environment.
+                return {}
+            return entries.load(problem.fingerprint for problem in problems)
+
+    def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
+        wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
+        for field, text in wanted.items():
+            checks.text(field, text, limits.VARIANT_BYTES)
+        with self._store.reading(env_key) as contents:
+            groups = contents.aggregates.groups(search)
+            total, wins = 0, Counter[str]()
+            for group in groups:
+                if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
+                    total += group.entries
+                    # MIOpen's perf-db holds solvers' parameters, which say nothing of what wins.
+                    is_aside = group.kind == OPAQUE and search.kind != OPAQUE
+                    wins[group.algorithm] += group.timed if is_aside else group.entries
+            page = {}
+            if offset < total:
+                keys = contents.aggregates.slowest(search, offset, offset + count, total)
+                found = contents.entries.load(keys)
+                page = {key: found[key] for key in keys if key in found}
+        choices = {
+            field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
+            for field, text in wanted.items()
+        }
+        return Listing(page, total, +wins, choices)
 
 
 def _position(request: _Paged) -> bytes:
@@ -190,91 +261,3 @@ def _check_filter(where: rpc.EntryFilter) -> None:
 def _check_prefix(prefix: str) -> None:
     if not re.fullmatch("[0-9a-fA-F]{0,32}", prefix):
         raise InvalidInputError("fingerprint_prefix must be up to 32 hexadecimal digits")
-
-
-class Listing(NamedTuple):
-    entries: dict[bytes, pb.Entry]
-    """One page of the matching entries."""
-    total: int
-    wins: Counter[str]
-    """How many of the matching entries each algorithm serves."""
-    choices: dict[str, list[str]]
-    """The kinds, types and algorithms to offer in the search form."""
-
-
-class Browsing:
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def environment_infos(self) -> list[EnvironmentInfo]:
-        with self._store.read() as tables:
-            return tables.environments.infos()
-
-    def namespaces(self) -> list[str]:
-        """Returns all namespace names, including empty ones that have had look-ups."""
-        with self._store.read() as tables:
-            return tables.namespaces.names()
-
-    def obeyed_blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
-        with self._store.read() as tables:
-            return tables.environments.obeyed_blocks(env_key)
-
-    def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
-        """Returns whether two environments share a noticeable part of either's problems."""
-        for first, second in ((one, other), (other, one)):
-            with self._store.reading(first.key) as contents:
-                if contents and contents.aggregates.overlaps(second.id):
-                    return True
-        return False
-
-    def find(self, env_key: EnvironmentKey, text: str) -> dict[bytes, pb.Entry]:
-        """Returns the entries that a text names, read as `convcache lookup` reads it."""
-        with self._store.reading(env_key) as contents:
-            if contents is None:
-                return {}
-            entries = contents.entries
-            if pasted.is_id(text):
-                return entries.page(
-                    EntryFilter(fingerprint_prefix=text), b"", _MAX_ID_MATCHES
-                ).entries
-
-            def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
-                ours = summarize(problem)
-                where = EntryFilter(
-                    input_shape=ours.input_shape or "", filter_shapes=[ours.filter_shape or ""]
-                )
-                return [
-                    e.problem for e in entries.page(where, b"", limits.PAGE_ITEMS).entries.values()
-                ]
-
-            try:
-                problems = pasted.resolve(
-                    text, env_key.environment, lambda p: entries.load([p.fingerprint]), with_shapes
-                )
-            except InvalidInputError:  # The text cannot name a problem in this kind of environment.
-                return {}
-            return entries.load(problem.fingerprint for problem in problems)
-
-    def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
-        wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
-        for field, text in wanted.items():
-            checks.text(field, text, limits.VARIANT_BYTES)
-        with self._store.reading(env_key) as contents:
-            groups = contents.aggregates.groups(search) if contents else []
-            total, wins = 0, Counter[str]()
-            for group in groups:
-                if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
-                    total += group.entries
-                    # MIOpen's perf-db holds solvers' parameters, which say nothing of what wins.
-                    is_aside = group.kind == OPAQUE and search.kind != OPAQUE
-                    wins[group.algorithm] += group.timed if is_aside else group.entries
-            page = {}
-            if contents and offset < total:
-                keys = contents.aggregates.slowest(search, offset, offset + count, total)
-                found = contents.entries.load(keys)
-                page = {key: found[key] for key in keys if key in found}
-        choices = {
-            field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
-            for field, text in wanted.items()
-        }
-        return Listing(page, total, +wins, choices)

@@ -17,7 +17,7 @@ from convcache._core.pins import is_pinned
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
-from convcache_server.store import Change, DiffCounts, EnvironmentKey, Listed, Store, winner_of
+from convcache_server.store import Change, EnvironmentKey, Listed, Store, winner_of
 
 # An entry can take 3 MiB.
 _READ_AT_ONCE = 16
@@ -124,20 +124,18 @@ class Comparisons:
             yield Pair(*env_keys)
             return
         with self._store.read() as tables:
-            either = dict.fromkeys(each for name in names for each in tables.environments.of(name))
-        for environment in either:
+            known = [key.environment for name in names for key in tables.environments.of(name)]
+        for environment in dict.fromkeys(known):
             yield Pair(*(EnvironmentKey(name, environment) for name in names))
 
     def _compare(
         self, pair: Pair, listed: Listed, limit: int | None, counts: rpc.DiffResponse
     ) -> list[Change]:
         """Adds one pair of environments to `counts`, and returns its worst changes."""
-        ids = [row and row.id for row in map(self._store.find, pair)]
-        shared, changes = DiffCounts(), list[Change]()
+        ids = [row.id for row in map(self._store.find, pair)]
         with self._store.reading(pair.before) as before:
-            if before and ids[1]:
-                shared = before.aggregates.diff_counts(ids[1], listed)
-                changes += before.aggregates.changes(ids[1], listed, limit) if shared.listed else ()
+            shared = before.aggregates.diff_counts(ids[1], listed)
+            changes = before.aggregates.changes(ids[1], listed, limit) if shared.listed else []
         counts.in_both += shared.in_both
         counts.changed_winners += shared.changed_winners
         counts.slower += shared.slower
@@ -148,19 +146,18 @@ class Comparisons:
         for env_key, other, order in zip(pair, ids[::-1], (_ONLY_BEFORE, _ONLY_AFTER), strict=True):
             with self._store.reading(env_key) as side:
                 # These are separate queries, so a concurrent write could make this negative.
-                alone.append(max(side.aggregates.count() - shared.in_both, 0) if side else 0)
-                if side and alone[-1] and listed is Listed.EVERYTHING:
+                alone.append(max(side.aggregates.count() - shared.in_both, 0))
+                if alone[-1] and listed is Listed.EVERYTHING:
                     counts.total += alone[-1]
-                    changes += (
-                        Change(order, k) for k in side.aggregates.missing_from(other, limit)
-                    )
+                    keys = side.aggregates.missing_from(other, limit)
+                    changes += (Change(order, key) for key in keys)
         counts.only_before += alone[0]
         counts.only_after += alone[1]
         return changes
 
     def _load(self, env_key: EnvironmentKey, keys: list[bytes]) -> dict[bytes, pb.Entry]:
         with self._store.reading(env_key) as contents:
-            return contents.entries.load(keys) if contents else {}
+            return contents.entries.load(keys)
 
 
 def _difference(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up, served_candidate
@@ -18,34 +17,31 @@ from convcache_server.service import events, sweeping
 from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Editor
-from convcache_server.store import Contents, EnvironmentKey, Store
+from convcache_server.store import Contents, EnvironmentKey, Freeze, Store
 
 # The list shares a response with a page of environments.
 _MAX_BLOCKED_BYTES = limits.MiB // 2
 
-_LOADED_AT_ONCE = 100
-
 
 class Controls:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, usage: UsageCounter) -> None:
+        self._store, self._usage = store, usage
 
     def pin(self, request: rpc.PinRequest) -> rpc.PinResponse:
         key = key_of(request.problem)
         with checks.within("selector"):
             check_selector(request.selector)
+        cause = events.cause("pin", describe_selector(request.selector))
         with self._store.writing(env_key_of(request)) as contents:
-            editor = Editor(
-                contents, [key], events.cause("pin", describe_selector(request.selector))
-            )
-            editor.edit(key, request.problem, partial(pin, selector=request.selector, now=now()))
+            editor = Editor(contents, [key], cause)
+            editor.edit(key, request.problem, pin, request.selector, now())
             editor.save()
         return rpc.PinResponse(result=look_up(editor.entries[key]))
 
     def unpin(self, request: rpc.UnpinRequest) -> rpc.UnpinResponse:
         key, response = key_of(request.problem), rpc.UnpinResponse()
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents and (editor := Editor(contents, [key], events.cause("unpin"))).entries:
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            if (editor := Editor(contents, [key], events.cause("unpin"))).entries:
                 response.was_pinned = is_pinned(editor.entries[key])
                 editor.edit(key, request.problem, unpin)
                 editor.save()
@@ -61,56 +57,45 @@ class Controls:
                 counts.matching_entries += 1
                 counts.entries_with_no_alternative += served_candidate(entry) is None
 
-        sweep = sweeping.Sweep(self._store, env_key_of(request), cause, observe=count)
-        with self._store.writing(sweep.env_key, shared=False) as contents:
-            added = [] if block in contents.blocks else [block]
-            checks.at_most("the environment", len(contents.blocks + added), limits.BLOCKS, "blocks")
-            twins = contents.set_blocks(contents.blocks + added)
-            contents.events += [events.of_many(cause) for _ in added]
-            sweep.step(contents)
-        sweep.finish()
-        for twin in twins:
-            sweeping.Sweep(self._store, twin, cause, observe=count).finish()
+        with self._store.writing(env_key_of(request), shared=False) as contents:
+            blocks = contents.blocks
+            if block not in blocks:
+                blocks = [*blocks, block]
+                checks.at_most("the environment", len(blocks), limits.BLOCKS, "blocks")
+                contents.events.append(events.of_many(cause))
+            obeying = contents.set_blocks(blocks)
+        for env_key in obeying:
+            sweeping.sweep(self._store, env_key, cause, observe=count)
         return counts
 
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        cause = events.cause("unblock", describe_selector(block))
-        sweep = sweeping.Sweep(self._store, env_key_of(request), cause)
-        with self._store.writing_if_known(sweep.env_key, shared=False) as contents:
-            was_blocked = contents is not None and block in contents.blocks
-            if contents and was_blocked:
-                twins = contents.set_blocks([other for other in contents.blocks if other != block])
+        cause, obeying = events.cause("unblock", describe_selector(block)), []
+        with self._store.writing(env_key_of(request), create=False, shared=False) as contents:
+            if block in contents.blocks:
+                obeying = contents.set_blocks([each for each in contents.blocks if each != block])
                 contents.events.append(events.of_many(cause))
-                sweep.step(contents)
                 contents.drop_if_empty()
-        if was_blocked:
-            sweep.finish()
-            for twin in twins:
-                sweeping.Sweep(self._store, twin, cause).finish()
-        else:  # This may be the retry of an interrupted call.
-            sweeping.resume(self._store, sweep.env_key.namespace)
-        return rpc.UnblockResponse(was_blocked=was_blocked)
+        for env_key in obeying:
+            sweeping.sweep(self._store, env_key, cause)
+        if not obeying:  # This may be the retry of an interrupted call.
+            sweeping.resume(self._store, namespace_of(request))
+        return rpc.UnblockResponse(was_blocked=bool(obeying))
 
     def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
         name = checks.required_text("name", request.name)
         request_id = checks.text("request_id", request.request_id)
         source = namespace_of(request)
-        event = events.of_freeze(source, name)
-        while (count := self._store.freeze(source, name, request_id, event)) is None:
+        event = events.cause("freeze", f"{source} as {name}")
+        while (count := Freeze(self._store, name, request_id, event).copy(source)) is None:
             sweeping.resume(self._store, source)
         return rpc.FreezeResponse(entries=count)
-
-
-class Sources:
-    def __init__(self, store: Store) -> None:
-        self._store = store
 
     def forget_source(self, request: rpc.ForgetSourceRequest) -> rpc.ForgetSourceResponse:
         source, namespace = checks.required_text("source", request.source), namespace_of(request)
         env_key = env_key_of(request) if request.HasField("environment") else None
-        env_keys, removal = [env_key] if env_key else self._env_keys(namespace), rpc.Removal()
+        env_keys, removal = self._env_keys(namespace, env_key), rpc.Removal()
         if request.dry_run:
             for contents, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
                 sweeping.update(entry, contents, [source], removal)
@@ -118,7 +103,7 @@ class Sources:
             cause = events.cause("forget source", source)
             with self._store.write(namespace) as tables:
                 tables.refuse_if_frozen(namespace)
-                tables.history(namespace).add_now(events.of_many(cause), env_key)
+                tables.history(namespace).add([events.of_many(cause)], env_key)
             removal = self._sweep(env_keys, cause, source)
         return rpc.ForgetSourceResponse(removal=removal)
 
@@ -130,9 +115,8 @@ class Sources:
             checks.at_most("the namespace", len(blocked), limits.BLOCKS, "blocked sources")
             size = len("".join(blocked).encode())
             checks.at_most("the namespace", size, _MAX_BLOCKED_BYTES, "bytes of blocked sources")
-        return rpc.BlockSourceResponse(
-            removal=self._sweep(self._env_keys(namespace), cause, source)
-        )
+        removal = self._sweep(self._env_keys(namespace), cause, source)
+        return rpc.BlockSourceResponse(removal=removal)
 
     def unblock_source(self, request: rpc.UnblockSourceRequest) -> rpc.UnblockSourceResponse:
         source, namespace = checks.required_text("source", request.source), namespace_of(request)
@@ -141,72 +125,22 @@ class Sources:
             blocked.discard(source)
         return rpc.UnblockSourceResponse(was_blocked=was_blocked)
 
-    def summarize(self, namespace: str, env_key: EnvironmentKey | None) -> list[Source]:
+    def sources(self, namespace: str, env_key: EnvironmentKey | None) -> list[Source]:
         """Returns the sources of an environment, or else of a whole namespace."""
-        found = self._entries(
-            [env_key] if env_key else self._env_keys(namespace), rpc.EntryFilter()
-        )
+        found = self._entries(self._env_keys(namespace, env_key), rpc.EntryFilter())
         with self._store.read() as tables:
             blocked = tables.namespaces.blocked_sources(namespace)
         return summarize_sources((entry for _, entry in found), blocked)
-
-    @contextmanager
-    def _changing_blocks(self, namespace: str, event: rpc.Event) -> Iterator[set[str]]:
-        """Yields a namespace's blocked sources. If they change, it saves them and the event."""
-        with self._store.write(namespace, shared=False) as tables:
-            tables.refuse_if_frozen(namespace)
-            before = tables.namespaces.blocked_sources(namespace)
-            yield (after := set(before))
-            if after != before:
-                tables.namespaces.set_blocked_sources(namespace, after)
-                tables.history(namespace).add_now(event)
-            if after - before:
-                tables.environments.mark_blocking(
-                    EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)
-                )
-
-    def _env_keys(self, namespace: str) -> list[EnvironmentKey]:
-        with self._store.read() as tables:
-            return [EnvironmentKey(namespace, each) for each in tables.environments.of(namespace)]
-
-    def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
-        removal = rpc.Removal()
-        for env_key in env_keys:
-            sweep = sweeping.Sweep(self._store, env_key, cause, [source])
-            sweep.removal = removal
-            sweep.finish()
-        return removal
-
-    def _entries(
-        self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
-    ) -> Iterator[tuple[Contents, pb.Entry]]:
-        for env_key in env_keys:
-            after: bytes | None = b""
-            while after is not None:
-                with self._store.reading(env_key) as contents:
-                    if contents is None:
-                        break
-                    page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
-                yield from ((contents, entry) for entry in page.values())
-
-
-class Deletions:
-    def __init__(self, store: Store, usage: UsageCounter) -> None:
-        self._store = store
-        self._usage = usage
 
     def forget(self, request: rpc.ForgetRequest) -> rpc.ForgetResponse:
         checks.at_most("problems", len(request.problems), limits.BATCH_ITEMS)
         if request.everything and request.problems:
             raise InvalidInputError("everything cannot be given together with problems")
         keys = list(dict.fromkeys(map(key_of, request.problems)))
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents is None:
-                return rpc.ForgetResponse()
+        with self._store.writing(env_key_of(request), create=False) as contents:
             entries, cause = contents.entries, events.cause("forget")
-            for start in range(0, len(keys), _LOADED_AT_ONCE):
-                found = entries.load(keys[start : start + _LOADED_AT_ONCE])
-                contents.events += (events.of_problem(cause, *each, None) for each in found.items())
+            found = ((key, entry) for key, entry in entries.each(keys) if entry.ByteSize())
+            contents.events += (events.of_problem(cause, key, entry, None) for key, entry in found)
             count = entries.delete_all() if request.everything else entries.delete(keys)
             if request.everything and count:
                 contents.events.append(events.of_many(cause, count))
@@ -218,17 +152,12 @@ class Deletions:
         if not seconds:
             raise InvalidInputError("unused_seconds must be above 0")
         self._usage.save()
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents is None:
-                return rpc.PruneResponse()
+        with self._store.writing(env_key_of(request), create=False) as contents:
             if request.dry_run:
                 return rpc.PruneResponse(entries=contents.entries.count_unused(seconds))
             if count := contents.entries.delete_unused(seconds):
-                age = (
-                    f"{seconds / limits.DAY:.4g} d"
-                    if seconds >= limits.DAY
-                    else format_age(seconds)
-                )
+                days = seconds / limits.DAY
+                age = f"{days:.4g} d" if days >= 1 else format_age(seconds)
                 contents.events.append(events.of_many(events.cause("prune", age), count))
             contents.drop_if_empty()
         return rpc.PruneResponse(entries=count)
@@ -242,5 +171,38 @@ class Deletions:
             if was_there:  # This event is all that is left of it.
                 history = tables.history(name)
                 history.clear()
-                history.add_now(events.of_many(events.cause("delete namespace", name), count))
+                history.add([events.of_many(events.cause("delete namespace", name), count)])
         return rpc.DeleteNamespaceResponse(entries=count)
+
+    @contextmanager
+    def _changing_blocks(self, namespace: str, event: rpc.Event) -> Iterator[set[str]]:
+        """Yields a namespace's blocked sources. If they change, it saves them and the event."""
+        with self._store.write(namespace, shared=False) as tables:
+            tables.refuse_if_frozen(namespace)
+            before = tables.namespaces.blocked_sources(namespace)
+            yield (after := set(before))
+            if after != before:
+                tables.namespaces.set_blocked_sources(namespace, after)
+                tables.history(namespace).add([event])
+            if after - before:
+                tables.environments.mark_blocking(tables.environments.of(namespace))
+
+    def _env_keys(self, namespace: str, only: EnvironmentKey | None = None) -> list[EnvironmentKey]:
+        with self._store.read() as tables:
+            return [only] if only else tables.environments.of(namespace)
+
+    def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
+        removal = rpc.Removal()
+        for env_key in env_keys:
+            sweeping.sweep(self._store, env_key, cause, [source], removal)
+        return removal
+
+    def _entries(
+        self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
+    ) -> Iterator[tuple[Contents, pb.Entry]]:
+        for env_key in env_keys:
+            after: bytes | None = b""
+            while after is not None:
+                with self._store.reading(env_key) as contents:
+                    page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
+                yield from ((contents, entry) for entry in page.values())

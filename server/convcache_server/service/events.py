@@ -29,11 +29,6 @@ def cause(action: str, argument: str = "", source: str = "") -> Event:
     return Event(action=action, argument=argument, source=source, token=grant.name, address=address)
 
 
-def of_freeze(source: str, name: str) -> Event:
-    """Returns the event of a freeze, which the histories of both namespaces hold."""
-    return cause("freeze", f"{source} as {name}")
-
-
 def hide_other_namespaces(event: Event, namespace: str) -> None:
     """Takes out of an event of `namespace` any name that the caller's token does not cover."""
     if event.action != "freeze":

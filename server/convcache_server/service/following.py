@@ -9,9 +9,6 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import Contents, EnvironmentKey, EnvironmentRow, Store
 
-_NO_ENVIRONMENT = 0
-"""The revision of an environment that does not exist."""
-
 _CURSOR = re.compile(r"([0-9a-f]{16})(?:-([0-9a-f]{16})-([0-9a-f]{32}))?")
 
 
@@ -44,15 +41,14 @@ class Following:
         self._store = store
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
-        """Returns the environment's row, or an empty one if it does not exist."""
-        return self._store.find(env_key) or EnvironmentRow(
-            0, _NO_ENVIRONMENT, blocks=b"", frozen=self._store.is_frozen(env_key.namespace)
-        )
+        """Returns the environment's row. Even an unknown one's tells whether it is frozen."""
+        found = self._store.find(env_key)
+        return found or found._replace(frozen=self._store.is_frozen(env_key.namespace))
 
     def recall(self, found: EnvironmentRow, text: str) -> rpc.FollowResponse | None:
         """Returns what `next` would, if that needs nothing but the environment's row."""
-        # Since a follower found no environment, one may have come and gone.
-        if not text or _NO_ENVIRONMENT in (_Cursor.parse(text).revision, found.revision):
+        # An unknown environment has revision 0. One may have come and gone since that was seen.
+        if not (text and _Cursor.parse(text).revision and found.revision):
             return _response(found, start_over=True)
         return _response(found) if text == cursor_at(found.revision) else None
 
@@ -84,10 +80,10 @@ def _response(found: EnvironmentRow, start_over: bool = False) -> rpc.FollowResp
     )
 
 
-def _fill(response: rpc.FollowResponse, contents: Contents | None, keys: list[bytes]) -> int:
+def _fill(response: rpc.FollowResponse, contents: Contents, keys: list[bytes]) -> int:
     """Adds the first entries that fit, and always at least one. Returns how many."""
     size = response.ByteSize()
-    entries = contents.entries.read("entry", keys) if contents else [None] * len(keys)
+    entries = contents.entries.read("entry", keys)
     for count, (key, stored) in enumerate(zip(keys, entries, strict=True)):
         if (size := size + len(stored or b"")) > limits.BATCH_BYTES and count:
             return count

@@ -19,7 +19,7 @@ from convcache_server.service.lookups import Lookups, Query, fitting, untuned, u
 from convcache_server.service.requests import env_key_of, limit_of, now
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Editor
-from convcache_server.store import Contents, EnvironmentRow, LeaseTerms, Store, Usage
+from convcache_server.store import Contents, LeaseTerms, Store, Usage
 
 # A look-up's reply is also a serialized LeaseResult, which lacks only this field.
 _LEASE_FIELDS = {
@@ -76,18 +76,14 @@ class LeaseService:
     def __init__(
         self, store: Store, lookups: Lookups, usage: UsageCounter, terms: LeaseTerms
     ) -> None:
-        self._store = store
-        self._lookups = lookups
-        self._usage = usage
-        self._terms = terms
+        self._store, self._lookups, self._usage, self._terms = store, lookups, usage, terms
 
     def grant(self, request: rpc.AcquireLeasesRequest, plan: Plan) -> Plan:
         """Grants the first free leases whose problems, read again under the lock, want tuning."""
 
         def work(contents: Contents) -> Plan:
-            query, replies, leases, _ = current = plan.given(
-                contents.leases.holders(), request.holder
-            )
+            current = plan.given(contents.leases.holders(), request.holder)
+            query, replies, leases, _ = current
             wanted, granted, fresh = current.could_get(request.max_leases), list[bytes](), {}
             free = (key for key, lease in leases.copy().items() if lease == rpc.LEASE_AVAILABLE)
             while keys := list(islice(free, wanted - len(granted))):
@@ -114,9 +110,8 @@ class LeaseService:
             usage.misses += plan.granted
             if request.lookup.repeated:
                 usage.seconds_saved = 0
-            self._usage.add(
-                plan.query.env_key, Usage() if request.lookup.uncounted else usage, used
-            )
+            usage = Usage() if request.lookup.uncounted else usage
+            self._usage.add(plan.query.env_key, usage, used)
         results = [reply + _LEASE_FIELDS[status(key, rpc.LEASE_NOT_NEEDED)] for key, reply in pairs]
         rest = rpc.AcquireLeasesResponse(lease_seconds=self._terms.seconds)
         return SerializedResults(results=results).SerializeToString() + rest.SerializeToString()
@@ -129,22 +124,17 @@ class LeaseService:
             query = query._replace(keys=query.keys[len(replies) :])
         return keys
 
-    def holders(self, found: EnvironmentRow | None) -> dict[bytes, str]:
-        return self._store.holders(found) if found else {}
-
     def renew_leases(self, request: rpc.RenewLeasesRequest) -> rpc.RenewLeasesResponse:
         holder = checks.required_text("holder", request.holder)
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents:
-                contents.leases.renew(holder, self._terms)
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            contents.leases.renew(holder, self._terms)
         return rpc.RenewLeasesResponse()
 
     def release_leases(self, request: rpc.ReleaseLeasesRequest) -> rpc.ReleaseLeasesResponse:
         holder = checks.required_text("holder", request.holder)
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents:
-                contents.leases.release(holder)
-                contents.drop_if_empty()
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            contents.leases.release(holder)
+            contents.drop_if_empty()
         return rpc.ReleaseLeasesResponse()
 
     def record_tuning(self, request: rpc.RecordTuningRequest) -> rpc.RecordTuningResponse:
@@ -153,10 +143,8 @@ class LeaseService:
             normalize_item(item)
         key = fingerprint(item.problem)
         source = checks.required_text("source", request.source)
-        seconds, cause = (
-            check_tuning_seconds(request.tuning_seconds),
-            events.cause("tune", source=source),
-        )
+        seconds = check_tuning_seconds(request.tuning_seconds)
+        cause = events.cause("tune", source=source)
         change = partial(
             record, measurements=item.measurements, source=source, max_workspace=limit, now=now()
         )
@@ -171,9 +159,8 @@ class LeaseService:
             # dropped, and cannot replace the answer that others already use.
             contents.leases.end(opinion_key(key) if is_opinion else key)
             # A worker's time includes starting the library, which a hit does not save a job.
-            editor.edit(
-                key, item.problem, partial(change, tuning_seconds=0 if is_opinion else seconds)
-            )
+            took = 0 if is_opinion else seconds
+            editor.edit(key, item.problem, partial(change, tuning_seconds=took))
             if not is_from(source, contents.blocked_sources):
                 editor.save()
             elif stored.HasField("answer"):

@@ -52,7 +52,7 @@ class Lookups:
         self._usage = usage
         self._cache = ResultCache()
 
-    def catch_up(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    def catch_up(self, env_key: EnvironmentKey) -> EnvironmentRow:
         """Reads the environment's revision, and drops from memory what has changed up to it."""
         known = self._cache.revision(env_key)  # First, so that it is no newer than what we find.
         found = self._store.find(env_key)
@@ -60,46 +60,40 @@ class Lookups:
             self._cache.advance(env_key, known, found.revision, self._store.changes(found, known))
         return found
 
-    def recall(self, query: Query, found: EnvironmentRow | None) -> list[bytes] | None:
+    def recall(self, query: Query, found: EnvironmentRow) -> list[bytes] | None:
         """Returns what `replies` would, if that needs no entry to be read."""
-        if found is None:
+        if not found:
             return _finish(query, [_UNKNOWN_ENVIRONMENT] * len(query.keys))
         replies = self._recall(query, found.revision)
         return _finish(query, replies) if all(replies) else None
 
-    def replies(self, query: Query, found: EnvironmentRow | None) -> list[bytes]:
+    def replies(self, query: Query, found: EnvironmentRow) -> list[bytes]:
         """Returns a serialized reply for each key, up to the size limit of one message."""
         if (replies := self.recall(query, found)) is not None:
             return replies
         with self._store.reading(query.env_key) as contents:
-            if contents is None:
-                return self.replies(query, None)
-            return _finish(query, self._find(query, found.revision if found else 0, contents))
+            if not contents.row:
+                return self.replies(query, contents.row)
+            return _finish(query, self._find(query, found.revision, contents))
 
     def respond(
-        self,
-        request: rpc.LookupRequest,
-        query: Query,
-        found: EnvironmentRow | None,
-        replies: list[bytes],
+        self, request: rpc.LookupRequest, query: Query, found: EnvironmentRow, replies: list[bytes]
     ) -> bytes:
         """Counts the look-ups, and returns the serialized LookupResponse."""
         serialized = b"".join(replies)
-        counts_later = request.will_tune and not (found and found.frozen)
+        counts_later = request.will_tune and not found.frozen
         usage, used = usage_of(query.keys[: len(replies)], serialized, only_final=counts_later)
         if request.repeated or not request.will_tune:
             usage.seconds_saved = 0  # This caller would not have tuned on a miss.
         self._usage.add(query.env_key, Usage() if request.uncounted else usage, used)
         if (usage.misses or usage.unknown_environment_misses) and request.problems:
-            missed, asked = (
-                set(untuned(query.keys, replies)),
-                zip(query.keys, request.problems, strict=True),
-            )
+            missed = set(untuned(query.keys, replies))
+            asked = zip(query.keys, request.problems, strict=True)
             self._usage.misses.add(query.env_key, ((p, 1) for key, p in asked if key in missed))
         return serialized
 
     def count_reported(
-        self, request: rpc.ReportUsageRequest, env_key: EnvironmentKey, found: EnvironmentRow | None
+        self, request: rpc.ReportUsageRequest, env_key: EnvironmentKey, found: EnvironmentRow
     ) -> None:
         """Counts the look-ups that a caller made in its own copy of an environment."""
         checks.at_most("fingerprints", len(request.fingerprints), limits.BATCH_ITEMS)
@@ -142,7 +136,7 @@ class Lookups:
             if (size := size + len(replies[position])) > limits.BATCH_BYTES:
                 del replies[position + 1 :]
                 break
-        self._cache.add(query.env_key, contents.revision, query.limit, read)
+        self._cache.add(query.env_key, contents.row.revision, query.limit, read)
         return replies
 
 

@@ -13,11 +13,7 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import EnvironmentKey
 
-# gRPC's status codes.
-INVALID_ARGUMENT = 3
-PERMISSION_DENIED = 7
-OUT_OF_RANGE = 11
-
+_INVALID_ARGUMENT = 3  # gRPC's status code.
 _DEFAULT_PAGE = 100
 
 
@@ -36,9 +32,8 @@ def namespace_of(request: _InNamespace) -> str:
 
 def env_key_of(request: _InEnvironment) -> EnvironmentKey:
     request.environment.DiscardUnknownFields()  # Otherwise they would fill the lru_cache below.
-    return EnvironmentKey(
-        namespace_of(request), _environment(request.environment.SerializeToString())
-    )
+    serialized = request.environment.SerializeToString()
+    return EnvironmentKey(namespace_of(request), _environment(serialized))
 
 
 @functools.lru_cache(256)
@@ -72,5 +67,5 @@ def now() -> Timestamp:
     return instant
 
 
-def refusal(error: Exception, code: int = INVALID_ARGUMENT) -> rpc.Status:
+def refusal(error: Exception | str, code: int = _INVALID_ARGUMENT) -> rpc.Status:
     return rpc.Status(code=code, message=str(error))

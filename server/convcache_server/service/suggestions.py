@@ -10,8 +10,8 @@ from convcache._core.environment import Environment, environment_to_proto, versi
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
-from convcache_server.similarity.guessing import Guesser, NearbyEntry
-from convcache_server.similarity.position import Position, position
+from convcache_server.similarity.guessing import Guesser
+from convcache_server.similarity.position import position
 from convcache_server.store import EnvironmentKey, Store
 
 _MAX_VERSIONS = 4
@@ -45,35 +45,20 @@ class Suggestions:
             return rpc.SuggestResult()
 
         guesser = Guesser(problem, limit)
-        nearest = self._consult(env_key, guesser, key, where, same_version=True)
-        found = _from(env_key.environment, guesser.guess(nearest, same_version=True))
-        for other in others[:_MAX_VERSIONS]:
-            elsewhere = EnvironmentKey(env_key.namespace, other)
-            nearest = self._consult(elsewhere, guesser, key, where, same_version=False)
-            found += _from(other, guesser.guess(nearest, same_version=False))
-            if found and nearest:  # Further versions would mostly repeat this one.
+        found: list[pb.Suggestion] = []
+        for environment in [env_key.environment, *others[:_MAX_VERSIONS]]:
+            is_same = environment == env_key.environment
+            with self._store.reading(env_key._replace(environment=environment)) as contents:
+                guesser.add_blocks(b for b in contents.obeyed_blocks if is_same or b.name)
+                # Load its own entry too: many with equal shapes could push it off the list.
+                guesser.rule_out(contents.entries.load([key]).values())
+                nearest = contents.aggregates.nearest(where)
+            for suggestion in guesser.guess(nearest, same_version=is_same):
+                suggestion.environment.CopyFrom(environment_to_proto(environment))
+                found.append(suggestion)
+            if found and nearest and not is_same:  # Further versions would mostly repeat this one.
                 break
         return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
-
-    def _consult(
-        self,
-        env_key: EnvironmentKey,
-        guesser: Guesser,
-        key: bytes,
-        where: Position,
-        *,
-        same_version: bool,
-    ) -> list[NearbyEntry]:
-        """Tells the guesser what one environment withholds, and returns the neighbours there."""
-        with self._store.read() as tables:
-            blocks = tables.environments.obeyed_blocks(env_key)
-            guesser.add_blocks(block for block in blocks if same_version or block.name)
-            if (found := tables.environments.find(env_key)) is None:
-                return []
-            contents = tables.contents(env_key, found)
-            # Load the problem's own entry too: many with equal shapes could push it off the list.
-            guesser.rule_out(contents.entries.load([key]).values())
-            return contents.aggregates.nearest(where)
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
@@ -90,9 +75,3 @@ def other_versions(environment: Environment, known: Iterable[Environment]) -> li
         return -sum(shared), abs(places[other] - places[environment])
 
     return sorted((other for other in in_order if other != environment), key=remoteness)
-
-
-def _from(environment: Environment, suggestions: list[pb.Suggestion]) -> list[pb.Suggestion]:
-    for suggestion in suggestions:
-        suggestion.environment.CopyFrom(environment_to_proto(environment))
-    return suggestions

@@ -33,61 +33,60 @@ _TRIM_EVERY = 30  # Turns.
 BLOCK_IDLE_SECONDS, DRAFT_IDLE_SECONDS = 30, 600
 
 
-class Sweep:
-    """One pass. It also removes the samples of `forgotten`, and shows each entry to `observe`."""
+def sweep(
+    store: Store,
+    env_key: EnvironmentKey,
+    cause: rpc.Event,
+    forgotten: Collection[str] = (),
+    removal: rpc.Removal | None = None,
+    *,
+    observe: Callable[[pb.Entry], None] = lambda _: None,
+    even_frozen: bool = False,
+) -> None:
+    """Makes one pass, and shows each entry to `observe`.
 
-    def __init__(
-        self,
-        store: Store,
-        env_key: EnvironmentKey,
-        cause: rpc.Event,
-        forgotten: Collection[str] = (),
-        observe: Callable[[pb.Entry], None] = lambda _: None,
-    ) -> None:
-        self._store, self.env_key, self._cause = store, env_key, cause
-        self._forgotten, self._observe = forgotten, observe
-        self.removal = rpc.Removal()
-        self._after: bytes | None = b""
-        self._blocks: object = None
-
-    def step(self, contents: Contents) -> None:
-        blocks = contents.obeyed_blocks, contents.blocked_sources
-        if not self._after:
-            self._blocks = blocks
-        page, self._after = contents.entries.page(
-            rpc.EntryFilter(), self._after or b"", PAGE_ENTRIES
-        )
-        sources = {*self._forgotten, *contents.blocked_sources}
-        stale = [
-            key for key, entry in page.items() if update(entry, contents, sources, self.removal)
-        ]
-        editor = Editor(contents, stale, self._cause)
-        for key in stale:
-            editor.edit(key, page[key].problem, _becoming(page[key]))
-        missing = {key: entry for key, entry in page.items() if is_missing(entry)}
-        lost = {
-            key: Miss(page[key].problem.SerializeToString(), uses or 1)
-            for key, uses in contents.entries.uses(missing.keys() & stale).items()
-        }
-        if stale:
-            editor.save(as_use=False)
-        # The replies that 0.2.0 stored for these entries ask for no tuning.
-        unchanged = {k: e for k, e in missing.items() if has_new_block(e) and k not in stale}
-        contents.entries.save(unchanged, as_use=False)
-        if lost:
-            contents.want(lost)
-        if blocks == self._blocks:  # Otherwise a later sweep has taken the mark over.
-            contents.mark_blocking(self._after is not None)
+    It also removes the samples of `forgotten` and of blocked sources, and counts them in `removal`.
+    """
+    removal, after, first_blocks = removal or rpc.Removal(), b"", None
+    while True:
+        with store.writing(env_key, create=False, even_frozen=even_frozen) as contents:
+            blocks = contents.obeyed_blocks, contents.blocked_sources
+            first_blocks = first_blocks or blocks
+            page, last = contents.entries.page(rpc.EntryFilter(), after, PAGE_ENTRIES)
+            sources = {*forgotten, *contents.blocked_sources}
+            stale = [
+                key for key, entry in page.items() if update(entry, contents, sources, removal)
+            ]
+            _save(contents, page, stale, cause)
+            if blocks == first_blocks:  # Otherwise a later sweep has taken the mark over.
+                mark = contents.entries.now if last else None
+                contents.tables.environments.update(contents.row, blocking_at=mark)
         for entry in page.values():
-            self._observe(entry)
+            observe(entry)
+        if last is None:
+            return
+        after = last
+        time.sleep(_PAUSE_SECONDS)
 
-    def finish(self, *, even_frozen: bool = False) -> None:
-        while self._after is not None:
-            time.sleep(_PAUSE_SECONDS if self._after else 0)
-            with self._store.writing_if_known(self.env_key, even_frozen=even_frozen) as contents:
-                if contents is None:
-                    return
-                self.step(contents)
+
+def _save(
+    contents: Contents, page: dict[bytes, pb.Entry], stale: list[bytes], cause: rpc.Event
+) -> None:
+    """Saves a page's changed entries, and puts those that now serve nothing on the wanted list."""
+    editor = Editor(contents, stale, cause)
+    for key in stale:
+        editor.edit(key, page[key].problem, pb.Entry.CopyFrom, page[key])
+    missing = {key: entry for key, entry in page.items() if is_missing(entry)}
+    lost = {
+        key: Miss(page[key].problem.SerializeToString(), uses or 1)
+        for key, uses in contents.entries.uses(missing.keys() & stale).items()
+    }
+    if stale:
+        editor.save(as_use=False)
+    # The replies that 0.2.0 stored for these entries ask for no tuning.
+    unchanged = {k: e for k, e in missing.items() if has_new_block(e) and k not in stale}
+    contents.entries.save(unchanged, as_use=False)
+    contents.tables.wanted(contents.env_key.namespace).add(contents.env_key.environment, lost)
 
 
 def update(
@@ -119,11 +118,7 @@ def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1)
         unfinished = tables.environments.half_blocked(idle_seconds)
     for env_key in unfinished:
         if namespace in (None, env_key.namespace):
-            Sweep(store, env_key, rpc.Event(action="block")).finish(even_frozen=True)
-
-
-def _becoming(result: pb.Entry) -> Callable[[pb.Entry], None]:
-    return lambda entry: entry.CopyFrom(result)
+            sweep(store, env_key, rpc.Event(action="block"), even_frozen=True)
 
 
 def keep_up(store: Store, stop: threading.Event) -> None:

@@ -16,7 +16,7 @@ from convcache.v1 import cache_pb2 as pb
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service.requests import key_of
-from convcache_server.store import EnvironmentKey, Miss, Store, Usage
+from convcache_server.store import Contents, EnvironmentKey, Miss, Store, Usage
 
 log = logging.getLogger(__name__)
 
@@ -59,13 +59,12 @@ class UsageCounter:
         pack = b"".join(used)
         if not (usage.hits or misses or pack):
             return
-        for metric, amount in (
-            (metrics.hits, usage.hits),
-            (metrics.misses, misses),
-            (metrics.seconds_saved, usage.seconds_saved),
-        ):
-            if amount:
-                metric.inc(amount)
+        if usage.hits:
+            metrics.hits.inc(usage.hits)
+        if misses:
+            metrics.misses.inc(misses)
+        if usage.seconds_saved:
+            metrics.seconds_saved.inc(usage.seconds_saved)
         self._keep(env_key, usage, {pack: 1})
 
     def save(self) -> None:
@@ -119,9 +118,8 @@ class UsageCounter:
                     return
                 time.sleep(_PAUSE_SECONDS if start else 0)
                 with self._store.write(env_key.namespace) as tables:
-                    if found := tables.environments.lock(env_key):
-                        entries = tables.contents(env_key, found).entries
-                        entries.mark_used(dict(uses[start : start + _MARKED_AT_ONCE]))
+                    entries = Contents(tables, env_key, tables.environments.lock(env_key)).entries
+                    entries.mark_used(dict(uses[start : start + _MARKED_AT_ONCE]))
 
 
 def _merged(packs: Mapping[bytes, int]) -> Iterator[list[tuple[bytes, int]]]:

@@ -19,8 +19,6 @@ from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Contents, EnvironmentKey, LeaseTerms, Miss, Store
 
 _DEFAULT_LIMIT = 100
-# An entry can take 3 MiB.
-_LOADED_AT_ONCE = 32
 # So that a source that has timed every entry alone does not have them all read at each call.
 _MAX_READ = 2 * limits.WANTED_PROBLEMS
 
@@ -56,9 +54,8 @@ class WantedService:
         if request.HasField("like_version"):
             with closing(self._only_in(env_key, request.like_version)) as lacking:
                 return rpc.ListWantedResponse(wanted=_fitting(lacking, limit))
-        with self._store.read() as tables:
-            misses = tables.wanted(namespace).misses(env_key.environment)
         with self._store.reading(env_key) as contents:
+            misses = contents.tables.wanted(namespace).misses(env_key.environment)
             wanted = chain(_missed(misses, contents), _unconfirmed(contents, source or None))
             return rpc.ListWantedResponse(wanted=_fitting(wanted, limit))
 
@@ -71,7 +68,7 @@ class WantedService:
         def grant(contents: Contents) -> list[rpc.Lease.ValueType]:
             leases, holders = [], contents.leases.holders()
             contents.drop_if_empty()
-            for key, entry in _with_entries(keys, contents):
+            for key, entry in contents.entries.each(keys):
                 if not (is_missing(entry) or wants_second_opinion(entry, source)):
                     leases.append(rpc.LEASE_NOT_NEEDED)
                     continue
@@ -92,10 +89,10 @@ class WantedService:
             other = _nearest(like, tables.environments.versions(env_key))
             ours = tables.environments.find(env_key)
         with self._store.reading(env_key._replace(environment=other)) as contents:
-            if contents is None:
+            if not contents.row:
                 raise InvalidInputError(f"like_version: there is no environment {other}")
-            uses = contents.entries.timed_and_not_in(ours.id if ours else None, _MAX_READ)
-            for key, entry in _with_entries(list(uses), contents):
+            uses = contents.entries.timed_and_not_in(ours.id, _MAX_READ)
+            for key, entry in contents.entries.each(list(uses)):
                 reason = rpc.Wanted.REASON_OTHER_VERSION
                 if entry.candidates:  # Otherwise it has just been deleted.
                     yield rpc.Wanted(problem=entry.problem, reason=reason, asks=uses[key])
@@ -115,17 +112,17 @@ def _nearest(like: Environment, versions: Iterable[Environment]) -> Environment:
     return nearest
 
 
-def _missed(misses: list[tuple[bytes, Miss]], contents: Contents | None) -> Iterator[rpc.Wanted]:
-    entries = _with_entries([key for key, _ in misses], contents)
+def _missed(misses: list[tuple[bytes, Miss]], contents: Contents) -> Iterator[rpc.Wanted]:
+    entries = contents.entries.each([key for key, _ in misses])
     for (_, miss), (_, entry) in zip(misses, entries, strict=True):
         if is_missing(entry):
             problem = pb.Problem.FromString(miss.problem)
             yield rpc.Wanted(problem=problem, reason=rpc.Wanted.REASON_MISSED, asks=miss.asks)
 
 
-def _unconfirmed(contents: Contents | None, source: str | None) -> Iterator[rpc.Wanted]:
-    uses = contents.entries.unsettled(_MAX_READ) if contents else {}
-    for key, entry in _with_entries(list(uses), contents):
+def _unconfirmed(contents: Contents, source: str | None) -> Iterator[rpc.Wanted]:
+    uses = contents.entries.unsettled(_MAX_READ)
+    for key, entry in contents.entries.each(list(uses)):
         if wants_second_opinion(entry, source):
             yield rpc.Wanted(
                 problem=entry.problem,
@@ -133,14 +130,6 @@ def _unconfirmed(contents: Contents | None, source: str | None) -> Iterator[rpc.
                 asks=uses[key],
                 sources=len(sources_asked(entry)),
             )
-
-
-def _with_entries(keys: list[bytes], contents: Contents | None) -> Iterator[tuple[bytes, pb.Entry]]:
-    """Lazily yields each key with its entry, which is empty if there is none."""
-    for start in range(0, len(keys), _LOADED_AT_ONCE):
-        some = keys[start : start + _LOADED_AT_ONCE]
-        found = contents.entries.load(some) if contents else {}
-        yield from ((key, found.get(key, pb.Entry())) for key in some)
 
 
 def _fitting(messages: Iterable[checks.M], limit: int) -> list[checks.M]:

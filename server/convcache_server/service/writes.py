@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import TypeVar
+from copy import deepcopy
+from typing import Any, TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -17,15 +17,10 @@ from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import EntryFullError
 from convcache_server.service import events
-from convcache_server.service.requests import (
-    OUT_OF_RANGE,
-    PERMISSION_DENIED,
-    env_key_of,
-    limit_of,
-    now,
-    refusal,
-)
+from convcache_server.service.requests import env_key_of, limit_of, now, refusal
 from convcache_server.store import Contents, EnvironmentKey, Store
+
+_PERMISSION_DENIED, _OUT_OF_RANGE = 7, 11  # gRPC's status codes.
 
 Item = TypeVar("Item", rpc.RecordItem, pb.Entry)
 
@@ -39,18 +34,16 @@ class Editor:
         self.entries = contents.entries.load(fingerprints)
         self._before = dict(self.entries)
 
-    def edit(self, key: bytes, problem: pb.Problem, change: Callable[[pb.Entry], object]) -> bool:
-        """Applies `change` to an entry, and returns whether the entry is new or different.
+    def edit(
+        self, key: bytes, problem: pb.Problem, change: Callable[..., None], *more: Any
+    ) -> bool:
+        """Calls `change(entry, *more)`, and returns whether the entry is then new or different.
 
         If this raises, the entry is unchanged.
         """
         before = self.entries.get(key)
-        entry = pb.Entry()
-        if before is None:
-            entry.problem.CopyFrom(problem)
-        else:
-            entry.CopyFrom(before)
-        change(entry)
+        entry = pb.Entry(problem=problem) if before is None else deepcopy(before)
+        change(entry, *more)
         withhold(entry, self._contents.obeyed_blocks)
         try:
             check_size(entry)
@@ -97,7 +90,7 @@ class Writes:
         source, limit = checks.required_text("source", request.source), limit_of(request)
         instant = now()
 
-        def apply(item: rpc.RecordItem, entry: pb.Entry) -> None:
+        def apply(entry: pb.Entry, item: rpc.RecordItem) -> None:
             record(entry, item.measurements, source=source, max_workspace=limit, now=instant)
 
         is_file = source.startswith(FILE_SOURCE)
@@ -107,12 +100,8 @@ class Writes:
 
     def merge_entries(self, request: rpc.MergeEntriesRequest) -> rpc.MergeEntriesResponse:
         checks.at_most("entries", len(request.entries), limits.BATCH_ITEMS)
-
-        def apply(theirs: pb.Entry, entry: pb.Entry) -> None:
-            merge(entry, theirs)
-
         cause = events.cause("import")
-        results = self._write(env_key_of(request), request.entries, normalize_entry, apply, cause)
+        results = self._write(env_key_of(request), request.entries, normalize_entry, merge, cause)
         return rpc.MergeEntriesResponse(results=results)
 
     def _write(
@@ -120,7 +109,7 @@ class Writes:
         env_key: EnvironmentKey,
         items: Sequence[Item],
         normalize: Callable[[Item], None],
-        apply: Callable[[Item, pb.Entry], None],
+        apply: Callable[[pb.Entry, Item], None],
         cause: rpc.Event,
     ) -> list[rpc.WriteResult]:
         results = [rpc.WriteResult() for _ in items]
@@ -135,27 +124,25 @@ class Writes:
         if not accepted:
             return results
         _reconcile((key, item) for key, item, _ in accepted)
+        keys = [key for key, _, _ in accepted]
 
         def edit(contents: Contents) -> None:
-            editor, blocked = (
-                Editor(contents, (key for key, _, _ in accepted), cause),
-                contents.blocked_sources,
-            )
+            editor, blocked = Editor(contents, keys, cause), contents.blocked_sources
             for key, item, result in accepted:
                 result.Clear()
                 if blocked and is_from(cause.source, blocked):
                     message = f"the source {origin(cause.source)!r} is blocked"
-                    result.error.CopyFrom(rpc.Status(code=PERMISSION_DENIED, message=message))
+                    result.error.CopyFrom(refusal(message, _PERMISSION_DENIED))
                     continue
                 if blocked and isinstance(item, pb.Entry):
                     remove_sources(item, blocked)
                 try:
-                    result.changed = editor.edit(key, item.problem, partial(apply, item))
+                    result.changed = editor.edit(key, item.problem, apply, item)
                 except EntryFullError as error:
-                    result.error.CopyFrom(refusal(error, OUT_OF_RANGE))
+                    result.error.CopyFrom(refusal(error, _OUT_OF_RANGE))
             editor.save()
 
-        self._store.write_together(env_key, [key for key, _, _ in accepted], edit)
+        self._store.write_together(env_key, keys, edit)
         return results
 
 

@@ -1,15 +1,16 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
-from convcache_server.store.aggregates import Change, DiffCounts, Listed, Search
+from convcache_server.store.aggregates import Change, Listed, Search
 from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
-from convcache_server.store.entries import Column, Page, winner_of
+from convcache_server.store.entries import Column, winner_of
 from convcache_server.store.environments import (
     EnvironmentInfo,
     EnvironmentKey,
     EnvironmentRow,
     Usage,
 )
+from convcache_server.store.freezing import Freeze
 from convcache_server.store.leases import LeaseTerms
 from convcache_server.store.migrate import migrate, require_current
 from convcache_server.store.store import Contents, Store
@@ -21,15 +22,14 @@ __all__ = [
     "Column",
     "Contents",
     "Database",
-    "DiffCounts",
     "EnvironmentInfo",
     "EnvironmentKey",
     "EnvironmentRow",
+    "Freeze",
     "Grant",
     "LeaseTerms",
     "Listed",
     "Miss",
-    "Page",
     "Role",
     "Search",
     "Store",

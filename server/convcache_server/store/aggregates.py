@@ -16,6 +16,7 @@ from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_inde
 from convcache_server.store.schema import POSITION_COLUMNS, entries
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
+_KEYS = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT).order_by(entries.c.fingerprint)
 
 _NOTHING = "(nothing is served)"
 _SAMPLE = 200
@@ -54,11 +55,11 @@ class Group(NamedTuple):
 class DiffCounts(NamedTuple):
     """Counts of the problems that two environments share."""
 
-    in_both: int = 0
-    changed_winners: int = 0
-    slower: int = 0
-    faster: int = 0
-    listed: int = 0
+    in_both: int
+    changed_winners: int
+    slower: int
+    faster: int
+    listed: int
     """How many of them differ in the way that was asked for."""
 
 
@@ -122,22 +123,19 @@ class Aggregates(EnvironmentRows):
         query = _CHANGES.where(_LISTED[listed]).limit(limit)
         return [Change(*row) for row in self.execute(query, after=after_id)]
 
-    def missing_from(self, other_id: int | None, limit: int | None) -> list[bytes]:
+    def missing_from(self, other_id: int, limit: int | None) -> list[bytes]:
         """Returns the fingerprints that another environment lacks, in order."""
-        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
-        if other_id is not None:
-            query = query.where(~_is_in(other_id, entries.c.fingerprint))
-        return list(self.execute(query.order_by(entries.c.fingerprint).limit(limit)).scalars())
+        query = _KEYS.where(~is_in(other_id, entries.c.fingerprint))
+        return list(self.execute(query.limit(limit)).scalars())
 
     def overlaps(self, other_id: int) -> bool:
         """Returns whether another environment has any of a sample of this one's problems."""
-        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
-        sample = query.order_by(entries.c.fingerprint).limit(_SAMPLE).subquery()
-        shared = sa.select(sample).where(_is_in(other_id, sample.c.fingerprint))
+        sample = _KEYS.limit(_SAMPLE).subquery()
+        shared = sa.select(sample).where(is_in(other_id, sample.c.fingerprint))
         return self.execute(shared.limit(1)).first() is not None
 
 
-def _is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exists:
+def is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exists:
     other = entries.alias("other")
     return sa.exists().where(
         other.c.environment_id == environment_id, other.c.fingerprint == fingerprint
@@ -189,15 +187,14 @@ def _pairs() -> Any:
 
 
 _PAIR = _pairs()
-_CHANGED_WINNER = _PAIR.changed_winner
 _SLOWER, _FASTER = _PAIR.slowdown > TOLERANCE, _PAIR.slowdown < 1 / TOLERANCE
-_DIFFERENT = _CHANGED_WINNER | _SLOWER | _FASTER
+_DIFFERENT = _PAIR.changed_winner | _SLOWER | _FASTER
 _LISTED = {
-    Listed.WINNERS: _CHANGED_WINNER,
+    Listed.WINNERS: _PAIR.changed_winner,
     Listed.WINNERS_AND_TIMES: _DIFFERENT,
     Listed.EVERYTHING: _DIFFERENT | _PAIR.changed_workspace | _PAIR.changed_pin,
 }
-_DIFF_COUNTS = sa.select(sa.func.count(), *map(_count, (_CHANGED_WINNER, _SLOWER, _FASTER)))
+_DIFF_COUNTS = sa.select(sa.func.count(), *map(_count, (_PAIR.changed_winner, _SLOWER, _FASTER)))
 # An answer that is lost is worse than any slowdown, and an unknown slowdown counts as none.
 # Other workspaces and pins come after all changes of winner or time.
 _ORDER = sa.case(
@@ -219,7 +216,7 @@ def _side(*, above: bool) -> sa.Select[Any]:
     in_index = (*_COLUMNS.values(), entries.c.fingerprint)[1:]
     rows = (
         sa.select(entries.c.fingerprint, distance.label("distance"))
-        .where(entries.c.environment_id == ENVIRONMENT_ID, _COLUMNS["family"] == _WANTED["family"])
+        .where(_IN_ENVIRONMENT, _COLUMNS["family"] == _WANTED["family"])
         .where(here >= wanted if above else here < wanted)
         .order_by(*(column if above else column.desc() for column in in_index))
         .limit(_REACH)
@@ -237,7 +234,7 @@ def _nearest() -> sa.Select[Any]:
         .subquery()
     )
     entry = sa.select(entries.c.entry).where(
-        entries.c.environment_id == ENVIRONMENT_ID, entries.c.fingerprint == best.c.fingerprint
+        _IN_ENVIRONMENT, entries.c.fingerprint == best.c.fingerprint
     )
     query = sa.select(entry.scalar_subquery(), best.c.distance)
     return query.order_by(best.c.distance, best.c.fingerprint)

@@ -1,5 +1,7 @@
 """Connections and transactions, and everything that differs between SQLite and PostgreSQL."""
 
+# ruff: noqa: B027 - a method with no body is a step that only one of the two needs.
+
 import fcntl
 import functools
 import logging
@@ -10,7 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -27,9 +29,9 @@ _PREPARE_THRESHOLD = 5  # psycopg's default.
 _DISK_FULL, _READ_ONLY, _CANCELED, _DEADLOCK = "53100", "25006", "57014", "40P01"  # SQLSTATEs.
 _NO_SUCH_TABLE = "42P01"
 _LONGEST_PAUSE = 10.0
+_MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
 log = logging.getLogger(__name__)
-_MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
 
 class _Unconverted(sa.types.UserDefinedType[Any]):
@@ -54,6 +56,8 @@ class Database(ABC):
     MAX_IN_LIST: ClassVar[int]
     IS_LOCAL: ClassVar[bool]
     """Whether `read_rows` waits for no network, and no other reader."""
+    insert: "staticmethod[[sa.Table], sqlite.Insert | postgresql.Insert]"
+    """Returns an INSERT that supports ON CONFLICT."""
 
     def __init__(self) -> None:
         self._spare: list[Any] = []  # A reader that stays out of the pool, for `read_rows`.
@@ -72,9 +76,8 @@ class Database(ABC):
         """
         pooled, dialect = self._spare_reader(), self._quick.dialect
         try:
-            rows = pooled.driver_connection.execute(
-                _compiled(query, dialect), parameters
-            ).fetchall()
+            sql = _compiled(query, dialect)
+            rows: Sequence[Any] = pooled.driver_connection.execute(sql, parameters).fetchall()
         except dialect.loaded_dbapi.Error:
             pooled.invalidate()
             # Retry through SQLAlchemy, which classifies the error and resets the pool if needed.
@@ -84,7 +87,7 @@ class Database(ABC):
             pooled.close()
         else:
             self._spare.append(pooled)
-        return cast(Sequence[Any], rows)
+        return rows
 
     @contextmanager
     def write(self) -> Iterator[sa.Connection]:
@@ -124,21 +127,14 @@ class Database(ABC):
 
     def __str__(self) -> str:
         url = self._writer.url
-        # The query may hold a password too.
-        return url.set(drivername=url.get_backend_name(), query={}).render_as_string(
-            hide_password=True
-        )
+        # `str` hides the password, but the query may hold one too.
+        return str(url.set(drivername=url.get_backend_name(), query={}))
 
     def execute_many(
         self, connection: sa.Connection, statement: sa.Insert, rows: list[dict[str, object]]
     ) -> None:
         """Inserts rows of plain values, skipping SQLAlchemy's conversion of each value."""
         connection.exec_driver_sql(_compiled(statement, connection.dialect), rows)
-
-    @staticmethod
-    @abstractmethod
-    def insert(table: sa.Table) -> sqlite.Insert | postgresql.Insert:
-        """Returns an INSERT that supports ON CONFLICT."""
 
     @staticmethod
     @abstractmethod
@@ -154,23 +150,19 @@ class Database(ABC):
     def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
         """Returns an aggregate that picks one of a group's values."""
 
-    @abstractmethod
+    # SQLite needs none of these three locks, since BEGIN IMMEDIATE locks the whole file.
     def lock_schema(self, connection: sa.Connection) -> None:
         """Keeps other servers from migrating until this write ends."""
 
-    @abstractmethod
     def lock_tables(self, connection: sa.Connection, names: Collection[str]) -> None:
         """Keeps other servers out of these tables until this write ends, without a deadlock."""
 
-    @abstractmethod
     def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
         """Locks a namespace, whether or not it exists, until this write ends."""
 
-    @abstractmethod
     def require_existing(self) -> None:
         """Raises StartupError if connecting would create a new database."""
 
-    @abstractmethod
     def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
         """Advances the table's id sequence, after rows were inserted with their own ids."""
 
@@ -182,6 +174,7 @@ class SQLite(Database):
     CLOCK = "(julianday('now') - julianday('1970-01-01')) * 86400"
     MAX_IN_LIST = 900  # Before 3.32, a statement takes at most 999 parameters.
     IS_LOCAL = True
+    insert = staticmethod(sqlite.insert)
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__()
@@ -232,10 +225,6 @@ class SQLite(Database):
             yield
 
     @staticmethod
-    def insert(table: sa.Table) -> sqlite.Insert:
-        return sqlite.insert(table)
-
-    @staticmethod
     def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         return column.in_(sa.bindparam("in_list", expanding=True, type_=_Unconverted()))
 
@@ -247,21 +236,9 @@ class SQLite(Database):
     def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
         return sa.func.min(column)
 
-    def lock_schema(self, connection: sa.Connection) -> None:
-        """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
-
-    def lock_tables(self, connection: sa.Connection, names: Collection[str]) -> None:
-        """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
-
-    def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
-        """Does nothing: BEGIN IMMEDIATE has locked the whole file."""
-
     def require_existing(self) -> None:
         if not self.path.is_file():
             raise StartupError(f"{self} does not exist; give --database")
-
-    def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
-        """Does nothing: SQLite skips used ids by itself."""
 
     def _begin_snapshot(self, connection: sa.Connection) -> None:
         connection.exec_driver_sql("BEGIN")
@@ -299,6 +276,7 @@ class PostgreSQL(Database):
     CLOCK = "extract(epoch FROM clock_timestamp())"
     MAX_IN_LIST = 10_000
     IS_LOCAL = False
+    insert = staticmethod(postgresql.insert)
 
     def __init__(self, url: sa.URL) -> None:
         super().__init__()
@@ -325,10 +303,6 @@ class PostgreSQL(Database):
             sa.event.listen(self._reader, "connect", self._prepare_unless_pooled)
         sa.event.listen(self._writer, "begin", self._limit_waits)
         sa.event.listen(self._writer, "handle_error", self._disconnect_from_standby)
-
-    @staticmethod
-    def insert(table: sa.Table) -> postgresql.Insert:
-        return postgresql.insert(table)
 
     @staticmethod
     def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
@@ -370,9 +344,6 @@ class PostgreSQL(Database):
     def lock_namespace(self, connection: sa.Connection, name: str, *, shared: bool) -> None:
         lock = "pg_advisory_xact_lock" + "_shared" * shared
         connection.exec_driver_sql(f"SELECT {lock}({short_hash(name.encode())}::bigint)")
-
-    def require_existing(self) -> None:
-        """Does nothing: connecting to PostgreSQL never creates a database."""
 
     def skip_used_ids(self, connection: sa.Connection, table: sa.Table) -> None:
         sequence = sa.func.pg_get_serial_sequence(table.name, "id")

@@ -10,13 +10,14 @@ import sqlalchemy as sa
 
 from convcache._core import limits
 from convcache._core.answer import as_reply, is_overridden, look_up, scratch_size_of
-from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION, short_hash
+from convcache._core.fingerprint import FINGERPRINT_VERSION, prefix_range, short_hash
 from convcache._core.pins import is_pinned
 from convcache._core.sources import has_source, wants_second_opinion
 from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summarize
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.similarity.position import position
+from convcache_server.store.aggregates import is_in
 from convcache_server.store.database import Database
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index, upsert
 from convcache_server.store.schema import POSITION_COLUMNS, entries
@@ -36,7 +37,7 @@ _USES = sa.select(entries.c.fingerprint, entries.c.uses).where(_IN_ENVIRONMENT)
 
 # `read` loads values up to this size at once, so 10,000 of them take at most 40 MB.
 _SMALL_BYTES = 4096
-
+_LOADED_AT_ONCE = 32  # An entry can take 3 MiB.
 
 Column = Literal["entry", "lookup_reply"]
 
@@ -74,6 +75,12 @@ class Entries(EnvironmentRows):
         parsed = {key: pb.Entry.FromString(entry) for key, entry in stored.items()}
         return parsed | {key: entry for key, entry in buffered.items() if entry is not None}
 
+    def each(self, fingerprints: Sequence[bytes]) -> Iterator[tuple[bytes, pb.Entry]]:
+        """Lazily yields each fingerprint with its entry, which is empty if there is none."""
+        for start in range(0, len(fingerprints), _LOADED_AT_ONCE):
+            found = self.load(some := fingerprints[start : start + _LOADED_AT_ONCE])
+            yield from ((key, found.get(key, pb.Entry())) for key in some)
+
     def read(self, column: Column, fingerprints: Sequence[bytes]) -> Iterator[bytes | None]:
         """Yields each entry's column in order, or None where there is no such entry.
 
@@ -87,10 +94,7 @@ class Entries(EnvironmentRows):
 
     def page(self, where: EntryFilter, after: bytes, size: int) -> Page:
         """Returns the next entries by fingerprint: at most `size`, and no more than fit a reply."""
-        lowest, highest = (
-            bytes.fromhex(where.fingerprint_prefix.ljust(2 * FINGERPRINT_BYTES, digit))
-            for digit in "0f"
-        )
+        lowest, highest = prefix_range(where.fingerprint_prefix)
         query = _SIZES_AFTER if after >= lowest else _SIZES_FROM
         if conditions := list(_matching(where)):
             query = by_index(query.where(*conditions), entries)
@@ -123,9 +127,8 @@ class Entries(EnvironmentRows):
         self._note(changed)
 
     def mark_used(self, uses: Mapping[bytes, int]) -> None:
-        update = entries.update().where(
-            _IN_ENVIRONMENT, self.database.in_list(entries.c.fingerprint)
-        )
+        in_list = self.database.in_list(entries.c.fingerprint)
+        update = entries.update().where(_IN_ENVIRONMENT, in_list)
         update = update.values(uses=entries.c.uses + sa.bindparam("more"))
         for more, keys in groupby(sorted(uses, key=uses.__getitem__), uses.__getitem__):
             for chunk in self._chunks(keys):
@@ -140,13 +143,10 @@ class Entries(EnvironmentRows):
         """Returns the uses of the entries that may want a second opinion, the most used first."""
         return self._most_used(~entries.c.settled, count)
 
-    def timed_and_not_in(self, environment_id: int | None, count: int) -> dict[bytes, int]:
+    def timed_and_not_in(self, other_id: int, count: int) -> dict[bytes, int]:
         """Returns the uses of the timed entries that another environment lacks, the most first."""
-        theirs = entries.alias()
-        is_there = sa.exists().where(
-            theirs.c.environment_id == environment_id, theirs.c.fingerprint == entries.c.fingerprint
-        )
-        return self._most_used(entries.c.seconds.is_not(None) & ~is_there, count)
+        is_lacking = ~is_in(other_id, entries.c.fingerprint)
+        return self._most_used(entries.c.seconds.is_not(None) & is_lacking, count)
 
     def delete(self, fingerprints: Collection[bytes]) -> int:
         self._note(fingerprints)
@@ -186,9 +186,8 @@ class Entries(EnvironmentRows):
         return (entries.c.used_at < self.now - seconds) & ~entries.c.has_pin
 
     def _delete(self, condition: sa.ColumnElement[bool], **parameters: object) -> int:
-        return int(
-            self.execute(entries.delete().where(_IN_ENVIRONMENT, condition), **parameters).rowcount
-        )
+        delete = entries.delete().where(_IN_ENVIRONMENT, condition)
+        return int(self.execute(delete, **parameters).rowcount)
 
     def _note(self, fingerprints: Iterable[bytes]) -> None:
         if self.changed is not None:

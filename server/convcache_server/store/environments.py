@@ -16,7 +16,6 @@ from convcache._core.environment import (
     environment_to_proto,
     unrestricted,
 )
-from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EnvironmentStats
 from convcache_server.store.database import Database
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
@@ -45,14 +44,17 @@ class EnvironmentInfo(NamedTuple):
 
 
 class EnvironmentRow(NamedTuple):
-    """The columns of an environment that reads and writes need."""
+    """The columns that reads and writes need. An unknown environment's row is empty, and false."""
 
-    id: int
-    revision: int
-    blocks: bytes
-    frozen: bool
+    id: int = 0
+    revision: int = 0
+    blocks: bytes = b""
+    frozen: bool = False
     blocked_sources: str | None = None
     """The namespace's, as stored. Only read under the lock."""
+
+    def __bool__(self) -> bool:
+        return bool(self.id)
 
 
 @dataclass
@@ -93,24 +95,24 @@ _VERSIONS = _KEYS.where(
 
 
 class Environments(Rows):
-    def find(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
-        row = self.connection.execute(_FIND, _key(env_key)).first()
-        return EnvironmentRow(*row) if row else None
+    def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
+        return EnvironmentRow(*self.connection.execute(_FIND, _key(env_key)).first() or ())
 
-    def lock(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    def lock(self, env_key: EnvironmentKey) -> EnvironmentRow:
         """Returns the environment's row, locked until the transaction ends.
 
         This serializes the writers of one environment, so they cannot lose each other's samples,
         grant a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
         """
-        row = self.connection.execute(_LOCK, _key(env_key)).first()
-        return EnvironmentRow(*row) if row else None
+        return EnvironmentRow(*self.connection.execute(_LOCK, _key(env_key)).first() or ())
 
     def lock_or_create(self, env_key: EnvironmentKey) -> EnvironmentRow:
         namespace, environment = env_key
-        while (found := self.lock(env_key)) is None:
+        while not (found := self.lock(env_key)):
             row = {
-                "namespace_id": self._namespaces.find_or_create(namespace),
+                "namespace_id": Namespaces(self.database, self.connection).find_or_create(
+                    namespace
+                ),
                 "digest": digest_of(environment),
                 "device": environment.device,
                 "library": environment.library,
@@ -123,23 +125,24 @@ class Environments(Rows):
             self.connection.execute(insert, row)
         return found
 
-    def blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
-        """Returns an environment's own blocks."""
-        found = self.find(env_key)
-        return pb.Blocks.FromString(found.blocks).selectors[:] if found else []
-
-    def obeyed_blocks(self, env_key: EnvironmentKey) -> list[pb.Selector]:
-        """Returns an environment's blocks and, if it is restricted, its ordinary twin's."""
-        keys = dict.fromkeys([env_key, env_key.unrestricted])
-        return [block for each in keys for block in self.blocks(each)]
-
     def restricted_twins(self, env_key: EnvironmentKey) -> list[EnvironmentKey]:
         keys = (env_key._replace(environment=each) for each in self.versions(env_key))
         return [key for key in keys if key != env_key and key.unrestricted == env_key]
 
-    def of(self, namespace: str) -> list[Environment]:
+    def of(self, namespace: str) -> list[EnvironmentKey]:
         """Returns a namespace's environments, sorted."""
-        return sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
+        found = sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
+        return [EnvironmentKey(namespace, each) for each in found]
+
+    def update(self, found: EnvironmentRow, **columns: object) -> None:
+        update = environments.update().where(environments.c.id == found.id)
+        self.connection.execute(update.values(columns))
+
+    def delete_if_no_entries(self, found: EnvironmentRow) -> None:
+        is_empty = ~sa.exists().where(entries.c.environment_id == found.id)
+        self.connection.execute(
+            environments.delete().where(environments.c.id == found.id, is_empty)
+        )
 
     def listing(
         self, namespace: str, after: bytes
@@ -162,16 +165,14 @@ class Environments(Rows):
 
     def half_blocked(self, idle_seconds: float) -> list[EnvironmentKey]:
         """Returns the environments where applying a block has been idle for so long."""
-        is_idle = environments.c.blocking_at < self.database.now(self.connection) - idle_seconds
+        is_idle = environments.c.blocking_at < self.now - idle_seconds
         rows = self.connection.execute(_KEYS.where(is_idle))
         return [EnvironmentKey(row.name, _environment(row)) for row in rows]
 
     def mark_blocking(self, env_keys: Iterable[EnvironmentKey]) -> None:
         """Notes that these environments' entries may not reflect the blocks yet."""
-        now = self.database.now(self.connection)
-        for found in filter(None, map(self.find, env_keys)):
-            update = environments.update().where(environments.c.id == found.id)
-            self.connection.execute(update, {"blocking_at": now})
+        for env_key in env_keys:
+            self.update(self.find(env_key), blocking_at=self.now)
 
     def versions(self, env_key: EnvironmentKey) -> list[Environment]:
         """Returns the environments with the same namespace, device and library."""
@@ -181,14 +182,16 @@ class Environments(Rows):
 
     def add_usage(self, env_key: EnvironmentKey, usage: Usage) -> None:
         if misses := usage.unknown_environment_misses:
-            self._namespaces.add_unknown_environment_misses(env_key.namespace, misses)
+            Namespaces(self.database, self.connection).add_unknown_environment_misses(
+                env_key.namespace, misses
+            )
         if (usage.hits or usage.misses) and (found := self.lock(env_key)):
-            update = environments.update().values(
+            self.update(
+                found,
                 hits=environments.c.hits + usage.hits,
                 misses=environments.c.misses + usage.misses,
                 seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
             )
-            self.connection.execute(update.where(environments.c.id == found.id))
 
     def stats(self, namespace: str, after: bytes) -> Iterator[tuple[bytes, EnvironmentStats]]:
         """Lazily yields the digest and the counts of each environment after a digest."""
@@ -203,10 +206,6 @@ class Environments(Rows):
                 seconds_saved=row.seconds_saved,
             )
             yield row.digest, stats
-
-    @property
-    def _namespaces(self) -> Namespaces:
-        return Namespaces(self.database, self.connection)
 
     def _rows(
         self, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
@@ -225,10 +224,10 @@ class Environments(Rows):
             after = rows[-1].digest
 
 
-def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
+def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow:
     """Does the same as `Environments.find`, on the fast path of `Database.read_rows`."""
     rows = database.read_rows(_FIND, _key(env_key))
-    return EnvironmentRow(*rows[0]) if rows else None
+    return EnvironmentRow(*rows[0]) if rows else EnvironmentRow()
 
 
 def _key(env_key: EnvironmentKey) -> Mapping[str, object]:

@@ -5,8 +5,8 @@ It reads a snapshot, and writes it in short transactions to a hidden draft. The 
 
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,10 +15,8 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import DatabaseUnavailableError
-from convcache_server.store.database import Database
-from convcache_server.store.history import History
-from convcache_server.store.namespaces import Namespaces
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
+from convcache_server.store.store import Store, Tables
 
 _COPIED = environments.c["digest", "device", "library", "version", "tags", "blocks", "revision"]
 _ROWS_AT_ONCE = 1000
@@ -32,17 +30,13 @@ _PAGE = (
 )
 _ROWS = _PAGE.with_only_columns(entries).where(entries.c.fingerprint <= sa.bindparam("last"))
 
-Write = Callable[[str], AbstractContextManager[sa.Connection]]
-"""Opens a transaction with an exclusive lock on a namespace."""
 _Part = tuple[sa.Row[Any], list[dict[str, Any]]]
 """An environment, and some of its entries."""
 
 
 class Freeze:
-    def __init__(
-        self, database: Database, write: Write, name: str, request_id: str, event: Event
-    ) -> None:
-        self._database, self._write = database, write
+    def __init__(self, store: Store, name: str, request_id: str, event: Event) -> None:
+        self._store = store
         self._name, self._request_id, self._event = name, request_id, event
         self._draft = f"freezing-{uuid.uuid4().hex}"
         self._draft_id: int | None = None
@@ -51,9 +45,9 @@ class Freeze:
 
     def copy(self, source: str) -> int | None:
         """Returns the number of entries, or None if a block is still being applied to `source`."""
-        with self._database.snapshot() as reader:
-            if self._was_done(reader):
-                return Namespaces(self._database, reader).count_entries(self._name)
+        with self._store.database.snapshot() as reader:
+            if self._was_done(tables := Tables(self._store.database, reader)):
+                return tables.namespaces.count_entries(self._name)
             originals = reader.execute(_environments_of(source)).all()
             if not originals:
                 raise InvalidInputError(
@@ -61,7 +55,7 @@ class Freeze:
                 )
             if any(each.blocking_at for each in originals):
                 return None
-            blocked = Namespaces(self._database, reader).blocked_sources(source)
+            blocked = tables.namespaces.blocked_sources(source)
             try:
                 parts = (part for each in originals for part in _parts(reader, each))
                 return self._copy(source, parts, blocked)
@@ -72,59 +66,63 @@ class Freeze:
         waiting: list[_Part] = []
         for part in parts:
             if sum(len(rows) + 1 for _, rows in waiting) >= _ROWS_AT_ONCE or _is_large(waiting):
-                with self._write(self._draft) as connection:
-                    self._add(connection, waiting)
+                with self._store.write(self._draft, shared=False) as tables:
+                    self._add(tables, waiting)
                 waiting = []
                 time.sleep(_PAUSE_SECONDS)
             waiting.append(part)
 
-        with self._write(self._name) as connection:
-            if self._was_done(connection):
-                return Namespaces(self._database, connection).count_entries(self._name)
-            self._add(connection, waiting)
+        with self._store.write(self._name, shared=False) as tables:
+            if self._was_done(tables):
+                return tables.namespaces.count_entries(self._name)
+            self._add(tables, waiting)
             # A row with no entries only counts the look-ups that found nothing under this name.
-            connection.execute(namespaces.delete().where(namespaces.c.name == self._name))
-            final = {"name": self._name, "frozen_by": self._request_id, "drafted_at": None}
-            connection.execute(namespaces.update().where(namespaces.c.id == self._draft_id), final)
-            Namespaces(self._database, connection).set_blocked_sources(self._name, blocked)
+            tables.namespaces.delete(self._name)
+            tables.namespaces.update(
+                self._draft, name=self._name, frozen_by=self._request_id, drafted_at=None
+            )
+            tables.namespaces.set_blocked_sources(self._name, blocked)
             self._event.entries = self._count
             for namespace in (source, self._name):
-                History(self._database, connection, namespace).add_now(self._event)
+                tables.history(namespace).add([self._event])
         self._draft_id = None
         return self._count
 
-    def _was_done(self, connection: sa.Connection) -> bool:
+    def _was_done(self, tables: Tables) -> bool:
         """Returns whether an earlier try of this request succeeded. Raises if the name is taken."""
         by = sa.select(namespaces.c.frozen_by).where(namespaces.c.name == self._name)
-        if self._request_id and connection.scalar(by) == self._request_id:
+        if self._request_id and tables.connection.scalar(by) == self._request_id:
             return True
-        if connection.execute(_environments_of(self._name).limit(1)).first():
+        if tables.connection.execute(_environments_of(self._name).limit(1)).first():
             raise InvalidInputError(f"name {self._name!r} is taken by a namespace")
         return False
 
-    def _add(self, connection: sa.Connection, parts: list[_Part]) -> None:
+    def _add(self, tables: Tables, parts: list[_Part]) -> None:
         if self._draft_id is None:
-            self._draft_id = Namespaces(self._database, connection).find_or_create(self._draft)
+            self._draft_id = tables.namespaces.find_or_create(self._draft)
         draft = namespaces.update().where(namespaces.c.id == self._draft_id)
-        if not connection.execute(draft, {"drafted_at": self._database.now(connection)}).rowcount:
+        if not tables.connection.execute(draft, {"drafted_at": tables.namespaces.now}).rowcount:
             raise DatabaseUnavailableError("the freeze stalled for too long")
         for original, rows in parts:
             if original.id not in self._copies:
                 row = {column.name: original._mapping[column] for column in _COPIED}
                 insert = environments.insert().values(namespace_id=self._draft_id, **row)
-                copy: Any = connection.execute(insert).inserted_primary_key
+                copy: Any = tables.connection.execute(insert).inserted_primary_key
                 self._copies[original.id] = copy.id
             for row in rows:
                 row["environment_id"] = self._copies[original.id]
             if rows:
-                self._database.execute_many(connection, _INSERT, rows)
+                tables.database.execute_many(tables.connection, _INSERT, rows)
             self._count += len(rows)
 
     def _discard_draft(self) -> None:
         if self._draft_id is not None:
             # If this fails too, a server deletes the draft later.
-            with suppress(DatabaseUnavailableError), self._write(self._draft) as connection:
-                Namespaces(self._database, connection).delete(self._draft)
+            with (
+                suppress(DatabaseUnavailableError),
+                self._store.write(self._draft, shared=False) as tables,
+            ):
+                tables.namespaces.delete(self._draft)
 
 
 def _environments_of(name: str) -> Any:

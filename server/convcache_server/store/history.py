@@ -6,10 +6,11 @@ import sqlalchemy as sa
 
 from convcache._core import limits
 from convcache._core.environment import environment_to_proto
-from convcache._core.fingerprint import FINGERPRINT_BYTES, short_hash
+from convcache._core.fingerprint import FINGERPRINT_BYTES, prefix_range, short_hash
 from convcache.v1.service_pb2 import Event
 from convcache_server.store.database import Database
 from convcache_server.store.environments import EnvironmentKey, digest_of
+from convcache_server.store.rows import Rows
 from convcache_server.store.schema import history
 
 _SHARED_SECONDS = 3600
@@ -33,16 +34,16 @@ _SHARED = _NEWEST_FIRST.where(
         _control.c.id > history.c.id,
     ),
 ).limit(1)
-_REPLACE = history.update().where(history.c.id == sa.bindparam("number"))
 
 
-class History:
+class History(Rows):
     """One namespace's events, on one connection."""
 
     def __init__(self, database: Database, connection: sa.Connection, namespace: str) -> None:
-        self._database, self._connection, self._namespace = database, connection, namespace
+        super().__init__(database, connection)
+        self._namespace = namespace
 
-    def add(self, events: Sequence[Event], now: float, env_key: EnvironmentKey | None) -> None:
+    def add(self, events: Sequence[Event], env_key: EnvironmentKey | None = None) -> None:
         """Stores events of an environment, which must be locked, or of the whole namespace."""
         digest, rows = digest_of(env_key.environment) if env_key else b"", []
         environment = environment_to_proto(env_key.environment) if env_key else None
@@ -50,15 +51,12 @@ class History:
             if environment:
                 event.environment.CopyFrom(environment)
             key = event.fingerprint or _sharing_key(event)
-            if key and not event.fingerprint and self._add_to_earlier(event, digest, key, now):
+            if key and not event.fingerprint and self._add_to_earlier(event, digest, key):
                 continue
             place = {"namespace": self._namespace, "digest": digest, "fingerprint": key}
-            rows.append(place | {"at": now, "event": event.SerializeToString()})
+            rows.append(place | {"at": self.now, "event": event.SerializeToString()})
         if rows:
-            self._connection.execute(_INSERT, rows)
-
-    def add_now(self, event: Event, env_key: EnvironmentKey | None = None) -> None:
-        self.add([event], self._database.now(self._connection), env_key)
+            self.connection.execute(_INSERT, rows)
 
     def newest(
         self, env_key: EnvironmentKey | None, prefix: str, before: int | None, count: int
@@ -70,40 +68,37 @@ class History:
         if env_key:
             query = query.where(history.c.digest == digest_of(env_key.environment))
         if prefix:
-            low, high = (bytes.fromhex(prefix.ljust(2 * FINGERPRINT_BYTES, end)) for end in "0f")
+            low, high = prefix_range(prefix)
             is_whole = sa.func.length(history.c.fingerprint) == FINGERPRINT_BYTES
             is_its = history.c.fingerprint.between(low, high) & is_whole
             query = query.where(is_its | (history.c.fingerprint == b"") if env_key else is_its)
-        since = self._database.now(self._connection) - limits.HISTORY_SECONDS
-        for row in self._connection.execute(query, {"of": self._namespace, "since": since}):
+        since = self.now - limits.HISTORY_SECONDS
+        for row in self.connection.execute(query, {"of": self._namespace, "since": since}):
             event = Event.FromString(row.event)
             event.time.FromMilliseconds(round(row.at * 1000))
             yield row.id, event
 
     def clear(self) -> None:
-        self._connection.execute(history.delete().where(history.c.namespace == self._namespace))
+        self.connection.execute(history.delete().where(history.c.namespace == self._namespace))
 
     def trim(self) -> bool:
         """Deletes some of the events that are past the limits. Returns whether more are left."""
         ours = sa.select(history.c.id).where(history.c.namespace == self._namespace)
         first_extra = ours.order_by(history.c.id.desc()).offset(limits.HISTORY_EVENTS).limit(1)
-        oldest = self._database.now(self._connection) - limits.HISTORY_SECONDS
-        is_past = (history.c.id <= (self._connection.scalar(first_extra) or 0)) | (
-            history.c.at <= oldest
-        )
+        is_extra = history.c.id <= (self.connection.scalar(first_extra) or 0)
+        is_past = is_extra | (history.c.at <= self.now - limits.HISTORY_SECONDS)
         some = history.c.id.in_(ours.where(is_past).limit(_DELETED_AT_ONCE))
-        return self._connection.execute(history.delete().where(some)).rowcount == _DELETED_AT_ONCE
+        return self.connection.execute(history.delete().where(some)).rowcount == _DELETED_AT_ONCE
 
-    def _add_to_earlier(self, event: Event, digest: bytes, key: bytes, now: float) -> bool:
-        wanted = {"of": self._namespace, "since": now - _SHARED_SECONDS}
-        row = self._connection.execute(
-            _SHARED, wanted | {"key": key, "environment": digest}
+    def _add_to_earlier(self, event: Event, digest: bytes, key: bytes) -> bool:
+        wanted = {"of": self._namespace, "environment": digest, "key": key}
+        row = self.connection.execute(
+            _SHARED, wanted | {"since": self.now - _SHARED_SECONDS}
         ).first()
         if row:
             event.entries += Event.FromString(row.event).entries
-            self._connection.execute(
-                _REPLACE, {"number": row.id, "event": event.SerializeToString()}
-            )
+            update = history.update().where(history.c.id == row.id)
+            self.connection.execute(update, {"event": event.SerializeToString()})
         return row is not None
 
 

@@ -35,7 +35,7 @@ class Namespaces(Rows):
 
     def set_blocked_sources(self, name: str, sources: Collection[str]) -> None:
         stored = json.dumps(sorted(sources), ensure_ascii=False) if sources else None
-        self._update(name, blocked_sources=stored)
+        self.update(name, blocked_sources=stored)
 
     def unknown_environment_misses(self, name: str) -> int:
         query = sa.select(namespaces.c.unknown_environment_misses)
@@ -43,7 +43,7 @@ class Namespaces(Rows):
 
     def add_unknown_environment_misses(self, name: str, count: int) -> None:
         total = namespaces.c.unknown_environment_misses + count
-        self._update(name, unknown_environment_misses=total)
+        self.update(name, unknown_environment_misses=total)
 
     def infos(self) -> list[NamespaceInfo]:
         """Returns the namespaces that have an environment, sorted, without their counts."""
@@ -60,7 +60,7 @@ class Namespaces(Rows):
 
     def drafts(self, idle_seconds: float) -> list[str]:
         """Returns the hidden namespaces of the freezes that have been idle for so long."""
-        is_idle = namespaces.c.drafted_at < self.database.now(self.connection) - idle_seconds
+        is_idle = namespaces.c.drafted_at < self.now - idle_seconds
         return list(self.connection.scalars(sa.select(namespaces.c.name).where(is_idle)))
 
     def delete(self, name: str) -> int:
@@ -73,7 +73,7 @@ class Namespaces(Rows):
         query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
         return self.connection.execute(query.where(namespaces.c.name == name)).scalar_one()
 
-    def _update(self, name: str, **columns: object) -> None:
+    def update(self, name: str, /, **columns: object) -> None:
         update = namespaces.update().where(namespaces.c.id == self.find_or_create(name))
         self.connection.execute(update.values(columns))
 

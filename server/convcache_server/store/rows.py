@@ -36,6 +36,14 @@ class Rows:
     def __init__(self, database: Database, connection: sa.Connection) -> None:
         self.database = database
         self.connection = connection
+        self._now: float | None = None
+
+    @property
+    def now(self) -> float:
+        """The database's clock, as it was when first asked for."""
+        if self._now is None:
+            self._now = self.database.now(self.connection)
+        return self._now
 
 
 class EnvironmentRows(Rows):
@@ -44,13 +52,6 @@ class EnvironmentRows(Rows):
     def __init__(self, database: Database, connection: sa.Connection, environment_id: int) -> None:
         super().__init__(database, connection)
         self.environment_id = environment_id
-        self._now: float | None = None
-
-    @property
-    def now(self) -> float:
-        if self._now is None:
-            self._now = self.database.now(self.connection)
-        return self._now
 
     def execute(self, statement: sa.Executable, **parameters: object) -> Any:
         return self.connection.execute(

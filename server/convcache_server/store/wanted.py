@@ -16,6 +16,7 @@ from convcache.v1 import cache_pb2 as pb
 from convcache_server.store.database import Database
 from convcache_server.store.environments import digest_of
 from convcache_server.store.namespaces import Namespaces
+from convcache_server.store.rows import Rows
 from convcache_server.store.schema import entries, environments, namespaces, wanted
 
 _IS_SERVED = sa.exists().where(
@@ -34,11 +35,12 @@ class Miss(NamedTuple):
     asks: int
 
 
-class WantedList:
+class WantedList(Rows):
     """One namespace's misses, on one connection."""
 
     def __init__(self, database: Database, connection: sa.Connection, namespace: str) -> None:
-        self._database, self._connection, self._namespace = database, connection, namespace
+        super().__init__(database, connection)
+        self._namespace = namespace
         ours = sa.select(namespaces.c.id).where(namespaces.c.name == namespace)
         self._is_ours = wanted.c.namespace_id == ours.scalar_subquery()
 
@@ -48,12 +50,12 @@ class WantedList:
         if not small:
             return
         self._lock()
-        database, connection = self._database, self._connection
+        database, connection = self.database, self.connection
         shared = {
             "namespace_id": Namespaces(database, connection).find_or_create(self._namespace),
             "digest": digest_of(environment),
             "environment": where,
-            "asked_at": database.now(connection),
+            "asked_at": self.now,
         }
         rows = [shared | {"fingerprint": key, **miss._asdict()} for key, miss in small.items()]
         database.execute_many(connection, _adding(type(database)), rows)
@@ -65,33 +67,33 @@ class WantedList:
         """Returns those that are not served, by fingerprint, the most asked first."""
         query = self._live(*wanted.c["fingerprint", "problem", "asks"])
         query = query.where(wanted.c.digest == digest_of(environment)).order_by(*_MOST_ASKED_FIRST)
-        return [(key, Miss(*miss)) for key, *miss in self._connection.execute(query)]
+        return [(key, Miss(*miss)) for key, *miss in self.connection.execute(query)]
 
     def environments(self) -> list[Environment]:
-        query = self._live(self._database.any_value(wanted.c.environment)).group_by(wanted.c.digest)
-        found = map(pb.Environment.FromString, self._connection.scalars(query))
+        query = self._live(self.database.any_value(wanted.c.environment)).group_by(wanted.c.digest)
+        found = map(pb.Environment.FromString, self.connection.scalars(query))
         return list(map(environment_from_proto, found))
 
     def trim(self) -> None:
         """Deletes those that are served or too old, and then the least asked."""
         self._lock()
         ours = wanted.delete().where(self._is_ours)
-        self._connection.execute(ours.where(_IS_SERVED | ~self._is_recent()))
+        self.connection.execute(ours.where(_IS_SERVED | ~self._is_recent()))
         key = wanted.c["digest", "fingerprint"]
         extra = sa.select(*key).where(self._is_ours).order_by(*_MOST_ASKED_FIRST)
         extra = extra.offset(limits.WANTED_PROBLEMS).correlate(None)
-        self._connection.execute(ours.where(sa.tuple_(*key).in_(extra)))
+        self.connection.execute(ours.where(sa.tuple_(*key).in_(extra)))
 
     def _live(self, *columns: sa.ColumnElement[Any]) -> Any:
         return sa.select(*columns).where(self._is_ours, self._is_recent(), ~_IS_SERVED)
 
     def _is_recent(self) -> sa.ColumnElement[bool]:
-        return wanted.c.asked_at > self._database.now(self._connection) - limits.WANTED_SECONDS
+        return wanted.c.asked_at > self.now - limits.WANTED_SECONDS
 
     def _lock(self) -> None:
         """Serializes the list's writers, which could deadlock. It comes after any other lock."""
         # No namespace's name holds a NUL.
-        self._database.lock_namespace(self._connection, f"\0{self._namespace}", shared=False)
+        self.database.lock_namespace(self.connection, f"\0{self._namespace}", shared=False)
 
 
 def namespaces_with_misses(connection: sa.Connection) -> list[str]:

@@ -64,7 +64,7 @@ class ComparePage:
         return flask.render_template("diff.html", **facts)
 
     def _overlapping(self, pairs: list[Pair]) -> Iterator[Pair]:
-        return (p for p in pairs[:_MAX_PAIRS_CHECKED] if self._services.browsing.overlap(*p))
+        return (p for p in pairs[:_MAX_PAIRS_CHECKED] if self._services.catalog.overlap(*p))
 
     def _compare(self, envs: list[EnvironmentInfo], request: rpc.DiffRequest) -> dict[str, Any]:
         pager, by_key = Pager.requested(), {env.key: env for env in envs}

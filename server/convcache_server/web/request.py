@@ -41,7 +41,7 @@ class Pager(NamedTuple):
 
 def visible_environments(services: Services) -> list[EnvironmentInfo]:
     """Returns the environments that the caller's token covers."""
-    envs = services.browsing.environment_infos()
+    envs = services.catalog.environment_infos()
     return [env for env in envs if flask.g.grant.covers(env.key.namespace)]
 
 

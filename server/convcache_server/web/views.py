@@ -66,7 +66,7 @@ class _Views:
     def overview(self) -> str:
         envs = {env.key: env for env in visible_environments(self._services)}
         namespaces = []
-        for name in filter(flask.g.grant.covers, self._services.browsing.namespaces()):
+        for name in filter(flask.g.grant.covers, self._services.catalog.namespaces()):
             stats = self._services.catalog.saved_stats(rpc.GetStatsRequest(namespace=name))
             rows = [
                 (env, row)
@@ -96,7 +96,7 @@ class _Views:
             filter=field("filter", units.shape, errors) or (),
             pinned=given.get("pinned") == "on",
         )
-        listing = self._services.browsing.search(env.key, search, pager.offset, ROWS)
+        listing = self._services.catalog.search(env.key, search, pager.offset, ROWS)
         return flask.render_template(
             "environment.html",
             env=env,
@@ -104,7 +104,7 @@ class _Views:
             listing=listing,
             rows=[(key, entry, served_candidate(entry)) for key, entry in listing.entries.items()],
             bars=listing.wins.most_common(_BARS),
-            blocks=self._services.browsing.obeyed_blocks(env.key),
+            blocks=self._services.catalog.blocks(env.key, inherited=True),
             pager=pager._replace(total=listing.total),
         )
 
@@ -153,7 +153,7 @@ class _Views:
         rows = [
             (env, key, entry, served_candidate(entry))
             for env in (envs if text and not error else [])
-            for key, entry in self._services.browsing.find(env.key, text).items()
+            for key, entry in self._services.catalog.find(env.key, text).items()
         ]
         within = envs[0] if number else None
         return flask.render_template(
@@ -212,7 +212,7 @@ class TrustPages:
 
     def sources(self) -> str:
         scope, pager = self._scope(), Pager.requested()
-        found = self._services.sources.summarize(
+        found = self._services.controls.sources(
             scope.namespace, scope.env.key if scope.env else None
         )
         return flask.render_template(
