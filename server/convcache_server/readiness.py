@@ -22,6 +22,7 @@ class Readiness:
         self._answered_at: float | None = time.monotonic()
         self._stopping = threading.Event()
         metrics.ready.set_function(lambda: not self.why_not_ready)
+        threading.Thread(target=self._keep_probing, daemon=True).start()
 
     @property
     def why_not_ready(self) -> str:
@@ -33,24 +34,18 @@ class Readiness:
             return "the server cannot use its database"
         return ""
 
-    def start(self) -> None:
-        threading.Thread(target=self._keep_probing, daemon=True).start()
-
     def stop(self) -> None:
         self._stopping.set()
 
     def _keep_probing(self) -> None:
         while not self._stopping.wait(_PROBE_EVERY_SECONDS):
-            self._probe()
-
-    def _probe(self) -> None:
-        try:
-            self._store.is_frozen("")  # Any query would do.
-        except Exception as error:
-            if self._answered_at is not None:
-                log.error("not ready: %s", error.__cause__ or error)
-            self._answered_at = None
-        else:
-            if self._answered_at is None:
-                log.info("ready: the database is back")
-            self._answered_at = time.monotonic()
+            try:
+                self._store.is_frozen("")  # Any query would do.
+            except Exception as error:
+                if self._answered_at is not None:
+                    log.error("not ready: %s", error.__cause__ or error)
+                self._answered_at = None
+            else:
+                if self._answered_at is None:
+                    log.info("ready: the database is back")
+                self._answered_at = time.monotonic()

@@ -72,10 +72,10 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
     saver.start()
     threading.Thread(target=keep_up, args=[store, stopping], name="upkeep", daemon=True).start()
     try:
-        readiness.start()
         with _on_event_loop(_listening(unbound)) as address:
             yield unbound._replace(address=address)
     finally:
+        readiness.stop()
         usage.limit_final_save()
         stopping.set()
         saver.join()

@@ -104,11 +104,8 @@ def create(
     """Print a new token. It cannot be shown again."""
     with opened(url) as database:
         migrate(database)
-        grant, given = (
-            Grant(name, Role[role.upper()], namespaces),
-            file.read().strip() if file else None,
-        )
-        issued = access.issue(Tokens(database), grant, given)
+        grant = Grant(name, Role[role.upper()], namespaces)
+        issued = access.issue(Tokens(database), grant, file.read().strip() if file else None)
         if issued is None:
             # This is no error, since a pod whose Secret still holds the token must start.
             click.echo(f"Did not store {name}: its token was revoked or replaced. Make a new one.")

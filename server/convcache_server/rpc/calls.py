@@ -18,7 +18,6 @@ from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_selector
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import access, errors, metrics
-from convcache_server.errors import InterruptedCallError, OverloadedError
 from convcache_server.service import events
 from convcache_server.store import Grant, Role
 
@@ -65,7 +64,7 @@ class CallPool:
 
     def __enter__(self) -> None:
         if self._calls >= self._max_calls:
-            raise OverloadedError(
+            raise errors.OverloadedError(
                 f"overloaded: {self._max_calls:,} {self._name} calls are in flight (--max-calls)"
             )
         self._calls += 1
@@ -102,6 +101,17 @@ class Method:
         )
         access.check_role(grant, self.name, self.role)
         return grant
+
+    async def receive(self, kind: type[M], context: Context) -> tuple[M, Grant]:
+        """Checks the token of a call with one request, and then reads that request."""
+        grant = await self.authorize(authorization_of(context))
+        try:
+            serialized = await asyncio.wait_for(context.read(), UPLOAD_SECONDS)
+        except asyncio.TimeoutError:
+            raise errors.InterruptedCallError("the request did not arrive in time") from None
+        if not isinstance(serialized, bytes):
+            raise InvalidInputError("the call has no request")
+        return self.parse(kind, serialized, grant), grant
 
     def parse(self, kind: type[M], serialized: bytes, grant: Grant) -> M:
         try:
@@ -140,64 +150,50 @@ def authorization_of(context: Context) -> str:
     return next((str(value) for key, value in metadata if key == "authorization"), "")
 
 
-def peer_host(context: Context) -> str:
+def _peer_host(context: Context) -> str:
     """Returns the caller's IP address: `10.0.0.7` for `ipv4:10.0.0.7:53012`."""
     address = unquote(context.peer()).partition(":")[2]
     return address.rpartition(":")[0] or address or "unknown"
 
 
-class Unary:
-    def __init__(self, method: Method, answer: Callable[[Any], Awaitable[Message | bytes]]) -> None:
-        self._method, self._answer = method, answer
-        self._request_type: type[Message] = getattr(rpc, f"{method.name}Request")
-        # A request stream looks the same on the wire as a unary call. That way a call can be
-        # refused, or queued, before its request has arrived.
-        self.handler: Any = grpc.stream_unary_rpc_method_handler(self._handle)
+def unary_handler(method: Method, answer: Callable[[Any], Awaitable[Message | bytes]]) -> Any:
+    """Returns the handler that admits a unary call, and passes its request to `answer`."""
+    request_type: type[Message] = getattr(rpc, f"{method.name}Request")
 
-    async def _handle(self, _requests: object, context: Context) -> bytes:
-        method = self._method
+    async def call(context: Context) -> Message | bytes:
+        request, grant = await method.receive(request_type, context)
+        # Only writes are logged, so a read saves the time of finding its address.
+        address = _peer_host(context) if method.role > Role.READ else ""
+        events.caller.set(events.Caller(grant, address))
+        if isinstance(request, _MEASURING) and not request.source:
+            request.source = address
+        response = await answer(request)
+        if method.role == Role.ADMIN:
+            _audit(method.name, request, grant, address)
+        return response
+
+    async def handle(_requests: object, context: Context) -> bytes:
         try:
             with method.pool:
                 async with method.pool.turns:
                     began = time.perf_counter()
-                    response = await self._call(context)
+                    response = await call(context)
         except Exception as error:
             await method.fail(context, error)
         method.succeed(began)
         return response if isinstance(response, bytes) else response.SerializeToString()
 
-    async def _call(self, context: Context) -> Message | bytes:
-        grant = await self._method.authorize(authorization_of(context))
-        request = self._method.parse(self._request_type, await receive(context), grant)
-        # Only writes are logged, so a read saves the time of finding its address.
-        address = peer_host(context) if self._method.role > Role.READ else ""
-        events.caller.set(events.Caller(grant, address))
-        if isinstance(request, _MEASURING) and not request.source:
-            request.source = address
-
-        response = await self._answer(request)
-        if self._method.role == Role.ADMIN:
-            self._audit(request, grant, context)
-        return response
-
-    def _audit(self, request: Message, grant: Grant, context: Context) -> None:
-        what = self._method.name
-        if hasattr(request, "selector"):
-            what += f" {describe_selector(request.selector)!r}"
-        if hasattr(request, "source"):
-            what += f" {request.source!r}"
-        places = [*access.namespaces_in(request)]
-        if hasattr(request, "environment") and request.HasField("environment"):
-            places.append(str(environment_from_proto(request.environment)))
-        log.info("%s in %s by %r from %s", what, places, grant.name, peer_host(context))
+    # A request stream looks the same on the wire as a unary call. That way a call can be refused,
+    # or queued, before its request has arrived.
+    return grpc.stream_unary_rpc_method_handler(handle)
 
 
-async def receive(context: Context) -> bytes:
-    """Returns a call's only request."""
-    try:
-        request = await asyncio.wait_for(context.read(), UPLOAD_SECONDS)
-    except asyncio.TimeoutError:
-        raise InterruptedCallError("the request did not arrive in time") from None
-    if not isinstance(request, bytes):
-        raise InvalidInputError("the call has no request")
-    return request
+def _audit(what: str, request: Message, grant: Grant, address: str) -> None:
+    if hasattr(request, "selector"):
+        what += f" {describe_selector(request.selector)!r}"
+    if hasattr(request, "source"):
+        what += f" {request.source!r}"
+    places = [*access.namespaces_in(request)]
+    if hasattr(request, "environment") and request.HasField("environment"):
+        places.append(str(environment_from_proto(request.environment)))
+    log.info("%s in %s by %r from %s", what, places, grant.name, address)

@@ -2,23 +2,22 @@
 
 from collections.abc import Callable
 from functools import partial
+from inspect import iscoroutinefunction
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.message import Message
 
-from convcache_server import metrics
 from convcache_server.access import Authenticator
-from convcache_server.rpc.calls import SERVICE, CallPool, Method, Unary
+from convcache_server.rpc.calls import SERVICE, CallPool, Method, unary_handler
 from convcache_server.rpc.quick import QuickCalls
 from convcache_server.rpc.streams import OpenStreams, Streams
-from convcache_server.rpc.watching import Watching
 from convcache_server.service import Services
-from convcache_server.store import EnvironmentKey, Role
+from convcache_server.store import Role
 
 
 class Route(NamedTuple):
-    method: Callable[[Any], Message | bytes]
+    method: Callable[[Any], Any]
+    """A coroutine function runs on the event loop, and any other on one of the pool's threads."""
     pool: str
     role: Role = Role.ADMIN
 
@@ -31,44 +30,29 @@ def handler(
 ) -> grpc.GenericRpcHandler:
     """Returns the handler of every RPC of ConvCacheService."""
     quick = QuickCalls(services, pools)
-    watching = Watching(services)
-    streams = Streams(services, quick, watching, open_streams)
-
-    def on_commit(env_key: EnvironmentKey) -> None:
-        metrics.commits.inc()
-        watching.poke(env_key)
-
-    def method(name: str, pool: str, role: Role) -> Method:
-        return Method(name, role, authenticator, pools[pool])
-
-    services.store.on_commit = on_commit
-    handlers = {
-        name: Unary(method(name, pool, role), partial(pools[pool].finish, work)).handler
-        for name, (work, pool, role) in _on_threads(services).items()
-    }
-    lookup = method("Lookup", "read", Role.READ)
-    acquire = method("AcquireLeases", "lease", Role.WRITE)
-    for each, answer in (
-        (lookup, quick.lookup),
-        (acquire, quick.acquire_leases),
-        (method("ListChanges", "read", Role.READ), quick.list_changes),
-        (method("ReportUsage", "read", Role.READ), quick.report_usage),
-    ):
-        handlers[each.name] = Unary(each, answer).handler
+    methods, handlers = {}, {}
+    for name, (work, pool, role) in _unary_routes(services, quick).items():
+        methods[name] = Method(name, role, authenticator, pools[pool])
+        answer = work if iscoroutinefunction(work) else partial(pools[pool].finish, work)
+        handlers[name] = unary_handler(methods[name], answer)
+    streams = Streams(services, quick, open_streams)
     # A stream's requests count as calls of the unary method that they stand for.
     for name, body, counted_as in (
-        ("LookupStream", streams.look_up, lookup),
-        ("AwaitLeases", streams.await_leases, acquire),
-        ("Follow", streams.follow, method("Follow", "read", Role.READ)),
+        ("LookupStream", streams.look_up, methods["Lookup"]),
+        ("AwaitLeases", streams.await_leases, methods["AcquireLeases"]),
+        ("Follow", streams.follow, Method("Follow", Role.READ, authenticator, pools["read"])),
     ):
         handlers[name] = streams.handler(name, counted_as, body)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
 
-def _on_threads(services: Services) -> dict[str, Route]:
+def _unary_routes(services: Services, quick: QuickCalls) -> dict[str, Route]:
     writes, leases, catalog = services.writes, services.leases, services.catalog
     controls, wanted = services.controls, services.wanted
     return {
+        "Lookup": Route(quick.lookup, "read", Role.READ),
+        "ListChanges": Route(quick.list_changes, "read", Role.READ),
+        "ReportUsage": Route(quick.report_usage, "read", Role.READ),
         "ListNamespaces": Route(catalog.list_namespaces, "read", Role.READ),
         "ListEnvironments": Route(catalog.list_environments, "read", Role.READ),
         "ListEntries": Route(catalog.list_entries, "read", Role.READ),
@@ -79,6 +63,7 @@ def _on_threads(services: Services) -> dict[str, Route]:
         "Suggest": Route(services.suggestions.suggest, "search", Role.READ),
         "Diff": Route(services.comparisons.diff, "survey", Role.READ),
         "GetStats": Route(catalog.get_stats, "write", Role.READ),  # It saves the counts first.
+        "AcquireLeases": Route(quick.acquire_leases, "lease", Role.WRITE),
         "LeaseWanted": Route(wanted.lease_wanted, "lease", Role.WRITE),
         "RenewLeases": Route(leases.renew_leases, "lease", Role.WRITE),
         "ReleaseLeases": Route(leases.release_leases, "lease", Role.WRITE),

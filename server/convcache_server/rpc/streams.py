@@ -10,7 +10,7 @@ import grpc
 from convcache.v1 import service_pb2 as rpc
 from convcache_server import metrics
 from convcache_server.errors import InterruptedCallError, OverloadedError
-from convcache_server.rpc.calls import Context, Method, authorization_of, receive
+from convcache_server.rpc.calls import Context, Method, authorization_of
 from convcache_server.rpc.quick import QuickCalls
 from convcache_server.rpc.watching import Watching
 from convcache_server.service import Services
@@ -87,11 +87,9 @@ class OpenStreams:
 
 
 class Streams:
-    def __init__(
-        self, services: Services, quick: QuickCalls, watching: Watching, streams: OpenStreams
-    ) -> None:
-        self._services, self._quick = services, quick
-        self._watching, self._streams = watching, streams
+    def __init__(self, services: Services, quick: QuickCalls, streams: OpenStreams) -> None:
+        self._services, self._quick, self._streams = services, quick, streams
+        self._watching = Watching(services)
         self._gate = asyncio.Lock()
 
     def handler(self, name: str, method: Method, body: Body) -> Any:
@@ -123,8 +121,8 @@ class Streams:
 
     async def await_leases(self, method: Method, context: Context) -> None:
         authorization, leases = authorization_of(context), self._services.leases
-        grant, began = await method.authorize(authorization), time.perf_counter()
-        request = method.parse(rpc.AcquireLeasesRequest, await receive(context), grant)
+        began = time.perf_counter()
+        request, _ = await method.receive(rpc.AcquireLeasesRequest, context)
         plan = await self._quick.acquire(request)
         method.succeed(began)
 
@@ -146,8 +144,7 @@ class Streams:
 
     async def follow(self, method: Method, context: Context) -> None:
         authorization, began = authorization_of(context), time.perf_counter()
-        grant = await method.authorize(authorization)
-        request = method.parse(rpc.FollowRequest, await receive(context), grant)
+        request, _ = await method.receive(rpc.FollowRequest, context)
         env_key = env_key_of(request)
         with method.pool:
             response = await self._quick.list_changes(request)

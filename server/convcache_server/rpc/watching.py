@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from convcache.v1 import service_pb2 as rpc
+from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import Services
 from convcache_server.service.following import cursor_at
@@ -113,9 +114,11 @@ class Watching:
         self._tasks: set[asyncio.Task[None]] = set()
         self._threads = ThreadPoolExecutor(2, "watch")
         self._loop = asyncio.get_running_loop()
+        services.store.on_commit = self._on_commit
 
-    def poke(self, env_key: EnvironmentKey) -> None:
-        """Has an environment polled now. Any thread may call it."""
+    def _on_commit(self, env_key: EnvironmentKey) -> None:
+        """Counts a commit, and has its environment polled now. Any thread may call it."""
+        metrics.commits.inc()
         if watch := self._watches.get(env_key):
             with suppress(RuntimeError):  # The server has stopped.
                 self._loop.call_soon_threadsafe(watch.poked.set)

@@ -53,10 +53,8 @@ def _application(running: Running, pages: guard.Pages) -> flask.Flask:
 
     @app.get("/readyz")
     def readyz() -> flask.Response:
-        why_not_ready = running.readiness.why_not_ready
-        return flask.Response(
-            f"{why_not_ready or 'ok'}\n", 503 if why_not_ready else 200, mimetype="text/plain"
-        )
+        why = running.readiness.why_not_ready
+        return flask.Response(f"{why or 'ok'}\n", 503 if why else 200, mimetype="text/plain")
 
     @app.get("/metrics")
     def metrics() -> flask.Response:
@@ -71,12 +69,9 @@ def _under_prefix(application: Any) -> Any:
 
     def prefixed(environ: dict[str, Any], start_response: Any) -> Any:
         # A chain of proxies lists its prefixes. A second slash would make a link name another host.
-        parts = re.split(
-            r"[/\\,\s]", unquote(environ.get("HTTP_X_FORWARDED_PREFIX", ""), "latin-1")
-        )
-        environ["SCRIPT_NAME"] = "".join(
-            f"/{quote(part, encoding='latin-1')}" for part in parts if part
-        )
+        prefix = unquote(environ.get("HTTP_X_FORWARDED_PREFIX", ""), "latin-1")
+        parts = filter(None, re.split(r"[/\\,\s]", prefix))
+        environ["SCRIPT_NAME"] = "".join(f"/{quote(part, encoding='latin-1')}" for part in parts)
         return application(environ, start_response)
 
     return prefixed

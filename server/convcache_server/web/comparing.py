@@ -1,7 +1,6 @@
 """The Compare page."""
 
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
 import flask
@@ -10,13 +9,12 @@ from convcache._core.environment import version_order
 from convcache._core.fingerprint import fingerprint
 from convcache._display.explanation import block_changes
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service import Services
 from convcache_server.store import EnvironmentInfo
 from convcache_server.web.request import (
     ROWS,
     Pager,
-    blocks_of,
     request_fields,
+    services,
     visible_environments,
 )
 
@@ -27,66 +25,56 @@ _PROPOSALS = 5
 _MAX_PAIRS_CHECKED = 200
 
 
-class ComparePage:
-    def __init__(self, services: Services) -> None:
-        self._services = services
-
-    def diff(self) -> str:
-        """Compares two environments, by id, or two namespaces. With fewer, shows only the form."""
-        envs, given = visible_environments(self._services), flask.request.args
-        request = rpc.DiffRequest(
-            only_changed_winners=given.get("winners") == "on", every_change=True
+def diff() -> str:
+    """Compares two environments, by id, or two namespaces. With fewer, shows only the form."""
+    envs, given = visible_environments(), flask.request.args
+    request = rpc.DiffRequest(only_changed_winners=given.get("winners") == "on", every_change=True)
+    names = list(dict.fromkeys(env.key.namespace for env in sorted(envs, key=_age)))
+    facts: dict[str, Any] = {"envs": envs, "namespaces": names, "asked": request}
+    if "before_namespace" in given:
+        sides = given["before_namespace"], given.get("after_namespace")
+        if not {*sides} <= {*names, None}:
+            flask.abort(404)
+        request.before.namespace = sides[0]
+        request.after.namespace = sides[1] or names[-1]
+        is_complete = "after_namespace" in given
+    else:
+        by_number = {str(env.id): env for env in envs}
+        before, after, member = (
+            (by_number.get(given[side]) or flask.abort(404)) if side in given else None
+            for side in ("before", "after", "with")
         )
-        names = list(dict.fromkeys(env.key.namespace for env in sorted(envs, key=_age)))
-        facts: dict[str, Any] = {"envs": envs, "namespaces": names, "asked": request}
-        if "before_namespace" in given:
-            sides = given["before_namespace"], given.get("after_namespace")
-            if not {*sides} <= {*names, None}:
-                flask.abort(404)
-            request.before.namespace = sides[0]
-            request.after.namespace = sides[1] or names[-1]
-            is_complete = "after_namespace" in given
-        else:
-            by_number = {str(env.id): env for env in envs}
-            before, after, member = (
-                (by_number.get(given[side]) or flask.abort(404)) if side in given else None
-                for side in ("before", "after", "with")
-            )
-            pairs = [(before, after)] if before and after else _by_likeness(envs, member)
-            if not (is_complete := bool(before and after)):
-                facts["proposals"] = list(itertools.islice(self._overlapping(pairs), _PROPOSALS))
-            for pair in (facts.get("proposals") or pairs)[:1]:
-                facts |= {"pair": pair, "blocks": [blocks_of(self._services, env) for env in pair]}
-                first, second = (rpc.DiffRequest.Side(**request_fields(env)) for env in pair)
-                request.MergeFrom(rpc.DiffRequest(before=first, after=second))
-        if is_complete:
-            facts |= self._compare(envs, request)
-        return flask.render_template("diff.html", **facts)
+        pairs = [(before, after)] if before and after else _by_likeness(envs, member)
+        if not (is_complete := bool(before and after)):
+            sharing = (p for p in pairs[:_MAX_PAIRS_CHECKED] if services().catalog.overlap(*p))
+            facts["proposals"] = list(itertools.islice(sharing, _PROPOSALS))
+        for pair in (facts.get("proposals") or pairs)[:1]:
+            facts |= {"pair": pair, "blocks": [services().catalog.blocks(env.key) for env in pair]}
+            first, second = (rpc.DiffRequest.Side(**request_fields(env)) for env in pair)
+            request.MergeFrom(rpc.DiffRequest(before=first, after=second))
+    if is_complete:
+        facts |= _compare(envs, request)
+    return flask.render_template("diff.html", **facts)
 
-    def _overlapping(self, pairs: list[Pair]) -> Iterator[Pair]:
-        return (p for p in pairs[:_MAX_PAIRS_CHECKED] if self._services.catalog.overlap(*p))
 
-    def _compare(self, envs: list[EnvironmentInfo], request: rpc.DiffRequest) -> dict[str, Any]:
-        pager, by_key = Pager.requested(), {env.key: env for env in envs}
-        comparison = self._services.comparisons.compare(request, pager.offset + ROWS)
-        problems = comparison.problems(pager.offset, pager.offset + ROWS)
-        differences = self._services.comparisons.describe(problems)
-        rows = [
-            (row, fingerprint(row.problem), by_key.get(pair.before), by_key.get(pair.after))
-            for (pair, _), row in zip(problems, differences, strict=True)
-            if row
-        ]
-        changed_blocks = [
-            change
-            for pair in comparison.pairs
-            for change in block_changes(
-                pair.after.environment,
-                *(blocks_of(self._services, by_key.get(key)) for key in pair),
-            )
-        ]
-        counts = comparison.counts
-        pager = pager._replace(total=counts.total)
-        return {"counts": counts, "rows": rows, "changed_blocks": changed_blocks, "pager": pager}
+def _compare(envs: list[EnvironmentInfo], request: rpc.DiffRequest) -> dict[str, Any]:
+    pager, by_key = Pager.requested(), {env.key: env for env in envs}
+    comparison = services().comparisons.compare(request, pager.offset + ROWS)
+    problems = comparison.problems(pager.offset, pager.offset + ROWS)
+    differences = services().comparisons.describe(problems)
+    rows = [
+        (row, fingerprint(row.problem), by_key.get(pair.before), by_key.get(pair.after))
+        for (pair, _), row in zip(problems, differences, strict=True)
+        if row
+    ]
+    changed_blocks = [
+        change
+        for pair in comparison.pairs
+        for change in block_changes(pair.after.environment, *map(services().catalog.blocks, pair))
+    ]
+    counts = comparison.counts
+    pager = pager._replace(total=counts.total)
+    return {"counts": counts, "rows": rows, "changed_blocks": changed_blocks, "pager": pager}
 
 
 def _by_likeness(envs: list[EnvironmentInfo], member: EnvironmentInfo | None) -> list[Pair]:

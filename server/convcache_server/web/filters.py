@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 import flask
 
 from convcache._core import summary
-from convcache._core.answer import workspace_of
+from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.fingerprint import fingerprint
 from convcache._core.normal_form import conv_scale
 from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
@@ -173,6 +173,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
     "selector": summary.describe_selector,
+    "served": served_candidate,
     "shell": shell,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
@@ -182,5 +183,6 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "time": units.format_seconds,
     "time_saved": time_saved,
     "want": trust.describe_want,
+    "why_nothing_is_served": why_nothing_is_served,
     "workspace": lambda owner: units.format_size(workspace_of(owner)),
 }

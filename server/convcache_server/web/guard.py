@@ -125,9 +125,5 @@ def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
         case _:
             log.error("a page failed", exc_info=error)
             status, message = 500, "The server's log has the details."
-    title = HTTPStatus(status).phrase
-    return (
-        flask.render_template("error.html", title=title, message=message, status=status),
-        status,
-        headers,
-    )
+    facts = {"title": HTTPStatus(status).phrase, "message": message, "status": status}
+    return flask.render_template("error.html", **facts), status, headers

@@ -2,14 +2,12 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import flask
 
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_to_proto
-from convcache.v1 import cache_pb2 as pb
-from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import Services
 from convcache_server.store import EnvironmentInfo
 
@@ -39,23 +37,19 @@ class Pager(NamedTuple):
         return max(-(-self.total // ROWS), 1)
 
 
-def visible_environments(services: Services) -> list[EnvironmentInfo]:
+def services() -> Services:
+    return cast(Services, flask.g.running.services)
+
+
+def visible_environments() -> list[EnvironmentInfo]:
     """Returns the environments that the caller's token covers."""
-    envs = services.catalog.environment_infos()
+    envs = services().catalog.environment_infos()
     return [env for env in envs if flask.g.grant.covers(env.key.namespace)]
 
 
 def request_fields(env: EnvironmentInfo) -> dict[str, Any]:
     namespace, environment = env.key
     return {"namespace": namespace, "environment": environment_to_proto(environment)}
-
-
-def blocks_of(services: Services, env: EnvironmentInfo | None) -> list[pb.Selector]:
-    if env is None:
-        return []
-    return services.catalog.list_blocks(
-        rpc.ListBlocksRequest(**request_fields(env))
-    ).blocks.selectors[:]
 
 
 def field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:

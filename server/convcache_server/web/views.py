@@ -20,15 +20,15 @@ from convcache._display.explanation import describe_tuning, status_of
 from convcache._formats import pasted
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.server import Running
-from convcache_server.service import Services
 from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search
 from convcache_server.web import filters, plot
-from convcache_server.web.comparing import ComparePage
+from convcache_server.web.comparing import diff
 from convcache_server.web.request import (
     ROWS,
     Pager,
     field,
     request_fields,
+    services,
     visible_environments,
 )
 
@@ -38,14 +38,12 @@ _WANTED_ROWS, _WANTED_ENVIRONMENTS = 200, 100
 
 
 def blueprint(running: Running) -> flask.Blueprint:
-    views, pages = _Views(running), flask.Blueprint("pages", __name__)
-    pages.get("/")(views.overview)
-    pages.get("/environments/<int:number>")(views.environment)
-    pages.get("/environments/<int:number>/entries/<key>")(views.entry)
-    pages.get("/find")(views.find)
-    pages.get("/diff")(ComparePage(running.services).diff)
-    trust = TrustPages(running.services)
-    for view in (trust.wanted, trust.sources, trust.history):
+    pages = flask.Blueprint("pages", __name__)
+    pages.before_request(lambda: setattr(flask.g, "running", running))
+    pages.get("/")(overview)
+    pages.get("/environments/<int:number>")(environment)
+    pages.get("/environments/<int:number>/entries/<key>")(entry)
+    for view in (find, diff, wanted, sources, history):
         pages.get(f"/{view.__name__}")(view)
     return pages
 
@@ -57,113 +55,101 @@ class _Namespace(NamedTuple):
     unknown_misses: int
 
 
-class _Views:
-    def __init__(self, running: Running) -> None:
-        self._services = running.services
-        self._address = running.address
-        self._settings = running.settings
-
-    def overview(self) -> str:
-        envs = {env.key: env for env in visible_environments(self._services)}
-        namespaces = []
-        for name in filter(flask.g.grant.covers, self._services.catalog.namespaces()):
-            stats = self._services.catalog.saved_stats(rpc.GetStatsRequest(namespace=name))
-            rows = [
-                (env, row)
-                for row in stats.environments
-                if (env := envs.get(EnvironmentKey(name, environment_from_proto(row.environment))))
-            ]
-            unknown = stats.unknown_environment_misses
-            total = filters.total([row for _, row in rows], unknown)
-            namespaces.append(_Namespace(name, rows, total, unknown))
-        return flask.render_template(
-            "overview.html",
-            filled=[each for each in namespaces if each.rows],
-            missed=[each for each in namespaces if each.unknown_misses and not each.rows],
-            total=filters.total([each.total for each in namespaces]),
-            port=self._address.port,
-            settings=self._settings,
-        )
-
-    def environment(self, number: int) -> str:
-        env, pager, given = self._env(number), Pager.requested(), flask.request.args
-        errors: dict[str, str] = {}
-        search = Search(
-            kind=given.get("kind", ""),
-            dtype=given.get("dtype", ""),
-            algorithm=given.get("algorithm", ""),
-            input=field("input", units.shape, errors) or (),
-            filter=field("filter", units.shape, errors) or (),
-            pinned=given.get("pinned") == "on",
-        )
-        listing = self._services.catalog.search(env.key, search, pager.offset, ROWS)
-        return flask.render_template(
-            "environment.html",
-            env=env,
-            errors=errors,
-            listing=listing,
-            rows=[(key, entry, served_candidate(entry)) for key, entry in listing.entries.items()],
-            bars=listing.wins.most_common(_BARS),
-            blocks=self._services.catalog.blocks(env.key, inherited=True),
-            pager=pager._replace(total=listing.total),
-        )
-
-    def entry(self, number: int, key: str) -> str:
-        env, errors = self._env(number), dict[str, str]()
-        if not re.fullmatch("[0-9a-fA-F]{4,32}", key):
-            flask.abort(404)
-        where = rpc.EntryFilter(fingerprint_prefix=key)
-        request = rpc.ListEntriesRequest(**request_fields(env), filter=where, page_size=1)
-        found = self._services.catalog.list_entries(request)
-        if not found.entries or found.next_page_token:
-            flask.abort(404)
-        [entry], limit = found.entries, field("max_workspace", units.size, errors)
-        served, whole_key = served_candidate(entry, limit), fingerprint(entry.problem)
-        history = self._services.catalog.list_history(
-            rpc.ListHistoryRequest(
-                **request_fields(env), fingerprint_prefix=whole_key.hex(), page_size=_EVENTS
-            )
-        )
-        return flask.render_template(
-            "entry.html",
-            env=env,
-            errors=errors,
-            entry=entry,
-            key=whole_key,
-            history=history,
-            limit=limit,
-            why_none=filters.why_nothing_is_served(entry),
-            served=served,
-            tuning=describe_tuning(entry, env.key.environment.library),
-            candidates=[(each, status_of(each, served, limit)) for each in entry.candidates],
-            plot=plot.time_against_workspace(entry, served),
-        )
-
-    def find(self) -> str:
-        """Lists the entries that a pasted text names, in one environment or in all."""
-        text, number = (
-            flask.request.args.get("q", "").strip(),
-            flask.request.args.get("in", type=int),
-        )
-        envs, error = [self._env(number)] if number else visible_environments(self._services), ""
-        try:
-            named = [] if pasted.is_id(text) or not text else pasted.problems_in(text)
-        except InvalidInputError as refusal:
-            named, error = [], str(refusal)
+def overview() -> str:
+    envs = {env.key: env for env in visible_environments()}
+    namespaces = []
+    for name in filter(flask.g.grant.covers, services().catalog.namespaces()):
+        stats = services().catalog.saved_stats(rpc.GetStatsRequest(namespace=name))
         rows = [
-            (env, key, entry, served_candidate(entry))
-            for env in (envs if text and not error else [])
-            for key, entry in self._services.catalog.find(env.key, text).items()
+            (env, row)
+            for row in stats.environments
+            if (env := envs.get(EnvironmentKey(name, environment_from_proto(row.environment))))
         ]
-        within = envs[0] if number else None
-        return flask.render_template(
-            "find.html", within=within, error=error, named=named, rows=rows
-        )
+        unknown = stats.unknown_environment_misses
+        total = filters.total([row for _, row in rows], unknown)
+        namespaces.append(_Namespace(name, rows, total, unknown))
+    return flask.render_template(
+        "overview.html",
+        filled=[each for each in namespaces if each.rows],
+        missed=[each for each in namespaces if each.unknown_misses and not each.rows],
+        total=filters.total([each.total for each in namespaces]),
+    )
 
-    def _env(self, number: int) -> EnvironmentInfo:
-        return next(
-            (p for p in visible_environments(self._services) if p.id == number), None
-        ) or flask.abort(404)
+
+def environment(number: int) -> str:
+    env, pager, given = _env(number), Pager.requested(), flask.request.args
+    errors: dict[str, str] = {}
+    search = Search(
+        kind=given.get("kind", ""),
+        dtype=given.get("dtype", ""),
+        algorithm=given.get("algorithm", ""),
+        input=field("input", units.shape, errors) or (),
+        filter=field("filter", units.shape, errors) or (),
+        pinned=given.get("pinned") == "on",
+    )
+    listing = services().catalog.search(env.key, search, pager.offset, ROWS)
+    return flask.render_template(
+        "environment.html",
+        env=env,
+        errors=errors,
+        listing=listing,
+        rows=[(env, *each) for each in listing.entries.items()],
+        bars=listing.wins.most_common(_BARS),
+        blocks=services().catalog.blocks(env.key, inherited=True),
+        pager=pager._replace(total=listing.total),
+    )
+
+
+def entry(number: int, key: str) -> str:
+    env, errors = _env(number), dict[str, str]()
+    if not re.fullmatch("[0-9a-fA-F]{4,32}", key):
+        flask.abort(404)
+    where = rpc.EntryFilter(fingerprint_prefix=key)
+    request = rpc.ListEntriesRequest(**request_fields(env), filter=where, page_size=1)
+    found = services().catalog.list_entries(request)
+    if not found.entries or found.next_page_token:
+        flask.abort(404)
+    [entry], limit = found.entries, field("max_workspace", units.size, errors)
+    served, whole_key = served_candidate(entry, limit), fingerprint(entry.problem)
+    about = {**request_fields(env), "fingerprint_prefix": whole_key.hex()}
+    events = services().catalog.list_history(rpc.ListHistoryRequest(**about, page_size=_EVENTS))
+    return flask.render_template(
+        "entry.html",
+        env=env,
+        errors=errors,
+        entry=entry,
+        key=whole_key,
+        history=events,
+        limit=limit,
+        served=served,
+        tuning=describe_tuning(entry, env.key.environment.library),
+        candidates=[(each, status_of(each, served, limit)) for each in entry.candidates],
+        plot=plot.time_against_workspace(entry, served),
+    )
+
+
+def find() -> str:
+    """Lists the entries that a pasted text names, in one environment or in all."""
+    given = flask.request.args
+    text, number = given.get("q", "").strip(), given.get("in", type=int)
+    envs, error = [_env(number)] if number else visible_environments(), ""
+    try:
+        named = [] if pasted.is_id(text) or not text else pasted.problems_in(text)
+    except InvalidInputError as refusal:
+        named, error = [], str(refusal)
+    rows = [
+        (env, key, entry)
+        for env in (envs if text and not error else [])
+        for key, entry in services().catalog.find(env.key, text).items()
+    ]
+    within = envs[0] if number else None
+    return flask.render_template("find.html", within=within, error=error, named=named, rows=rows)
+
+
+def _env(number: int) -> EnvironmentInfo:
+    return next((env for env in visible_environments() if env.id == number), None) or flask.abort(
+        404
+    )
 
 
 class Scope(NamedTuple):
@@ -185,55 +171,48 @@ class Scope(NamedTuple):
         return request_fields(self.env) if self.env else {"namespace": self.namespace}
 
 
-class TrustPages:
-    def __init__(self, services: Services) -> None:
-        self._services = services
+def wanted() -> str:
+    scope, saved = _scope(), services().wanted.saved
+    if scope.env:
+        environments = [scope.env.key.environment]
+    else:
+        missed = saved(rpc.ListWantedRequest(namespace=scope.namespace)).environments
+        environments = list(dict.fromkeys([*map(environment_from_proto, missed), *scope.known]))
+    rows = []
+    for each in environments[:_WANTED_ENVIRONMENTS]:
+        where: dict[str, Any] = {
+            "namespace": scope.namespace,
+            "environment": environment_to_proto(each),
+        }
+        request = rpc.ListWantedRequest(**where, limit=_WANTED_ROWS + 1)
+        rows += [(each, wanted) for wanted in saved(request).wanted]
+    rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
+    is_cut = len(rows) > _WANTED_ROWS or len(environments) > _WANTED_ENVIRONMENTS
+    return flask.render_template(
+        "wanted.html", scope=scope, rows=rows[:_WANTED_ROWS], is_cut=is_cut
+    )
 
-    def wanted(self) -> str:
-        scope, saved = self._scope(), self._services.wanted.saved
-        if scope.env:
-            environments = [scope.env.key.environment]
-        else:
-            missed = saved(rpc.ListWantedRequest(namespace=scope.namespace)).environments
-            environments = list(dict.fromkeys([*map(environment_from_proto, missed), *scope.known]))
-        rows = []
-        for each in environments[:_WANTED_ENVIRONMENTS]:
-            request = rpc.ListWantedRequest(
-                namespace=scope.namespace,
-                environment=environment_to_proto(each),
-                limit=_WANTED_ROWS + 1,
-            )
-            rows += [(each, wanted) for wanted in saved(request).wanted]
-        rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
-        is_cut = len(rows) > _WANTED_ROWS or len(environments) > _WANTED_ENVIRONMENTS
-        return flask.render_template(
-            "wanted.html", scope=scope, rows=rows[:_WANTED_ROWS], is_cut=is_cut
-        )
 
-    def sources(self) -> str:
-        scope, pager = self._scope(), Pager.requested()
-        found = self._services.controls.sources(
-            scope.namespace, scope.env.key if scope.env else None
-        )
-        return flask.render_template(
-            "sources.html",
-            scope=scope,
-            rows=found[pager.offset : pager.offset + ROWS],
-            pager=pager._replace(total=len(found)),
-        )
+def sources() -> str:
+    scope, pager = _scope(), Pager.requested()
+    found = services().controls.sources(scope.namespace, scope.env.key if scope.env else None)
+    rows, pager = found[pager.offset : pager.offset + ROWS], pager._replace(total=len(found))
+    return flask.render_template("sources.html", scope=scope, rows=rows, pager=pager)
 
-    def history(self) -> str:
-        scope, after = self._scope(), flask.request.args.get("after", "")
-        request = rpc.ListHistoryRequest(**scope.fields, page_size=ROWS, page_token=after)
-        page = self._services.catalog.list_history(request)
-        return flask.render_template("history.html", scope=scope, page=page)
 
-    def _scope(self) -> Scope:
-        given, envs = flask.request.args, visible_environments(self._services)
-        env, name = None, checks.text("namespace", given.get("namespace") or DEFAULT_NAMESPACE)
-        if "in" in given:
-            env = next((e for e in envs if str(e.id) == given["in"]), None) or flask.abort(404)
-            name = env.key.namespace
-        if not flask.g.grant.covers(name):
-            flask.abort(404)
-        return Scope(name, env, {e.key.environment: e for e in envs if e.key.namespace == name})
+def history() -> str:
+    scope, after = _scope(), flask.request.args.get("after", "")
+    request = rpc.ListHistoryRequest(**scope.fields, page_size=ROWS, page_token=after)
+    page = services().catalog.list_history(request)
+    return flask.render_template("history.html", scope=scope, page=page)
+
+
+def _scope() -> Scope:
+    given, envs = flask.request.args, visible_environments()
+    env, name = None, checks.text("namespace", given.get("namespace") or DEFAULT_NAMESPACE)
+    if "in" in given:
+        env = next((e for e in envs if str(e.id) == given["in"]), None) or flask.abort(404)
+        name = env.key.namespace
+    if not flask.g.grant.covers(name):
+        flask.abort(404)
+    return Scope(name, env, {e.key.environment: e for e in envs if e.key.namespace == name})
