@@ -9,8 +9,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement, measurement_to_proto, normalize_item
 from convcache._core.problem import Problem
-from convcache._core.spelling import DTYPES, KINDS
-from convcache._core.summary import OPAQUE
+from convcache._core.summary import DTYPES, KINDS, OPAQUE
 from convcache._core.withholding import check_selector
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn

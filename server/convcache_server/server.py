@@ -1,7 +1,11 @@
-"""Starts and stops a server."""
+"""Starts and stops a server: its address, its readiness, and its threads."""
 
 import asyncio
+import errno
+import logging
+import socket
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
@@ -10,10 +14,10 @@ from typing import Any, NamedTuple, TypeVar
 import grpc
 
 from convcache._core import limits
+from convcache._core.checks import is_loopback
+from convcache_server import metrics
 from convcache_server.access import Authenticator
-from convcache_server.addresses import Address
-from convcache_server.errors import DatabaseUnavailableError
-from convcache_server.readiness import Readiness
+from convcache_server.errors import DatabaseUnavailableError, StartupError
 from convcache_server.rpc import routes, standard
 from convcache_server.rpc.calls import THREADS, CallPool, Method
 from convcache_server.rpc.streams import OpenStreams
@@ -21,6 +25,12 @@ from convcache_server.service import Services, sweeping
 from convcache_server.service.sweeping import keep_up
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import Database, LeaseTerms, Role, Store, Tokens
+
+log = logging.getLogger(__name__)
+
+_PROBE_EVERY_SECONDS = 1
+# A probe of an unresponsive database hangs and never fails, so the last success must expire.
+_FRESH_SECONDS = 10
 
 T = TypeVar("T")
 
@@ -37,6 +47,84 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests", 1_000_000),
     ("grpc.server.max_pending_requests_hard_limit", 1_000_000),
 ]
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        host, _, port = text.rpartition(":")
+        if not (host and port.isdecimal() and int(port) < 65536):
+            raise ValueError("it must be HOST:PORT, as in 127.0.0.1:7411")
+        return cls(host, int(port))
+
+    @property
+    def is_loopback(self) -> bool:
+        return is_loopback(self.host)
+
+    def check_free(self) -> None:
+        """Raises StartupError if any address of the host name has the port in use.
+
+        gRPC only needs one of them: it would listen on ::1 while another server has 127.0.0.1.
+        """
+        try:
+            found = socket.getaddrinfo(self.host.strip("[]"), self.port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            # gRPC has its own resolver, and will report a name that it cannot resolve either.
+            return
+        for family, *_, address in found:
+            try:
+                socket.create_server(address, family=family).close()
+            except OSError as error:
+                if error.errno == errno.EADDRINUSE:
+                    raise self.cannot_listen() from None
+
+    def cannot_listen(self) -> StartupError:
+        return StartupError(
+            f"cannot listen on {self}: the port is taken, or the host is not this machine"
+        )
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+class Readiness:
+    """Probes the database on a thread, so that health checks never wait for it or load it."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._answered_at: float | None = time.monotonic()
+        self._stopping = threading.Event()
+        metrics.ready.set_function(lambda: not self.why_not_ready)
+        threading.Thread(target=self._keep_probing, daemon=True).start()
+
+    @property
+    def why_not_ready(self) -> str:
+        """The reason that the server is not ready, or an empty string if it is."""
+        if self._stopping.is_set():
+            return "the server is stopping"
+        answered_at = self._answered_at
+        if answered_at is None or time.monotonic() - answered_at > _FRESH_SECONDS:
+            return "the server cannot use its database"
+        return ""
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def _keep_probing(self) -> None:
+        while not self._stopping.wait(_PROBE_EVERY_SECONDS):
+            try:
+                self._store.is_frozen("")  # Any query would do.
+            except Exception as error:
+                if self._answered_at is not None:
+                    log.error("not ready: %s", error.__cause__ or error)
+                self._answered_at = None
+            else:
+                if self._answered_at is None:
+                    log.info("ready: the database is back")
+                self._answered_at = time.monotonic()
 
 
 class Settings(NamedTuple):
@@ -91,7 +179,7 @@ async def _listening(running: Running) -> AsyncIterator[Address]:
     handler = routes.handler(running.services, authenticator, lanes, ours)
     server = grpc.aio.server(handlers=[handler], options=_OPTIONS)
     reflection = Method("reflection", Role.READ, authenticator, lanes["read"])
-    standard.add_to(server, running.readiness, reflection, others)
+    standard.add_to(server, lambda: not running.readiness.why_not_ready, reflection, others)
     address = _bind(server, settings)
     await server.start()
     try:

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 
 from convcache import Environment, Problem
-from convcache._core import spelling
+from convcache._core import summary
 from convcache.v1 import dnn_pb2 as dnn
 from support import strategies
 from support.samples import conv
@@ -24,7 +24,7 @@ from support.samples import conv
         ((1, 1, 1, 1), (1, 1, 3, 3), {"padding": 1}, [1, 1, 1, 1]),
     ],
 )
-@pytest.mark.parametrize("kind", spelling.KINDS.names)
+@pytest.mark.parametrize("kind", summary.KINDS.names)
 def test_output_is_derived_from_the_forward_pass(input, filter, options, output, kind):
     problem = Problem.convolution(input, filter, kind=kind, **options)
     assert problem.output.dimensions == output
@@ -50,10 +50,10 @@ def test_constructor_writes_the_documented_values(layout, data, filter):
 @pytest.mark.parametrize(
     ("names", "enum"),
     [
-        (spelling.DTYPES, dnn.DataType),
-        (spelling.LAYOUTS, dnn.DataLayout),
-        (spelling.FILTER_LAYOUTS, dnn.FilterLayout),
-        (spelling.ACTIVATIONS, dnn.ActivationMode),
+        (summary.DTYPES, dnn.DataType),
+        (summary.LAYOUTS, dnn.DataLayout),
+        (summary.FILTER_LAYOUTS, dnn.FilterLayout),
+        (summary.ACTIVATIONS, dnn.ActivationMode),
     ],
 )
 def test_every_enum_value_has_a_name(names, enum):

@@ -9,7 +9,7 @@ import pytest
 
 from convcache._core import limits
 from convcache._core.environment import environment_to_proto
-from convcache._display.trust import describe_action, describe_change, describe_subject
+from convcache._display.explanation import describe_action, describe_change, describe_subject
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.writes import Writes
 from convcache_server.store import Store, migrate, open_database

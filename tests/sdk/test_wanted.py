@@ -13,7 +13,7 @@ import pytest
 import convcache
 from convcache._core import limits
 from convcache._core.environment import environment_to_proto
-from convcache._display.trust import describe_want
+from convcache._display.explanation import describe_want
 from convcache._session import Session
 from convcache._transport.rpc_client import RpcClient
 from convcache._tuning import wanted

@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 from convcache import Measurement, Problem
-from convcache._core import spelling
+from convcache._core import summary
 from convcache.v1.dnn_pb2 import AlgorithmProto
 
 texts = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=8)
@@ -32,7 +32,7 @@ histories = st.lists(writes, max_size=8)
 
 
 @st.composite
-def convolutions(draw, kinds=spelling.KINDS.names[:4], ranks=(1, 2, 3), **fixed):
+def convolutions(draw, kinds=summary.KINDS.names[:4], ranks=(1, 2, 3), **fixed):
     rank, groups = draw(st.sampled_from(ranks)), draw(st.integers(1, 3))
     small = st.integers(1, 4)
 
@@ -42,12 +42,12 @@ def convolutions(draw, kinds=spelling.KINDS.names[:4], ranks=(1, 2, 3), **fixed)
     channels = draw(small)
     options = {
         "kind": draw(st.sampled_from(kinds)),
-        "dtype": draw(st.sampled_from(spelling.DTYPES.names)),
-        "layout": draw(st.sampled_from(spelling.LAYOUTS.names)),
+        "dtype": draw(st.sampled_from(summary.DTYPES.names)),
+        "layout": draw(st.sampled_from(summary.LAYOUTS.names)),
         "variant": draw(texts),
     } | {name: draw(strategy) for name, strategy in fixed.items()}
     if options["kind"] == "forward_bias_activation":
-        options["activation"] = draw(st.sampled_from(spelling.ACTIVATIONS.names))
+        options["activation"] = draw(st.sampled_from(summary.ACTIVATIONS.names))
         for scale in ("conv_scale", "side_input_scale", "leakyrelu_alpha"):
             options[scale] = draw(st.sampled_from([0, 0.1, 1, -2]))
     return Problem.convolution(

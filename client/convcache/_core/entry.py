@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._core import checks, limits
 from convcache._core.answer import fits, workspace_of
 from convcache._core.checks import InvalidInputError
+from convcache._core.fingerprint import normalize_problem
 from convcache._core.measurement import (
     Identity,
     algorithm_identity,
@@ -17,7 +18,6 @@ from convcache._core.measurement import (
     check_run,
     identity,
 )
-from convcache._core.normal_form import normalize_problem
 from convcache._core.pins import is_only_pinned, is_pinned
 from convcache._core.ranking import rank
 from convcache._core.sources import FILE_SOURCE

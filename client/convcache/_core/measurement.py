@@ -4,7 +4,7 @@ from dataclasses import KW_ONLY, dataclass, field
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.normal_form import normalize_problem
+from convcache._core.fingerprint import normalize_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem

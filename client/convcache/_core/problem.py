@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 from google.protobuf.message import Message
 
-from convcache._core import checks, limits, spelling
+from convcache._core import checks, limits, summary
 from convcache._core.checks import InvalidInputError
-from convcache._core.fingerprint import fingerprint
-from convcache._core.normal_form import normalize_problem, output_shape, spatial_rank
-from convcache._core.summary import describe_problem, summarize
+from convcache._core.fingerprint import fingerprint, normalize_problem, output_shape, spatial_rank
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
@@ -88,19 +86,19 @@ class Problem:
             paddings=_per_dimension("padding", padding, rank, minimum=0),
             strides=_per_dimension("stride", stride, rank, minimum=1),
             dilations=_per_dimension("dilation", dilation, rank, minimum=1),
-            group_count=checks.integer("groups", groups, 1, spelling.INT32_MAX),
+            group_count=checks.integer("groups", groups, 1, summary.INT32_MAX),
         )
         output = output_shape(
             input, filter, conv.paddings, conv.strides, conv.dilations, conv.group_count
         )
 
-        data_type = spelling.DTYPES.parse("dtype", dtype)
-        output_type = spelling.DTYPES.parse(
+        data_type = summary.DTYPES.parse("dtype", dtype)
+        output_type = summary.DTYPES.parse(
             "output_dtype", data_type if output_dtype is None else output_dtype
         )
-        data_layout = spelling.LAYOUTS.parse("layout", layout)
+        data_layout = summary.LAYOUTS.parse("layout", layout)
         if filter_layout is None:
-            filter_layout = spelling.USUAL_FILTER_LAYOUT.get(data_layout)
+            filter_layout = summary.USUAL_FILTER_LAYOUT.get(data_layout)
         if filter_layout is None:
             raise InvalidInputError(f"filter_layout is required beside the layout {data_layout}")
 
@@ -112,7 +110,7 @@ class Problem:
             dnn.TensorDescriptorProto(
                 dimensions=filter,
                 data_type=data_type,
-                filter_layout=spelling.FILTER_LAYOUTS.parse("filter_layout", filter_layout),
+                filter_layout=summary.FILTER_LAYOUTS.parse("filter_layout", filter_layout),
             ),
             dnn.TensorDescriptorProto(
                 dimensions=_sizes("output", output, minimum=1),
@@ -150,12 +148,12 @@ class Problem:
         """
         return cls(
             pb.Problem(
-                kind=spelling.KINDS.parse("kind", kind),
+                kind=summary.KINDS.parse("kind", kind),
                 input=checks.copy_of("input", input, dnn.TensorDescriptorProto),
                 filter=checks.copy_of("filter", filter, dnn.TensorDescriptorProto),
                 output=checks.copy_of("output", output, dnn.TensorDescriptorProto),
                 conv=checks.copy_of("conv", conv, dnn.ConvolutionDescriptorProto),
-                activation=spelling.ACTIVATIONS.parse("activation", activation),
+                activation=summary.ACTIVATIONS.parse("activation", activation),
                 conv_scale=checks.finite("conv_scale", conv_scale),
                 side_input_scale=checks.finite("side_input_scale", side_input_scale),
                 leakyrelu_alpha=checks.finite("leakyrelu_alpha", leakyrelu_alpha),
@@ -175,7 +173,7 @@ class Problem:
     @property
     def kind(self) -> str:
         """The kind, as `convolution` spells it, or "opaque"."""
-        return summarize(self.to_proto()).kind
+        return summary.summarize(self.to_proto()).kind
 
     @property
     def input(self) -> dnn.TensorDescriptorProto:
@@ -213,7 +211,7 @@ class Problem:
         return hash(self.fingerprint)
 
     def __str__(self) -> str:
-        return describe_problem(self.to_proto())
+        return summary.describe_problem(self.to_proto())
 
     def __repr__(self) -> str:
         return f"<Problem {self}>"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from convcache._core import normal_form
+from convcache._core.fingerprint import output_shape
 from convcache._core.problem import Problem
 from convcache.torch import _stock
 from convcache.v1 import dnn_pb2 as dnn
@@ -175,7 +175,7 @@ class Conv(NamedTuple):
     @property
     def output(self) -> Sizes:
         return tuple(
-            normal_form.output_shape(
+            output_shape(
                 self.input, self.filter, self.padding, self.stride, self.dilation, self.groups
             )
         )

@@ -15,10 +15,9 @@ from pathlib import Path
 import click
 import grpc
 
-from convcache_server.addresses import Address
 from convcache_server.cli.options import database_option, opened, setting
 from convcache_server.errors import StartupError
-from convcache_server.server import Running, Settings, serving
+from convcache_server.server import Address, Running, Settings, serving
 from convcache_server.store import LeaseTerms, migrate
 from convcache_server.web import start_http
 from convcache_server.web.guard import Pages

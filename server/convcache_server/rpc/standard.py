@@ -1,6 +1,7 @@
 """gRPC's standard services: health, for anyone, and reflection, for any valid token."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -9,7 +10,6 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
 from convcache_server.errors import InterruptedCallError, OverloadedError
-from convcache_server.readiness import Readiness
 from convcache_server.rpc.calls import SERVICE, Context, Method, authorization_of, status_of
 from convcache_server.rpc.streams import OpenStreams
 
@@ -18,14 +18,14 @@ MAX_STREAMS = 1000
 _WATCH_SECONDS = 0.5
 
 
-def add_to(server: Any, readiness: Readiness, method: Method, streams: OpenStreams) -> None:
-    health_pb2_grpc.add_HealthServicer_to_server(_Health(readiness, streams), server)
+def add_to(server: Any, is_ready: Callable[[], bool], method: Method, streams: OpenStreams) -> None:
+    health_pb2_grpc.add_HealthServicer_to_server(_Health(is_ready, streams), server)
     reflection_pb2_grpc.add_ServerReflectionServicer_to_server(_Reflection(method, streams), server)  # type: ignore[no-untyped-call]
 
 
 class _Health(health_pb2_grpc.HealthServicer):
-    def __init__(self, readiness: Readiness, streams: OpenStreams) -> None:
-        self._readiness, self._streams = readiness, streams
+    def __init__(self, is_ready: Callable[[], bool], streams: OpenStreams) -> None:
+        self._is_ready, self._streams = is_ready, streams
 
     async def Check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:  # noqa: N802
         if (response := self._status(request)).status == HealthCheckResponse.SERVICE_UNKNOWN:
@@ -49,8 +49,7 @@ class _Health(health_pb2_grpc.HealthServicer):
     def _status(self, request: HealthCheckRequest) -> HealthCheckResponse:
         if request.service not in ("", SERVICE.full_name):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        is_ready = not self._readiness.why_not_ready
-        return HealthCheckResponse(status="SERVING" if is_ready else "NOT_SERVING")
+        return HealthCheckResponse(status="SERVING" if self._is_ready() else "NOT_SERVING")
 
 
 class _Reflection:

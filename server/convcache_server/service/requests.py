@@ -7,8 +7,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import checks, limits
 from convcache._core.environment import DEFAULT_NAMESPACE, Environment, environment_from_proto
-from convcache._core.fingerprint import fingerprint
-from convcache._core.normal_form import normalize_problem
+from convcache._core.fingerprint import fingerprint, normalize_problem
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import EnvironmentKey

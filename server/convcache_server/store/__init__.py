@@ -1,7 +1,6 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
 from convcache_server.store.aggregates import Change, Listed, Search
-from convcache_server.store.copying import back_up, copy, restore
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, winner_of
 from convcache_server.store.environments import (
@@ -12,7 +11,7 @@ from convcache_server.store.environments import (
 )
 from convcache_server.store.freezing import Freeze
 from convcache_server.store.leases import LeaseTerms
-from convcache_server.store.migrate import migrate, require_current
+from convcache_server.store.migrate import back_up, copy, migrate, require_current, restore
 from convcache_server.store.store import Contents, Store
 from convcache_server.store.tokens import Grant, Role, Tokens
 from convcache_server.store.wanted import Miss

@@ -1,10 +1,15 @@
-"""Brings a database up to this release's schema, or back to an earlier one."""
+"""Works on a whole database, while servers keep using it: migrates, backs up, restores, copies."""
 
 import functools
+import os
 import re
+import sqlite3
+import tempfile
 import threading
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import sqlalchemy as sa
 from alembic import command
@@ -14,14 +19,26 @@ from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
 from convcache_server.errors import DatabaseUnavailableError, StartupError
-from convcache_server.store.database import Database
-from convcache_server.store.schema import metadata
+from convcache_server.store.database import Database, SQLite
+from convcache_server.store.schema import (
+    entries,
+    environments,
+    history,
+    metadata,
+    namespaces,
+    revoked_tokens,
+    tokens,
+)
+from convcache_server.store.tokens import Tokens
 
 # Not Alembic's default name, which another program in the same database may use.
 VERSION_TABLE = "convcache_version"
 
 # Alembic keeps a running migration in module globals.
 _alembic_lock = threading.Lock()
+
+# An entry can take 3 MiB.
+_ROWS_AT_ONCE = 100
 
 
 def migrate(database: Database, to: str | None = None) -> str:
@@ -96,3 +113,101 @@ def _explained(database: Database) -> Iterator[None]:
         raise StartupError(f"cannot use the database {database}: {error.orig}") from None
     except CommandError as error:
         raise StartupError(f"cannot migrate {database}: {error}") from None
+
+
+def back_up(database: Database, path: Path) -> None:
+    """Copies a SQLite database into one file, page by page, so any schema version works."""
+    if not isinstance(database, SQLite):
+        raise StartupError("backup is for SQLite. For PostgreSQL, use pg_dump")
+    database.require_existing()
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        _copy_file(database.path, draft)
+        draft.replace(path)
+        _sync_folder(path.parent)
+    except (sqlite3.Error, OSError) as error:
+        raise StartupError(f"cannot back {database} up to {path}: {error}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def restore(database: Database, path: Path) -> None:
+    """Replaces all that a SQLite database holds with a backup, apart from its revocations.
+
+    It goes through SQLite's backup API, in one transaction. Copying the file instead would leave
+    the old `-wal` beside it, whose pages SQLite would then mix into the backup's.
+    """
+    if not isinstance(database, SQLite):
+        raise StartupError("restore is for SQLite. For PostgreSQL, use pg_restore or psql")
+    try:
+        with tempfile.TemporaryDirectory(".tmp", ".restoring-", database.path.parent) as folder:
+            _copy_file(path, draft_path := Path(folder, "draft.db"))
+            with closing(SQLite(sa.URL.create("sqlite", database=str(draft_path)))) as draft:
+                with draft.read() as connection:
+                    if not sa.inspect(connection).has_table(VERSION_TABLE):
+                        raise sqlite3.DatabaseError("it is not a database of convcache")
+                migrate(draft)  # So that a running server can go on.
+                with database.sole_writer():
+                    Tokens(draft).revoke_all(_revoked_in(database))
+                    _overwrite(database.path, draft_path)
+    except (sqlite3.Error, OSError) as error:
+        raise StartupError(f"cannot restore {path} to {database}: {error}") from None
+
+
+def copy(source: Database, target: Database) -> int:
+    """Copies everything into an empty database in one transaction. Returns the entry count."""
+    require_current(source)
+    migrate(target)
+    with source.snapshot() as reader, target.write() as writer:
+        kept = environments, tokens, revoked_tokens
+        if any(writer.scalar(sa.select(sa.exists().select_from(table))) for table in kept):
+            raise StartupError(f"{target} has entries or tokens, and a copy merges nothing")
+        writer.execute(namespaces.delete())  # They only count look-ups that found nothing.
+        writer.execute(history.delete())
+        for table in metadata.sorted_tables:
+            rows = reader.execute(table.select().execution_options(yield_per=_ROWS_AT_ONCE))
+            for some in rows.mappings().partitions():
+                writer.execute(table.insert(), [dict(row) for row in some])
+            if "id" in table.c:
+                target.skip_used_ids(writer, table)
+        return writer.execute(sa.select(sa.func.count()).select_from(entries)).scalar_one()
+
+
+def _copy_file(original: Path, new: Path) -> None:
+    """Copies a SQLite database, with its `-wal`, into one new file, and checks that."""
+    with (
+        closing(sqlite3.connect(f"{original.absolute().as_uri()}?mode=ro", uri=True)) as source,
+        closing(sqlite3.connect(new)) as target,
+    ):
+        source.backup(target)
+        target.execute("PRAGMA journal_mode = DELETE")
+        [verdict] = target.execute("PRAGMA quick_check(1)").fetchone()
+    if verdict != "ok":
+        raise sqlite3.DatabaseError(f"it is damaged: {verdict}")
+
+
+def _revoked_in(database: Database) -> list[bytes]:
+    """Returns the revoked tokens' digests, or none if the database is new, old or damaged."""
+    with suppress(DatabaseUnavailableError, sa.exc.DBAPIError), database.read() as connection:
+        return list(connection.scalars(revoked_tokens.select()))
+    return []
+
+
+def _overwrite(path: Path, replacement: Path) -> None:
+    with closing(sqlite3.connect(replacement)) as source, closing(sqlite3.connect(path)) as target:
+        try:
+            source.backup(target)
+        except sqlite3.OperationalError:
+            raise  # A full disk, say, which moving the file would not mend.
+        except sqlite3.DatabaseError as error:
+            raise sqlite3.DatabaseError(
+                f"{error}. Stop its server, move {path} away, and restore again"
+            ) from None
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

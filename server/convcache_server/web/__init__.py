@@ -10,8 +10,7 @@ import flask
 import prometheus_client
 from waitress.server import create_server
 
-from convcache_server.addresses import Address
-from convcache_server.server import Running
+from convcache_server.server import Address, Running
 from convcache_server.web import filters, guard, views
 
 # More threads than the pages may use, so that a health check never waits behind them.

@@ -10,7 +10,7 @@ from convcache._core.fingerprint import fingerprint
 from convcache._display.explanation import block_changes
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import EnvironmentInfo
-from convcache_server.web.request import (
+from convcache_server.web.guard import (
     ROWS,
     Pager,
     request_fields,

@@ -11,11 +11,9 @@ import flask
 
 from convcache._core import summary
 from convcache._core.answer import served_candidate, workspace_of
-from convcache._core.fingerprint import fingerprint
-from convcache._core.normal_form import conv_scale
-from convcache._core.spelling import ACTIVATIONS, DTYPES, KINDS
-from convcache._display import trust, units
-from convcache._display.explanation import other_changes
+from convcache._core.fingerprint import conv_scale, fingerprint
+from convcache._core.summary import ACTIVATIONS, DTYPES, KINDS
+from convcache._display import explanation, units
 from convcache._display.units import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
@@ -151,15 +149,15 @@ def _by(sizes: Sequence[int]) -> str:
 
 
 FILTERS: dict[str, Callable[..., Any]] = {
-    "action": trust.describe_action,
+    "action": explanation.describe_action,
     "algorithm": summary.describe_algorithm,
     "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
-    "caller": trust.describe_caller,
+    "caller": explanation.describe_caller,
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
-    "change": trust.describe_change,
+    "change": explanation.describe_change,
     "command": command,
     "counted": units.plural,
-    "deviation": trust.describe_deviation,
+    "deviation": explanation.describe_deviation,
     "exact_size": exact_size,
     "exact_workspace": lambda owner: exact_size(workspace_of(owner)),
     "hit_rate": hit_rate,
@@ -168,8 +166,8 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
     "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
     "number": "{:,}".format,
-    "other_changes": other_changes,
-    "place": trust.describe_place,
+    "other_changes": explanation.other_changes,
+    "place": explanation.describe_place,
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
     "selector": summary.describe_selector,
@@ -178,11 +176,11 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
     "spelled_out": spelled_out,
-    "subject": trust.describe_subject,
+    "subject": explanation.describe_subject,
     "this_page": this_page,
     "time": units.format_seconds,
     "time_saved": time_saved,
-    "want": trust.describe_want,
+    "want": explanation.describe_want,
     "why_nothing_is_served": why_nothing_is_served,
     "workspace": lambda owner: units.format_size(workspace_of(owner)),
 }

@@ -1,20 +1,25 @@
-"""Access control, the concurrency limit and error pages for the web pages."""
+"""A page's request: who may make it, what it asks for, and the page that tells of its failure."""
 
 import enum
 import logging
+import re
 import secrets
 import threading
+from collections.abc import Callable
 from contextlib import ExitStack
 from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import urlsplit
 
 import flask
 from werkzeug.exceptions import HTTPException
 
 from convcache._core.checks import InvalidInputError, is_loopback
+from convcache._core.environment import environment_to_proto
 from convcache_server.access import Authenticator
 from convcache_server.errors import DatabaseUnavailableError, UnauthenticatedError
-from convcache_server.service import events
+from convcache_server.service import Services, events
+from convcache_server.store import EnvironmentInfo
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +41,11 @@ _SIGN_IN = (
 _NOT_FOUND = (
     "There is nothing at this address. What it showed may have been forgotten, pruned or deleted."
 )
+
+T = TypeVar("T")
+
+ROWS = 50
+_MAX_PAGES = 10**7
 
 
 class Pages(enum.Enum):
@@ -127,3 +137,48 @@ def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
             status, message = 500, "The server's log has the details."
     facts = {"title": HTTPStatus(status).phrase, "message": message, "status": status}
     return flask.render_template("error.html", **facts), status, headers
+
+
+class Pager(NamedTuple):
+    page: int
+    total: int = 0
+
+    @classmethod
+    def requested(cls) -> "Pager":
+        text = flask.request.args.get("page") or "1"
+        if not (re.fullmatch("[0-9]{1,9}", text) and 1 <= int(text) <= _MAX_PAGES):
+            flask.abort(404)
+        return cls(int(text))
+
+    @property
+    def offset(self) -> int:
+        return (self.page - 1) * ROWS
+
+    @property
+    def pages(self) -> int:
+        return max(-(-self.total // ROWS), 1)
+
+
+def services() -> Services:
+    return cast(Services, flask.g.running.services)
+
+
+def visible_environments() -> list[EnvironmentInfo]:
+    """Returns the environments that the caller's token covers."""
+    envs = services().catalog.environment_infos()
+    return [env for env in envs if flask.g.grant.covers(env.key.namespace)]
+
+
+def request_fields(env: EnvironmentInfo) -> dict[str, Any]:
+    namespace, environment = env.key
+    return {"namespace": namespace, "environment": environment_to_proto(environment)}
+
+
+def field(name: str, parse: Callable[[str], T], errors: dict[str, str]) -> T | None:
+    """Parses a form field. If it is invalid, adds the message to `errors` and returns None."""
+    text = flask.request.args.get(name, "").strip()
+    try:
+        return parse(text) if text else None
+    except InvalidInputError as error:
+        errors[name] = str(error)
+        return None

@@ -23,7 +23,7 @@ from convcache_server.server import Running
 from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search
 from convcache_server.web import filters, plot
 from convcache_server.web.comparing import diff
-from convcache_server.web.request import (
+from convcache_server.web.guard import (
     ROWS,
     Pager,
     field,

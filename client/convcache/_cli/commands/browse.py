@@ -18,8 +18,9 @@ from convcache._core import checks
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
-from convcache._core.spelling import DTYPES, KINDS
 from convcache._core.summary import (
+    DTYPES,
+    KINDS,
     OPAQUE,
     describe_algorithm,
     describe_candidate,

@@ -17,7 +17,7 @@ from convcache._cli.options.problem import (
     problem_command,
 )
 from convcache._core.checks import InvalidInputError
-from convcache._display.trust import describe_removal
+from convcache._display.explanation import describe_removal
 from convcache._display.units import printable
 
 # Older than any entry, and still within what a timedelta holds.

@@ -20,7 +20,7 @@ from convcache._cli.options.problem import (
 )
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
-from convcache._display import trust
+from convcache._display import explanation
 from convcache._session import Session
 from convcache.v1.service_pb2 import Event
 
@@ -79,11 +79,11 @@ def _matching(events: Iterator[Event], where: EnvironmentFilter) -> Iterator[Eve
 def _cells(event: Event) -> list[output.Cell]:
     return [
         f"{event.time.ToDatetime():%Y-%m-%d %H:%M:%S}",
-        trust.describe_caller(event),
-        trust.describe_action(event),
-        trust.describe_subject(event),
-        trust.describe_change(event),
-        trust.describe_place(event),
+        explanation.describe_caller(event),
+        explanation.describe_action(event),
+        explanation.describe_subject(event),
+        explanation.describe_change(event),
+        explanation.describe_place(event),
     ]
 
 

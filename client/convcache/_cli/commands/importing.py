@@ -18,7 +18,7 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.sources import file_source, has_source
-from convcache._display.trust import describe_removal
+from convcache._display.explanation import describe_removal
 from convcache._display.units import printable
 from convcache._formats import files, native
 from convcache._formats.files import BadLine, RecordLine

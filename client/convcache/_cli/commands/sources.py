@@ -9,7 +9,7 @@ from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._core.checks import InvalidInputError
-from convcache._display.trust import describe_deviation, describe_removal
+from convcache._display.explanation import describe_deviation, describe_removal
 from convcache._display.units import format_seconds
 from convcache._session import Session
 from convcache.v1.service_pb2 import Removal

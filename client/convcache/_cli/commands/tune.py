@@ -14,7 +14,7 @@ from convcache._cli.connection import open_cache
 from convcache._cli.options.units import max_workspace_option
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
-from convcache._core.spelling import DTYPES
+from convcache._core.summary import DTYPES
 from convcache._display.units import format_seconds, plural
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation

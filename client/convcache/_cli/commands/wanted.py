@@ -11,7 +11,7 @@ from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, environment_options
 from convcache._core import limits
 from convcache._core.environment import environment_order
-from convcache._display.trust import REASONS, describe_want
+from convcache._display.explanation import REASONS, describe_want
 from convcache._display.units import plural
 from convcache._formats.miopen.driver_lines import format_line
 from convcache._session import Session

@@ -9,7 +9,7 @@ both backward directions the key gives dy first and x last.
 import re
 
 from convcache._core.checks import InvalidInputError
-from convcache._core.normal_form import normalize_problem
+from convcache._core.fingerprint import normalize_problem
 from convcache._core.summary import format_shape
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn

@@ -10,8 +10,8 @@ import json
 import re
 from typing import Any
 
-from convcache._core.normal_form import normalize_problem
-from convcache._core.spelling import DTYPES
+from convcache._core.fingerprint import normalize_problem
+from convcache._core.summary import DTYPES
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
