@@ -109,7 +109,7 @@ class _Tally:
     sole_answers: int = 0
     compared: int = 0
     failures: int = 0
-    fastest: float = math.inf
+    fastest: float | None = None
 
 
 def summarize_sources(entries: Iterable[pb.Entry], blocked: Collection[str]) -> list[Source]:
@@ -128,19 +128,10 @@ def summarize_sources(entries: Iterable[pb.Entry], blocked: Collection[str]) -> 
     for (one, other), logs in distances.items():
         # Capped, since the ratio of two finite times can overflow.
         factors[one][other] = factors[other][one] = math.exp(min(statistics.median(logs), 700))
-    impossible = {name for name, tally in tallies.items() if tally.fastest < IMPOSSIBLE_SECONDS}
+    impossible = {name for name, tally in tallies.items() if _is_impossible(tally.fastest)}
     deviations = _deviations(factors, impossible)
     found = (
-        Source(
-            name,
-            tally.samples,
-            tally.sole_answers,
-            tally.compared,
-            deviations.get(name),
-            tally.fastest if tally.fastest < math.inf else None,
-            name in blocked,
-            tally.failures,
-        )
+        Source(name, **vars(tally), deviation=deviations.get(name), blocked=name in blocked)
         for name, tally in tallies.items()
     )
     return sorted(found, key=_suspicion)
@@ -160,7 +151,7 @@ def _count(
     if is_served and len(set(names)) == 1:
         tallies[names[0]].sole_answers += 1
     for name, seconds in times.items():
-        tallies[name].fastest = min(tallies[name].fastest, seconds)
+        tallies[name].fastest = min(tallies[name].fastest or seconds, seconds)
         tallies[name].compared += len(times) > 1
     failed = {origin(sample.source) for sample in samples if sample.outcome == pb.OUTCOME_FAILED}
     # If most sources see the candidate fail, the fault is the candidate's and not theirs.
@@ -190,8 +181,12 @@ def _deviations(
     return deviations
 
 
+def _is_impossible(seconds: float | None) -> bool:
+    return seconds is not None and seconds < IMPOSSIBLE_SECONDS
+
+
 def _suspicion(source: Source) -> tuple[object, ...]:
-    is_possible = (source.fastest or math.inf) >= IMPOSSIBLE_SECONDS
+    is_possible = not _is_impossible(source.fastest)
     mostly_works = 2 * source.failures <= source.samples
     return is_possible, mostly_works, -(source.deviation or 0), -source.sole_answers, source.name
 

@@ -60,7 +60,7 @@ def _unary_routes(services: Services, quick: QuickCalls) -> dict[str, Route]:
         "ListHistory": Route(catalog.list_history, "read", Role.READ),
         "Want": Route(wanted.want, "read", Role.READ),
         "ListWanted": Route(wanted.list_wanted, "survey", Role.READ),
-        "Suggest": Route(services.suggestions.suggest, "search", Role.READ),
+        "Suggest": Route(services.suggest, "search", Role.READ),
         "Diff": Route(services.comparisons.diff, "survey", Role.READ),
         "GetStats": Route(catalog.get_stats, "write", Role.READ),  # It saves the counts first.
         "AcquireLeases": Route(quick.acquire_leases, "lease", Role.WRITE),

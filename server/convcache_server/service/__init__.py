@@ -1,12 +1,14 @@
 """The logic of each RPC. It takes and returns messages, and knows no gRPC, HTTP or SQL."""
 
+from functools import partial
+
 from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
 from convcache_server.service.following import Following
 from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
-from convcache_server.service.suggestions import Suggestions
+from convcache_server.service.suggestions import suggest
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.wanted import WantedService
 from convcache_server.service.writes import Writes
@@ -17,7 +19,7 @@ class Services:
     def __init__(self, store: Store, usage: UsageCounter, terms: LeaseTerms) -> None:
         self.store = store
         self.lookups = Lookups(store, usage)
-        self.suggestions = Suggestions(store)
+        self.suggest = partial(suggest, store)
         self.writes = Writes(store)
         self.leases = LeaseService(store, self.lookups, usage, terms)
         self.controls = Controls(store, usage)

@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -26,11 +26,6 @@ from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Stor
 T = TypeVar("T")
 
 _MAX_ID_MATCHES = 10
-
-
-class _Paged(Protocol):
-    page_size: int
-    page_token: str
 
 
 class Listing(NamedTuple):
@@ -56,7 +51,7 @@ class Catalog:
         others = [*map(environment_from_proto, more)]
 
         with self._store.reading(env_key) as contents:
-            page = contents.entries.page(request.filter, _position(request), size)
+            page = contents.entries.page(request.filter, _position(request.page_token), size)
         pages = {env_key: page}
         response = rpc.ListEntriesResponse(
             entries=page.entries.values(), next_page_token=(page.continues_after or b"").hex()
@@ -83,9 +78,9 @@ class Catalog:
     ) -> rpc.ListEnvironmentsResponse:
         namespace = namespace_of(request)
         with self._store.read() as tables:
-            listing = tables.environments.listing(namespace, _position(request))
+            listing = tables.environments.listing(namespace, _position(request.page_token))
             items = ((key, (environment_to_proto(e), has, at)) for key, e, has, at in listing)
-            page, token = _page(request, items, lambda item: item[0].ByteSize())
+            page, token = _page(request.page_size, items, lambda item: item[0].ByteSize())
             blocked = () if request.page_token else tables.namespaces.blocked_sources(namespace)
         page.sort(key=lambda item: _order(item[0]))
         return rpc.ListEnvironmentsResponse(
@@ -104,8 +99,8 @@ class Catalog:
         """Returns statistics without the latest unsaved counts, and so never waits for a writer."""
         namespace = namespace_of(request)
         with self._store.read() as tables:
-            rows = tables.environments.stats(namespace, _position(request))
-            page, token = _page(request, rows, rpc.EnvironmentStats.ByteSize)
+            rows = tables.environments.stats(namespace, _position(request.page_token))
+            page, token = _page(request.page_size, rows, rpc.EnvironmentStats.ByteSize)
             unknown = tables.namespaces.unknown_environment_misses(namespace)
         return rpc.GetStatsResponse(
             environments=sorted(page, key=lambda row: _order(row.environment)),
@@ -114,19 +109,19 @@ class Catalog:
         )
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
-        numbered, after = enumerate(self.blocks(env_key_of(request))), _position(request)
+        numbered, after = enumerate(self.blocks(env_key_of(request))), _position(request.page_token)
         items = ((key, block) for n, block in numbered if (key := n.to_bytes(16, "big")) > after)
-        page, token = _page(request, items, pb.Selector.ByteSize)
+        page, token = _page(request.page_size, items, pb.Selector.ByteSize)
         return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
 
     def list_namespaces(self, request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
-        after, grant = _position(request), events.caller.get().grant
+        after, grant = _position(request.page_token), events.caller.get().grant
         with self._store.read() as tables:
             covered = (info for info in tables.namespaces.infos() if grant.covers(info.name))
             # Pages go by a hash of the name, since a page token has 16 bytes.
             keyed = {hashlib.sha256(info.name.encode()).digest()[:16]: info for info in covered}
             items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
-            page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
+            page, token = _page(request.page_size, items, rpc.NamespaceInfo.ByteSize)
             for info in [] if request.without_counts else page:
                 info.entries = tables.namespaces.count_entries(info.name)
         page.sort(key=lambda info: info.name)
@@ -135,16 +130,16 @@ class Catalog:
     def list_history(self, request: rpc.ListHistoryRequest) -> rpc.ListHistoryResponse:
         _check_prefix(request.fingerprint_prefix)
         env_key = env_key_of(request) if request.HasField("environment") else None
-        before = min(int.from_bytes(_position(request), "big"), checks.INT64_MAX) or None
+        before = min(int.from_bytes(_position(request.page_token), "big"), checks.INT64_MAX) or None
         namespace, size = namespace_of(request), page_size_of(request)
         with self._store.read() as tables:
             history = tables.history(namespace)
             found = list(history.newest(env_key, request.fingerprint_prefix, before, size + 1))
         for _, event in found:
             events.hide_other_namespaces(event, namespace)
-        page = next(limits.batches(found, lambda each: each[1].ByteSize(), size), [])
-        token = f"{page[-1][0]:032x}" if len(page) < len(found) else ""
-        return rpc.ListHistoryResponse(events=[event for _, event in page], next_page_token=token)
+        items = ((number.to_bytes(16, "big"), event) for number, event in found)
+        page, token = _page(size, items, rpc.Event.ByteSize)
+        return rpc.ListHistoryResponse(events=page, next_page_token=token)
 
     def environment_infos(self) -> list[EnvironmentInfo]:
         with self._store.read() as tables:
@@ -217,22 +212,22 @@ class Catalog:
         return Listing(page, total, +wins, choices)
 
 
-def _position(request: _Paged) -> bytes:
+def _position(token: str) -> bytes:
     """Returns the key of the last item on the previous page, or nothing for the first page."""
-    if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
+    if not re.fullmatch("([0-9a-f]{32})?", token):
         raise InvalidInputError("page_token did not come from a previous page")
-    return bytes.fromhex(request.page_token)
+    return bytes.fromhex(token)
 
 
 def _page(
-    request: _Paged, items: Iterable[tuple[bytes, T]], size_of: Callable[[T], int]
+    size: int, items: Iterable[tuple[bytes, T]], size_of: Callable[[T], int]
 ) -> tuple[list[T], str]:
     """Returns a page of (key, item) pairs' items, and the next page's token.
 
     A request with no `page_size` gets them all, since its sender may know nothing of pages.
     """
     page: list[T] = []
-    last, total, limit = b"", 0, min(request.page_size, limits.PAGE_ITEMS)
+    last, total, limit = b"", 0, min(size, limits.PAGE_ITEMS)
     for key, item in items:
         total += size_of(item)
         if limit and page and (len(page) == limit or total > limits.BATCH_BYTES):
@@ -247,14 +242,12 @@ def _order(environment: pb.Environment) -> tuple[str, ...]:
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:
-    checks.text("kind", where.kind)
-    checks.text("dtype", where.dtype)
-    checks.text("input_shape", where.input_shape)
+    for field in ("kind", "dtype", "input_shape", "source"):
+        checks.text(field, getattr(where, field))
     checks.at_most("filter_shapes", len(where.filter_shapes), limits.FILTER_SHAPES)
     for shape in where.filter_shapes:
         checks.text("filter_shapes", shape)
     checks.text("algorithm", where.algorithm, limits.VARIANT_BYTES)
-    checks.text("source", where.source)
     _check_prefix(where.fingerprint_prefix)
 
 

@@ -4,9 +4,10 @@ import re
 import secrets
 import sys
 from array import array
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from copy import deepcopy
+from typing import Any, NamedTuple, cast
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up, scratch_size_of
@@ -17,7 +18,7 @@ from convcache._core.pins import is_pinned
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
-from convcache_server.store import Change, EnvironmentKey, Listed, Store, winner_of
+from convcache_server.store import Change, EnvironmentKey, Store, winner_of
 
 # An entry can take 3 MiB.
 _READ_AT_ONCE = 16
@@ -68,9 +69,7 @@ class Comparisons:
             request, None if start else stop
         )
 
-        response, size = rpc.DiffResponse(), 0
-        response.CopyFrom(comparison.counts)
-        end = start
+        response, size, end = deepcopy(comparison.counts), 0, start
         for difference in self.describe(comparison.problems(start, stop)):
             size += difference.ByteSize() if difference else 0
             if response.differences and size > limits.BATCH_BYTES:
@@ -87,18 +86,16 @@ class Comparisons:
 
     def compare(self, request: rpc.DiffRequest, limit: int | None) -> Comparison:
         """Counts all the differences, and orders the worst `limit` of them."""
-        listed = Listed.EVERYTHING if request.every_change else Listed.WINNERS_AND_TIMES
-        if request.only_changed_winners:
-            listed = Listed.WINNERS
-        counts, pairs = rpc.DiffResponse(), list(self._pairs(request))
+        counts, pairs = Counter[str](), self._pairs(request)
         worst: list[tuple[Change, int]] = []
         for index, pair in enumerate(pairs):
-            worst += ((change, index) for change in self._compare(pair, listed, limit, counts))
+            worst += ((change, index) for change in self._compare(pair, request, limit, counts))
             if limit:
                 worst = sorted(worst)[:limit]
         worst.sort()
-        fingerprints = b"".join(change.fingerprint for change, _ in worst)
-        return Comparison(counts, pairs, fingerprints, array("I", (index for _, index in worst)))
+        fingerprints = b"".join(key for (_, key), _ in worst)
+        indexes = array("I", (index for _, index in worst))
+        return Comparison(rpc.DiffResponse(**cast(Any, counts)), pairs, fingerprints, indexes)
 
     def describe(self, problems: Sequence[tuple[Pair, bytes]]) -> Iterator[rpc.Difference | None]:
         """Lazily yields each problem's Difference, or None if its entries have been deleted."""
@@ -111,48 +108,38 @@ class Comparisons:
             for pair, key in run:
                 yield _difference(pair, *(entries[env_key].get(key) for env_key in pair))
 
-    def _pairs(self, request: rpc.DiffRequest) -> Iterator[Pair]:
-        sides = {"before": request.before, "after": request.after}
+    def _pairs(self, request: rpc.DiffRequest) -> list[Pair]:
         if request.before.HasField("environment") != request.after.HasField("environment"):
             raise InvalidInputError("environment must be given on both sides, or on neither")
         names, env_keys = [], []
-        for field, side in sides.items():
+        for field, side in (("before", request.before), ("after", request.after)):
             with checks.within(field):
                 names.append(namespace_of(side))
                 env_keys += [env_key_of(side)] if side.HasField("environment") else []
         if env_keys:
-            yield Pair(*env_keys)
-            return
+            return [Pair(*env_keys)]
         with self._store.read() as tables:
             known = [key.environment for name in names for key in tables.environments.of(name)]
-        for environment in dict.fromkeys(known):
-            yield Pair(*(EnvironmentKey(name, environment) for name in names))
+        return [Pair(*(EnvironmentKey(n, each) for n in names)) for each in dict.fromkeys(known)]
 
     def _compare(
-        self, pair: Pair, listed: Listed, limit: int | None, counts: rpc.DiffResponse
+        self, pair: Pair, request: rpc.DiffRequest, limit: int | None, counts: Counter[str]
     ) -> list[Change]:
         """Adds one pair of environments to `counts`, and returns its worst changes."""
-        ids = [row.id for row in map(self._store.find, pair)]
+        before_id, after_id = (row.id for row in map(self._store.find, pair))
         with self._store.reading(pair.before) as before:
-            shared = before.aggregates.diff_counts(ids[1], listed)
-            changes = before.aggregates.changes(ids[1], listed, limit) if shared.listed else []
-        counts.in_both += shared.in_both
-        counts.changed_winners += shared.changed_winners
-        counts.slower += shared.slower
-        counts.faster += shared.faster
-        counts.total += shared.listed
-
-        alone = []
-        for env_key, other, order in zip(pair, ids[::-1], (_ONLY_BEFORE, _ONLY_AFTER), strict=True):
+            counts.update(shared := before.aggregates.diff_counts(after_id, request))
+            changes = before.aggregates.changes(after_id, request, limit) if shared["total"] else []
+        for env_key, other, field, order in (
+            (pair.before, after_id, "only_before", _ONLY_BEFORE),
+            (pair.after, before_id, "only_after", _ONLY_AFTER),
+        ):
             with self._store.reading(env_key) as side:
                 # These are separate queries, so a concurrent write could make this negative.
-                alone.append(max(side.aggregates.count() - shared.in_both, 0))
-                if alone[-1] and listed is Listed.EVERYTHING:
-                    counts.total += alone[-1]
-                    keys = side.aggregates.missing_from(other, limit)
-                    changes += (Change(order, key) for key in keys)
-        counts.only_before += alone[0]
-        counts.only_after += alone[1]
+                counts[field] += (alone := max(side.aggregates.count() - shared["in_both"], 0))
+                if alone and request.every_change and not request.only_changed_winners:
+                    counts["total"] += alone
+                    changes += ((order, key) for key in side.aggregates.missing_from(other, limit))
         return changes
 
     def _load(self, env_key: EnvironmentKey, keys: list[bytes]) -> dict[bytes, pb.Entry]:

@@ -48,8 +48,7 @@ class Lookups:
     """
 
     def __init__(self, store: Store, usage: UsageCounter) -> None:
-        self._store = store
-        self._usage = usage
+        self._store, self._usage = store, usage
         self._cache = ResultCache()
 
     def catch_up(self, env_key: EnvironmentKey) -> EnvironmentRow:

@@ -17,48 +17,43 @@ from convcache_server.store import EnvironmentKey, Store
 _MAX_VERSIONS = 4
 
 
-class Suggestions:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+def suggest(store: Store, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
+    checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
+    env_key, limit = env_key_of(request), limit_of(request)
+    with store.read() as tables:
+        others = other_versions(env_key.environment, tables.environments.versions(env_key))
+    env_keys = [env_key, *(env_key._replace(environment=e) for e in others[:_MAX_VERSIONS])]
+    results = (_result(store, problem, env_keys, limit) for problem in request.problems)
+    fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
+    return rpc.SuggestResponse(results=fitting)
 
-    def suggest(self, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
-        checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
-        env_key, limit = env_key_of(request), limit_of(request)
-        with self._store.read() as tables:
-            others = other_versions(env_key.environment, tables.environments.versions(env_key))
-        results = (self._result(problem, env_key, others, limit) for problem in request.problems)
-        fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
-        return rpc.SuggestResponse(results=fitting)
 
-    def _result(
-        self,
-        problem: pb.Problem,
-        env_key: EnvironmentKey,
-        others: list[Environment],
-        limit: int | None,
-    ) -> rpc.SuggestResult:
-        try:
-            key = key_of(problem)
-        except InvalidInputError as error:
-            return rpc.SuggestResult(error=refusal(error))
-        if (where := position(problem)) is None:
-            return rpc.SuggestResult()
+def _result(
+    store: Store, problem: pb.Problem, env_keys: list[EnvironmentKey], limit: int | None
+) -> rpc.SuggestResult:
+    """Consults the requested environment, which comes first, and then its other versions."""
+    try:
+        key = key_of(problem)
+    except InvalidInputError as error:
+        return rpc.SuggestResult(error=refusal(error))
+    if (where := position(problem)) is None:
+        return rpc.SuggestResult()
 
-        guesser = Guesser(problem, limit)
-        found: list[pb.Suggestion] = []
-        for environment in [env_key.environment, *others[:_MAX_VERSIONS]]:
-            is_same = environment == env_key.environment
-            with self._store.reading(env_key._replace(environment=environment)) as contents:
-                guesser.add_blocks(b for b in contents.obeyed_blocks if is_same or b.name)
-                # Load its own entry too: many with equal shapes could push it off the list.
-                guesser.rule_out(contents.entries.load([key]).values())
-                nearest = contents.aggregates.nearest(where)
-            for suggestion in guesser.guess(nearest, same_version=is_same):
-                suggestion.environment.CopyFrom(environment_to_proto(environment))
-                found.append(suggestion)
-            if found and nearest and not is_same:  # Further versions would mostly repeat this one.
-                break
-        return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
+    guesser = Guesser(problem, limit)
+    found: list[pb.Suggestion] = []
+    for env_key in env_keys:
+        is_same = env_key == env_keys[0]
+        with store.reading(env_key) as contents:
+            guesser.blocks += (b for b in contents.obeyed_blocks if is_same or b.name)
+            # Load its own entry too: many with equal shapes could push it off the list.
+            guesser.rule_out(contents.entries.load([key]).values())
+            nearest = contents.aggregates.nearest(where)
+        for suggestion in guesser.guess(nearest, same_version=is_same):
+            suggestion.environment.CopyFrom(environment_to_proto(env_key.environment))
+            found.append(suggestion)
+        if found and nearest and not is_same:  # Further versions would mostly repeat this one.
+            break
+    return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:

@@ -51,13 +51,10 @@ class Guesser:
 
     def __init__(self, problem: pb.Problem, max_workspace: int | None) -> None:
         self._problem = problem
-        self._blocks: list[pb.Selector] = []
+        self.blocks: list[pb.Selector] = []
         self._max_workspace = max_workspace
         self._withheld: set[Identity] = set()
         self._weighed: set[Identity] = set()
-
-    def add_blocks(self, blocks: Iterable[pb.Selector]) -> None:
-        self._blocks += blocks
 
     def rule_out(self, entries: Iterable[pb.Entry]) -> None:
         """Excludes every candidate that is withheld in any of these entries.
@@ -84,7 +81,7 @@ class Guesser:
         # Native bytes mean nothing for another problem.
         is_known = candidate.name or candidate.HasField("algorithm")
         carries_over = is_known if same_version else _crosses_versions(candidate)
-        return bool(carries_over) and not any(is_blocked(candidate, b) for b in self._blocks)
+        return bool(carries_over) and not any(is_blocked(candidate, b) for b in self.blocks)
 
     def _fits(self, suggestion: pb.Suggestion) -> bool:
         return self._max_workspace is None or (

@@ -1,6 +1,6 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
-from convcache_server.store.aggregates import Change, Listed, Search
+from convcache_server.store.aggregates import Change, Search
 from convcache_server.store.database import Database, open_database
 from convcache_server.store.entries import Column, winner_of
 from convcache_server.store.environments import (
@@ -27,7 +27,6 @@ __all__ = [
     "Freeze",
     "Grant",
     "LeaseTerms",
-    "Listed",
     "Miss",
     "Role",
     "Search",

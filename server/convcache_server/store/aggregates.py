@@ -1,6 +1,5 @@
 """Queries over a whole environment: what wins, what is near a problem, and what differs."""
 
-import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from convcache._core.fingerprint import short_hash
 from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import UNNAMED, format_shape
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import DiffRequest
 from convcache_server.similarity.guessing import NEIGHBOURS, NearbyEntry
 from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
@@ -44,43 +44,16 @@ class Search(NamedTuple):
     pinned: bool = False
 
 
-class Group(NamedTuple):
-    kind: str
-    dtype: str | None
-    algorithm: str
-    entries: int
-    timed: int
-
-
-class DiffCounts(NamedTuple):
-    """Counts of the problems that two environments share."""
-
-    in_both: int
-    changed_winners: int
-    slower: int
-    faster: int
-    listed: int
-    """How many of them differ in the way that was asked for."""
-
-
-class Listed(enum.Enum):
-    """Which differences a comparison lists."""
-
-    WINNERS = enum.auto()
-    WINNERS_AND_TIMES = enum.auto()
-    EVERYTHING = enum.auto()
-
-
-class Change(NamedTuple):
-    """A problem that differs between two environments. Changes sort worst first."""
-
-    order: float
-    fingerprint: bytes
+Change = tuple[float, bytes]
+"""A sort key that puts the worst change first, and the fingerprint of the problem."""
 
 
 class Aggregates(EnvironmentRows):
-    def groups(self, search: Search) -> list[Group]:
-        """Counts entries by kind, type and winner, ignoring the search's filters on those."""
+    def groups(self, search: Search) -> list[Any]:
+        """Counts `entries`, and the `timed` ones, by `kind`, `dtype` and winning `algorithm`.
+
+        It ignores the search's filters on those three.
+        """
         by = entries.c["kind", "dtype", "winner"]
         rest = search._replace(kind="", dtype="", algorithm="")
         # The index holds only a hash of the algorithm, so read the name from one row of each group.
@@ -91,9 +64,9 @@ class Aggregates(EnvironmentRows):
         name = sa.select(entries.c.algorithm).where(
             _IN_ENVIRONMENT, entries.c.fingerprint == groups.example
         )
-        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING)
+        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING).label("algorithm")
         query = sa.select(groups.kind, groups.dtype, algorithm, groups.entries, groups.timed)
-        return [Group(*row) for row in self.execute(query)]
+        return list(self.execute(query))
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
         """Returns the fingerprints of a slice of the `total` matching entries, slowest first."""
@@ -114,14 +87,15 @@ class Aggregates(EnvironmentRows):
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
         return int(self.execute(query).scalar_one())
 
-    def diff_counts(self, after_id: int, listed: Listed) -> DiffCounts:
-        query = _DIFF_COUNTS.add_columns(_count(_LISTED[listed]))
-        return DiffCounts(*self.execute(query, after=after_id).one())
+    def diff_counts(self, after_id: int, request: DiffRequest) -> dict[str, int]:
+        """Counts the problems that both environments have, by the fields of a DiffResponse."""
+        query = _DIFF_COUNTS.add_columns(_count(_listed(request)).label("total"))
+        return dict(self.execute(query, after=after_id).mappings().one())
 
-    def changes(self, after_id: int, listed: Listed, limit: int | None) -> list[Change]:
+    def changes(self, after_id: int, request: DiffRequest, limit: int | None) -> list[Change]:
         """Returns the worst changes among the problems that both environments have."""
-        query = _CHANGES.where(_LISTED[listed]).limit(limit)
-        return [Change(*row) for row in self.execute(query, after=after_id)]
+        query = _CHANGES.where(_listed(request)).limit(limit)
+        return list(map(tuple, self.execute(query, after=after_id)))
 
     def missing_from(self, other_id: int, limit: int | None) -> list[bytes]:
         """Returns the fingerprints that another environment lacks, in order."""
@@ -164,6 +138,14 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
             yield ("x" + entries.c[f"{field}_shape"] + "x").contains(f"x{format_shape(sizes)}x")
 
 
+def _listed(request: DiffRequest) -> Any:
+    """Returns the condition for the differences that a request asks to have listed."""
+    if request.only_changed_winners:
+        return _PAIR.changed_winner
+    others = _PAIR.changed_workspace | _PAIR.changed_pin
+    return _DIFFERENT | others if request.every_change else _DIFFERENT
+
+
 def _pairs() -> Any:
     before, after = entries.alias("before"), entries.alias("after")
     # Clamp the times, since PostgreSQL raises an error if a division overflows or underflows.
@@ -189,12 +171,12 @@ def _pairs() -> Any:
 _PAIR = _pairs()
 _SLOWER, _FASTER = _PAIR.slowdown > TOLERANCE, _PAIR.slowdown < 1 / TOLERANCE
 _DIFFERENT = _PAIR.changed_winner | _SLOWER | _FASTER
-_LISTED = {
-    Listed.WINNERS: _PAIR.changed_winner,
-    Listed.WINNERS_AND_TIMES: _DIFFERENT,
-    Listed.EVERYTHING: _DIFFERENT | _PAIR.changed_workspace | _PAIR.changed_pin,
-}
-_DIFF_COUNTS = sa.select(sa.func.count(), *map(_count, (_PAIR.changed_winner, _SLOWER, _FASTER)))
+_DIFF_COUNTS = sa.select(
+    sa.func.count().label("in_both"),
+    _count(_PAIR.changed_winner).label("changed_winners"),
+    _count(_SLOWER).label("slower"),
+    _count(_FASTER).label("faster"),
+)
 # An answer that is lost is worse than any slowdown, and an unknown slowdown counts as none.
 # Other workspaces and pins come after all changes of winner or time.
 _ORDER = sa.case(

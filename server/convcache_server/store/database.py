@@ -26,8 +26,14 @@ _LOCK_SECONDS = 10
 _STALL_SECONDS = 30
 _READERS = 12
 _PREPARE_THRESHOLD = 5  # psycopg's default.
-_DISK_FULL, _READ_ONLY, _CANCELED, _DEADLOCK = "53100", "25006", "57014", "40P01"  # SQLSTATEs.
-_NO_SUCH_TABLE = "42P01"
+_READ_ONLY, _CANCELED, _DEADLOCK, _NO_SUCH_TABLE = "25006", "57014", "40P01", "42P01"  # SQLSTATEs.
+# What clients may see, by SQLSTATE or SQLite's message. A driver's may name hosts, users or SQL.
+_SAFE_CAUSES = {
+    "53100": "its disk is full",
+    _READ_ONLY: "it is read-only",
+    "database or disk is full": "its disk is full",
+    "disk I/O error": "its disk is failing, or over a quota",
+}
 _LONGEST_PAUSE = 10.0
 _MIGRATION_LOCK = int.from_bytes(b"convcach", "big")
 
@@ -141,13 +147,11 @@ class Database(ABC):
     def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         """Matches the list in the parameter `in_list`, of at most `MAX_IN_LIST` values."""
 
-    @staticmethod
     @abstractmethod
-    def contains(column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]: ...
+    def contains(self, column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]: ...
 
-    @staticmethod
     @abstractmethod
-    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+    def any_value(self, column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
         """Returns an aggregate that picks one of a group's values."""
 
     # SQLite needs none of these three locks, since BEGIN IMMEDIATE locks the whole file.
@@ -228,12 +232,10 @@ class SQLite(Database):
     def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         return column.in_(sa.bindparam("in_list", expanding=True, type_=_Unconverted()))
 
-    @staticmethod
-    def contains(column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]:
+    def contains(self, column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]:
         return sa.func.instr(column, part) > 0
 
-    @staticmethod
-    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+    def any_value(self, column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
         return sa.func.min(column)
 
     def require_existing(self) -> None:
@@ -308,12 +310,10 @@ class PostgreSQL(Database):
     def in_list(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
         return column == sa.any_(sa.bindparam("in_list", type_=_Unconverted()))
 
-    @staticmethod
-    def contains(column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]:
+    def contains(self, column: sa.Column[bytes], part: bytes) -> sa.ColumnElement[bool]:
         return sa.func.pg_catalog.position(column, part) > 0
 
-    @staticmethod
-    def any_value(column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
+    def any_value(self, column: sa.Column[bytes]) -> sa.ColumnElement[bytes]:
         as_text = sa.func.encode(column, "hex").collate("C")  # Before 18, it has no min of bytes.
         return sa.func.decode(sa.func.min(as_text), "hex")
 
@@ -430,24 +430,10 @@ def _outages() -> Iterator[None]:
     except sa.exc.TimeoutError as error:
         raise DatabaseUnavailableError from error
     except sa.exc.DBAPIError as error:
-        if _is_table_missing(error.orig):
+        cause = getattr(error.orig, "sqlstate", None) or str(error.orig)
+        if cause == _NO_SUCH_TABLE or cause.startswith("no such table"):
             raise DatabaseUnavailableError("another release has migrated it") from error.orig
         is_temporary = isinstance(error, sa.exc.OperationalError | sa.exc.InterfaceError)
         if is_temporary or error.connection_invalidated:
-            raise DatabaseUnavailableError(_safe_cause(error.orig)) from error.orig
+            raise DatabaseUnavailableError(_SAFE_CAUSES.get(cause, "")) from error.orig
         raise
-
-
-def _is_table_missing(error: BaseException | None) -> bool:
-    is_postgresqls = getattr(error, "sqlstate", None) == _NO_SUCH_TABLE
-    return is_postgresqls or str(error).startswith("no such table")
-
-
-def _safe_cause(error: BaseException | None) -> str:
-    """Returns a cause that clients may see. The driver's message may name hosts, users or SQL."""
-    return {
-        _DISK_FULL: "its disk is full",
-        _READ_ONLY: "it is read-only",
-        "database or disk is full": "its disk is full",
-        "disk I/O error": "its disk is failing, or over a quota",
-    }.get(getattr(error, "sqlstate", None) or str(error), "")

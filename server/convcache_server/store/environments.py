@@ -17,7 +17,6 @@ from convcache._core.environment import (
     unrestricted,
 )
 from convcache.v1.service_pb2 import EnvironmentStats
-from convcache_server.store.database import Database
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
 from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
@@ -77,13 +76,13 @@ class Usage:
 _ROWS_AT_ONCE = 64
 
 _IS_FROZEN = namespaces.c.frozen_by.is_not(None)
-_FIND = (
+FIND = (
     sa.select(environments.c.id, environments.c.revision, environments.c.blocks, _IS_FROZEN)
     .join(namespaces)
     .where(namespaces.c.name == sa.bindparam("namespace"))
     .where(environments.c.digest == sa.bindparam("digest"))
 )
-_LOCK = _FIND.add_columns(namespaces.c.blocked_sources).with_for_update(of=environments)
+_LOCK = FIND.add_columns(namespaces.c.blocked_sources).with_for_update(of=environments)
 _KEYS = sa.select(
     namespaces.c.name, *environments.c["device", "library", "version", "tags"]
 ).join_from(environments, namespaces)
@@ -96,7 +95,7 @@ _VERSIONS = _KEYS.where(
 
 class Environments(Rows):
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
-        return EnvironmentRow(*self.connection.execute(_FIND, _key(env_key)).first() or ())
+        return EnvironmentRow(*self.connection.execute(FIND, place_of(env_key)).first() or ())
 
     def lock(self, env_key: EnvironmentKey) -> EnvironmentRow:
         """Returns the environment's row, locked until the transaction ends.
@@ -104,7 +103,7 @@ class Environments(Rows):
         This serializes the writers of one environment, so they cannot lose each other's samples,
         grant a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
         """
-        return EnvironmentRow(*self.connection.execute(_LOCK, _key(env_key)).first() or ())
+        return EnvironmentRow(*self.connection.execute(_LOCK, place_of(env_key)).first() or ())
 
     def lock_or_create(self, env_key: EnvironmentKey) -> EnvironmentRow:
         namespace, environment = env_key
@@ -198,14 +197,9 @@ class Environments(Rows):
         count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
         counts = environments.c["hits", "misses", "seconds_saved"]
         for row in self._rows(namespace, after, count.scalar_subquery().label("entries"), *counts):
-            stats = EnvironmentStats(
-                environment=environment_to_proto(_environment(row)),
-                entries=row.entries,
-                hits=row.hits,
-                misses=row.misses,
-                seconds_saved=row.seconds_saved,
-            )
-            yield row.digest, stats
+            counted = {name: row._mapping[name] for name in ("entries", *counts.keys())}
+            where = environment_to_proto(_environment(row))
+            yield row.digest, EnvironmentStats(environment=where, **counted)
 
     def _rows(
         self, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
@@ -224,13 +218,8 @@ class Environments(Rows):
             after = rows[-1].digest
 
 
-def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow:
-    """Does the same as `Environments.find`, on the fast path of `Database.read_rows`."""
-    rows = database.read_rows(_FIND, _key(env_key))
-    return EnvironmentRow(*rows[0]) if rows else EnvironmentRow()
-
-
-def _key(env_key: EnvironmentKey) -> Mapping[str, object]:
+def place_of(env_key: EnvironmentKey) -> Mapping[str, object]:
+    """Returns the parameters of `FIND`."""
     return {"namespace": env_key.namespace, "digest": digest_of(env_key.environment)}
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from convcache_server.store.database import Database
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows
 from convcache_server.store.schema import leases
 
@@ -28,7 +27,7 @@ class Leases(EnvironmentRows):
     def holders(self) -> dict[bytes, str]:
         """Returns the holder of every live lease, by fingerprint. There are only ever a few."""
         if self._holders is None:
-            self._holders = dict(self.execute(_holders(self.database.CLOCK)).all())
+            self._holders = dict(self.execute(live(self.database.CLOCK)).all())
         return self._holders
 
     def grant(self, fingerprints: Sequence[bytes], holder: str, terms: LeaseTerms) -> None:
@@ -63,13 +62,9 @@ class Leases(EnvironmentRows):
         self.execute(_END, key=fingerprint)
 
 
-def holders_with_driver(database: Database, environment_id: int) -> dict[bytes, str]:
-    """Does the same as `Leases.holders`, on the fast path of `Database.read_rows`."""
-    return dict(database.read_rows(_holders(database.CLOCK), {ENVIRONMENT_ID.key: environment_id}))
-
-
 @functools.cache
-def _holders(clock: str) -> Any:
+def live(clock: str) -> Any:
+    """Returns the query for the fingerprint and holder of each live lease."""
     is_live = leases.c.expires_at > sa.literal_column(clock)
     return sa.select(leases.c.fingerprint, leases.c.holder).where(_IN_ENVIRONMENT, is_live)
 

@@ -19,16 +19,8 @@ from alembic.script import ScriptDirectory
 from alembic.util import CommandError
 
 from convcache_server.errors import DatabaseUnavailableError, StartupError
+from convcache_server.store import schema
 from convcache_server.store.database import Database, SQLite
-from convcache_server.store.schema import (
-    entries,
-    environments,
-    history,
-    metadata,
-    namespaces,
-    revoked_tokens,
-    tokens,
-)
 from convcache_server.store.tokens import Tokens
 
 # Not Alembic's default name, which another program in the same database may use.
@@ -75,7 +67,7 @@ def _our_tables(connection: sa.Connection) -> list[str]:
     def stem(name: str) -> str:
         return re.sub(r"_\d{4}$", "", name)
 
-    ours = set(map(stem, metadata.tables))
+    ours = set(map(stem, schema.metadata.tables))
     return [name for name in sa.inspect(connection).get_table_names() if stem(name) in ours]
 
 
@@ -159,18 +151,18 @@ def copy(source: Database, target: Database) -> int:
     require_current(source)
     migrate(target)
     with source.snapshot() as reader, target.write() as writer:
-        kept = environments, tokens, revoked_tokens
+        kept = schema.environments, schema.tokens, schema.revoked_tokens
         if any(writer.scalar(sa.select(sa.exists().select_from(table))) for table in kept):
             raise StartupError(f"{target} has entries or tokens, and a copy merges nothing")
-        writer.execute(namespaces.delete())  # They only count look-ups that found nothing.
-        writer.execute(history.delete())
-        for table in metadata.sorted_tables:
+        writer.execute(schema.namespaces.delete())  # They only count look-ups that found nothing.
+        writer.execute(schema.history.delete())
+        for table in schema.metadata.sorted_tables:
             rows = reader.execute(table.select().execution_options(yield_per=_ROWS_AT_ONCE))
             for some in rows.mappings().partitions():
                 writer.execute(table.insert(), [dict(row) for row in some])
             if "id" in table.c:
                 target.skip_used_ids(writer, table)
-        return writer.execute(sa.select(sa.func.count()).select_from(entries)).scalar_one()
+        return writer.execute(sa.select(sa.func.count()).select_from(schema.entries)).scalar_one()
 
 
 def _copy_file(original: Path, new: Path) -> None:
@@ -189,7 +181,7 @@ def _copy_file(original: Path, new: Path) -> None:
 def _revoked_in(database: Database) -> list[bytes]:
     """Returns the revoked tokens' digests, or none if the database is new, old or damaged."""
     with suppress(DatabaseUnavailableError, sa.exc.DBAPIError), database.read() as connection:
-        return list(connection.scalars(revoked_tokens.select()))
+        return list(connection.scalars(schema.revoked_tokens.select()))
     return []
 
 

@@ -6,13 +6,12 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from convcache.v1.service_pb2 import NamespaceInfo
-from convcache_server.store.database import Database
 from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 IS_VISIBLE = namespaces.c.drafted_at.is_(None)
 
-_FROZEN = sa.select(namespaces.c.id).where(
+FROZEN = sa.select(namespaces.c.id).where(
     namespaces.c.name == sa.bindparam("name"), namespaces.c.frozen_by.is_not(None)
 )
 
@@ -27,7 +26,7 @@ class Namespaces(Rows):
         return int(namespace_id)
 
     def is_frozen(self, name: str) -> bool:
-        return self.connection.scalar(_FROZEN, {"name": name}) is not None
+        return self.connection.scalar(FROZEN, {"name": name}) is not None
 
     def blocked_sources(self, name: str) -> frozenset[str]:
         query = sa.select(namespaces.c.blocked_sources).where(namespaces.c.name == name)
@@ -51,8 +50,9 @@ class Namespaces(Rows):
         is_filled = sa.exists().where(environments.c.namespace_id == namespaces.c.id, IS_LISTED)
         query = sa.select(*namespaces.c["name", "frozen_by"]).where(is_filled, IS_VISIBLE)
         rows = self.connection.execute(query)
-        found = (NamespaceInfo(name=name, frozen=by is not None) for name, by in rows)
-        return sorted(found, key=lambda each: each.name)
+        return [
+            NamespaceInfo(name=name, frozen=by is not None) for name, by in sorted(map(tuple, rows))
+        ]
 
     def names(self) -> list[str]:
         """Returns all names, including those of empty namespaces that have had look-ups."""
@@ -76,11 +76,6 @@ class Namespaces(Rows):
     def update(self, name: str, /, **columns: object) -> None:
         update = namespaces.update().where(namespaces.c.id == self.find_or_create(name))
         self.connection.execute(update.values(columns))
-
-
-def is_frozen_with_driver(database: Database, name: str) -> bool:
-    """Does the same as `Namespaces.is_frozen`, on the fast path of `Database.read_rows`."""
-    return bool(database.read_rows(_FROZEN, {"name": name}))
 
 
 def parse_sources(stored: str | None) -> frozenset[str]:

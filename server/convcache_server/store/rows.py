@@ -54,6 +54,5 @@ class EnvironmentRows(Rows):
         self.environment_id = environment_id
 
     def execute(self, statement: sa.Executable, **parameters: object) -> Any:
-        return self.connection.execute(
-            statement, {ENVIRONMENT_ID.key: self.environment_id, **parameters}
-        )
+        parameters[ENVIRONMENT_ID.key] = self.environment_id
+        return self.connection.execute(statement, parameters)

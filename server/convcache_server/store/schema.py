@@ -53,14 +53,18 @@ environments = sa.Table(
     sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
 )
 
+
+def _environment_id() -> sa.Column[int]:
+    owner = sa.ForeignKey(environments.c.id, ondelete="CASCADE")
+    return sa.Column("environment_id", owner, primary_key=True)
+
+
 # An entry is one row, so it is never half written. The `entry` column holds the Entry message. All
 # other columns except `used_at` and `uses` are derived from it on each write.
 entries = sa.Table(
     "entries",
     metadata,
-    sa.Column(
-        "environment_id", sa.ForeignKey(environments.c.id, ondelete="CASCADE"), primary_key=True
-    ),
+    _environment_id(),
     sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
     sa.Column("fingerprint_version", sa.Integer, nullable=False),
     sa.Column("used_at", sa.Double, nullable=False),  # Its latest change or look-up.
@@ -127,9 +131,7 @@ IS_LISTED = (environments.c.blocks != b"") | sa.exists().where(
 changes = sa.Table(
     "changes",
     metadata,
-    sa.Column(
-        "environment_id", sa.ForeignKey(environments.c.id, ondelete="CASCADE"), primary_key=True
-    ),
+    _environment_id(),
     sa.Column("slot", sa.Integer, primary_key=True),
     sa.Column("from_revision", sa.BigInteger, nullable=False),
     sa.Column("to_revision", sa.BigInteger, nullable=False),
@@ -139,9 +141,7 @@ changes = sa.Table(
 leases = sa.Table(
     "leases",
     metadata,
-    sa.Column(
-        "environment_id", sa.ForeignKey(environments.c.id, ondelete="CASCADE"), primary_key=True
-    ),
+    _environment_id(),
     sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
     sa.Column("holder", sa.Text, nullable=False),
     sa.Column("granted_at", sa.Double, nullable=False),

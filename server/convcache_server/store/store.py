@@ -15,14 +15,16 @@ from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
 from convcache_server.store.environments import (
+    FIND,
     EnvironmentKey,
     EnvironmentRow,
     Environments,
-    find_with_driver,
+    place_of,
 )
 from convcache_server.store.group_commit import GroupCommit
 from convcache_server.store.history import History
-from convcache_server.store.namespaces import Namespaces, is_frozen_with_driver, parse_sources
+from convcache_server.store.namespaces import FROZEN, Namespaces, parse_sources
+from convcache_server.store.rows import ENVIRONMENT_ID
 from convcache_server.store.wanted import WantedList
 
 T = TypeVar("T")
@@ -109,10 +111,11 @@ class Store:
         self.on_commit: Callable[[EnvironmentKey], object] = lambda _: None
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
-        return find_with_driver(self.database, env_key)
+        rows = self.database.read_rows(FIND, place_of(env_key))
+        return EnvironmentRow(*rows[0]) if rows else EnvironmentRow()
 
     def is_frozen(self, namespace: str) -> bool:
-        return is_frozen_with_driver(self.database, namespace)
+        return bool(self.database.read_rows(FROZEN, {"name": namespace}))
 
     def changes(self, found: EnvironmentRow, since: int) -> set[bytes] | None:
         """Returns the fingerprints that changed since a revision, or None if that is unknown."""
@@ -120,7 +123,8 @@ class Store:
 
     def holders(self, found: EnvironmentRow) -> dict[bytes, str]:
         """Returns the holder of every live lease, by fingerprint."""
-        return leases.holders_with_driver(self.database, found.id) if found else {}
+        query, where = leases.live(self.database.CLOCK), {ENVIRONMENT_ID.key: found.id}
+        return dict(self.database.read_rows(query, where)) if found else {}
 
     @contextmanager
     def read(self) -> Iterator[Tables]:
