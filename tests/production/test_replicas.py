@@ -219,7 +219,7 @@ def test_an_overloaded_replicas_clients_move_to_the_other(database_url, connect)
         with suppress(convcache.UnavailableError):
             return cache.lookup(ENV, conv()) is None
 
-    done, patient = threading.Event(), patched_server("s.rpc.unary.UPLOAD_SECONDS = 600")
+    done, patient = threading.Event(), patched_server("s.rpc.calls.UPLOAD_SECONDS = 600")
     with (
         Server(database_url, "--max-calls", "1", listen="127.0.0.2:0", command=patient) as full,
         Server(database_url, listen=full.address.replace("0.2:", "0.3:")) as free,

@@ -25,7 +25,7 @@ def test_explain_names_each_kind_of_miss(cache):
     cache.record(ENV, conv(), [timed(7, 1.0, workspace=100)], max_workspace=100)
     assert miss(max_workspace=99) == ("nothing_fits", False, True)
     cache.block(ENV, timed(7, 1.0).algorithm)
-    assert miss(max_workspace=100) == ("all_withheld", False, True)
+    assert miss(max_workspace=100) == ("all_withheld", True, True)
 
 
 def test_explain_neither_reads_nor_changes_the_clients_memory(cache, connect):

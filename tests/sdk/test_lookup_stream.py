@@ -109,7 +109,7 @@ def test_a_revoked_token_stops_working_on_an_open_stream(sqlite_url, connect):
 
 
 def test_streams_have_a_limit_of_their_own_and_a_silent_one_ends(sqlite_url, connect):
-    command = patched_server("s.rpc.open_streams.SILENT_SECONDS = 3")
+    command = patched_server("s.rpc.streams.SILENT_SECONDS = 3")
     with (
         Server(sqlite_url, "--max-streams", "3", "--max-calls", "1", command=command) as server,
         plain_channel(server.address) as channel,

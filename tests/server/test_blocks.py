@@ -68,6 +68,13 @@ def test_a_restricted_environments_block_stays_its_own(connect, cache):
     assert served(connect(), ENV, RESTRICTED, LATER) == [22, 1, 22]
 
 
+def test_a_dry_run_of_forgetting_a_source_knows_the_inherited_blocks(connect, cache):
+    connect(source="a").record(RESTRICTED, conv(), [FAST])
+    connect(source="b").record(RESTRICTED, conv(), [SLOW])
+    cache.block(ENV, FAST.algorithm)
+    assert cache.forget_source("b", dry_run=True).lost_answers == 1
+
+
 def test_an_inherited_block_is_shown_and_keeps_suggestions_out(sqlite_url, connect):
     with Server(sqlite_url) as server:
         cache = connect(server.address)
@@ -88,11 +95,11 @@ def test_an_interrupted_block_is_finished_in_the_restricted_twins(database_url, 
         services = Services(store, UsageCounter(store), LeaseTerms())
         with store.writing(twin := EnvironmentKey("default", RESTRICTED)):
             pass
-        monkeypatch.setattr(sweeping, "sweep", lambda *_, **__: None)
+        monkeypatch.setattr(sweeping.Sweep, "finish", lambda *_: None)
         request = rpc.BlockRequest(environment=environment_to_proto(ENV), selector={"name": "a"})
         services.controls.block(request)
         with store.read() as tables:
-            assert {*tables.environments.half_blocked(-1)} == {twin, twin.unrestricted}
+            assert tables.environments.half_blocked(-1) == [twin]
 
 
 def test_a_block_waits_for_a_restricted_twin_that_is_being_made(postgres):

@@ -13,11 +13,12 @@ from convcache._core.withholding import as_block, check_selector, is_blocked
 from convcache._display.units import format_age
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service import events, sweeping
+from convcache_server.service import events
 from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
+from convcache_server.service.sweeping import Sweep, resume, update
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Editor
-from convcache_server.store import Contents, EnvironmentKey, Freeze, Store
+from convcache_server.store import EnvironmentKey, Freeze, Store
 
 # The list shares a response with a page of environments.
 _MAX_BLOCKED_BYTES = limits.MiB // 2
@@ -57,31 +58,35 @@ class Controls:
                 counts.matching_entries += 1
                 counts.entries_with_no_alternative += served_candidate(entry) is None
 
-        with self._store.writing(env_key_of(request), shared=False) as contents:
+        sweep = Sweep(env_key_of(request), cause, observe=count)
+        with self._store.writing(sweep.env_key, shared=False) as contents:
             blocks = contents.blocks
             if block not in blocks:
                 blocks = [*blocks, block]
                 checks.at_most("the environment", len(blocks), limits.BLOCKS, "blocks")
                 contents.events.append(events.of_many(cause))
-            obeying = contents.set_blocks(blocks)
-        for env_key in obeying:
-            sweeping.sweep(self._store, env_key, cause, observe=count)
+            twins = contents.set_blocks(blocks)
+            sweep.step(contents)
+        for each in (sweep, *(Sweep(twin, cause, observe=count) for twin in twins)):
+            each.finish(self._store)
         return counts
 
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        cause, obeying = events.cause("unblock", describe_selector(block)), []
+        cause, sweeps = events.cause("unblock", describe_selector(block)), []
         with self._store.writing(env_key_of(request), create=False, shared=False) as contents:
             if block in contents.blocks:
-                obeying = contents.set_blocks([each for each in contents.blocks if each != block])
+                twins = contents.set_blocks([each for each in contents.blocks if each != block])
                 contents.events.append(events.of_many(cause))
+                sweeps = [Sweep(env_key, cause) for env_key in (contents.env_key, *twins)]
+                sweeps[0].step(contents)
                 contents.drop_if_empty()
-        for env_key in obeying:
-            sweeping.sweep(self._store, env_key, cause)
-        if not obeying:  # This may be the retry of an interrupted call.
-            sweeping.resume(self._store, namespace_of(request))
-        return rpc.UnblockResponse(was_blocked=bool(obeying))
+        for sweep in sweeps:
+            sweep.finish(self._store)
+        if not sweeps:  # This may be the retry of an interrupted call.
+            resume(self._store, namespace_of(request))
+        return rpc.UnblockResponse(was_blocked=bool(sweeps))
 
     def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
         name = checks.required_text("name", request.name)
@@ -89,7 +94,7 @@ class Controls:
         source = namespace_of(request)
         event = events.cause("freeze", f"{source} as {name}")
         while (count := Freeze(self._store, name, request_id, event).copy(source)) is None:
-            sweeping.resume(self._store, source)
+            resume(self._store, source)
         return rpc.FreezeResponse(entries=count)
 
     def forget_source(self, request: rpc.ForgetSourceRequest) -> rpc.ForgetSourceResponse:
@@ -97,8 +102,8 @@ class Controls:
         env_key = env_key_of(request) if request.HasField("environment") else None
         env_keys, removal = self._env_keys(namespace, env_key), rpc.Removal()
         if request.dry_run:
-            for contents, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
-                sweeping.update(entry, contents, [source], removal)
+            for blocks, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
+                update(entry, blocks, [source], removal)
         else:
             cause = events.cause("forget source", source)
             with self._store.write(namespace) as tables:
@@ -194,15 +199,17 @@ class Controls:
     def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
         removal = rpc.Removal()
         for env_key in env_keys:
-            sweeping.sweep(self._store, env_key, cause, [source], removal)
+            Sweep(env_key, cause, [source], removal).finish(self._store)
         return removal
 
     def _entries(
         self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
-    ) -> Iterator[tuple[Contents, pb.Entry]]:
+    ) -> Iterator[tuple[list[pb.Selector], pb.Entry]]:
+        """Lazily yields each matching entry, after the blocks that it obeys."""
         for env_key in env_keys:
             after: bytes | None = b""
             while after is not None:
                 with self._store.reading(env_key) as contents:
                     page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
-                yield from ((contents, entry) for entry in page.values())
+                    blocks = contents.obeyed_blocks
+                yield from ((blocks, entry) for entry in page.values())

@@ -10,6 +10,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
 from convcache._core.answer import has_new_block, served_candidate
 from convcache._core.sources import is_missing, remove_sources
@@ -33,40 +34,37 @@ _TRIM_EVERY = 30  # Turns.
 BLOCK_IDLE_SECONDS, DRAFT_IDLE_SECONDS = 30, 600
 
 
-def sweep(
-    store: Store,
-    env_key: EnvironmentKey,
-    cause: rpc.Event,
-    forgotten: Collection[str] = (),
-    removal: rpc.Removal | None = None,
-    *,
-    observe: Callable[[pb.Entry], None] = lambda _: None,
-    even_frozen: bool = False,
-) -> None:
-    """Makes one pass, and shows each entry to `observe`.
+@dataclass
+class Sweep:
+    """One pass. It also removes the samples of `forgotten`, and shows each entry to `observe`."""
 
-    It also removes the samples of `forgotten` and of blocked sources, and counts them in `removal`.
-    """
-    removal, after, first_blocks = removal or rpc.Removal(), b"", None
-    while True:
-        with store.writing(env_key, create=False, even_frozen=even_frozen) as contents:
-            blocks = contents.obeyed_blocks, contents.blocked_sources
-            first_blocks = first_blocks or blocks
-            page, last = contents.entries.page(rpc.EntryFilter(), after, PAGE_ENTRIES)
-            sources = {*forgotten, *contents.blocked_sources}
-            stale = [
-                key for key, entry in page.items() if update(entry, contents, sources, removal)
-            ]
-            _save(contents, page, stale, cause)
-            if blocks == first_blocks:  # Otherwise a later sweep has taken the mark over.
-                mark = contents.entries.now if last else None
-                contents.tables.environments.update(contents.row, blocking_at=mark)
+    env_key: EnvironmentKey
+    cause: rpc.Event
+    forgotten: Collection[str] = ()
+    removal: rpc.Removal = field(default_factory=rpc.Removal)
+    observe: Callable[[pb.Entry], None] = lambda _: None
+    _after: bytes | None = b""
+    _first_blocks: object = None
+
+    def step(self, contents: Contents) -> None:
+        blocks, blocked_sources = contents.obeyed_blocks, contents.blocked_sources
+        self._first_blocks = self._first_blocks or (blocks, blocked_sources)
+        after, sources = self._after or b"", {*self.forgotten, *blocked_sources}
+        page, self._after = contents.entries.page(rpc.EntryFilter(), after, PAGE_ENTRIES)
+        stale = [key for key, entry in page.items() if update(entry, blocks, sources, self.removal)]
+        _save(contents, page, stale, self.cause)
+        # If the blocks have changed meanwhile, a later sweep has taken the mark over.
+        if self._first_blocks == (blocks, blocked_sources):
+            mark = contents.entries.now if self._after else None
+            contents.tables.environments.update(contents.row, blocking_at=mark)
         for entry in page.values():
-            observe(entry)
-        if last is None:
-            return
-        after = last
-        time.sleep(_PAUSE_SECONDS)
+            self.observe(entry)
+
+    def finish(self, store: Store, *, even_frozen: bool = False) -> None:
+        while self._after is not None:
+            time.sleep(_PAUSE_SECONDS if self._after else 0)
+            with store.writing(self.env_key, create=False, even_frozen=even_frozen) as contents:
+                self.step(contents)
 
 
 def _save(
@@ -90,16 +88,16 @@ def _save(
 
 
 def update(
-    entry: pb.Entry, contents: Contents, sources: Collection[str], removal: rpc.Removal
+    entry: pb.Entry, blocks: list[pb.Selector], sources: Collection[str], removal: rpc.Removal
 ) -> bool:
     """Applies the blocks to an entry, and counts removed samples. Returns whether it changed."""
-    is_changed = withhold(entry, contents.obeyed_blocks)
+    is_changed = withhold(entry, blocks)
     if not sources:
         return is_changed
     before = events.answer_of(entry)
     if not (samples := remove_sources(entry, sources)):
         return is_changed
-    withhold(entry, contents.obeyed_blocks)
+    withhold(entry, blocks)
     removal.samples += samples
     removal.entries += 1
     if before != events.answer_of(entry):
@@ -118,7 +116,7 @@ def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1)
         unfinished = tables.environments.half_blocked(idle_seconds)
     for env_key in unfinished:
         if namespace in (None, env_key.namespace):
-            sweep(store, env_key, rpc.Event(action="block"), even_frozen=True)
+            Sweep(env_key, rpc.Event(action="block")).finish(store, even_frozen=True)
 
 
 def keep_up(store: Store, stop: threading.Event) -> None:

@@ -1,43 +1,25 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
-from convcache_server.store.aggregates import Change, Search
-from convcache_server.store.database import Database, open_database
-from convcache_server.store.entries import Column, winner_of
-from convcache_server.store.environments import (
-    EnvironmentInfo,
-    EnvironmentKey,
-    EnvironmentRow,
-    Usage,
-)
-from convcache_server.store.freezing import Freeze
-from convcache_server.store.leases import LeaseTerms
-from convcache_server.store.migrate import back_up, copy, migrate, require_current, restore
-from convcache_server.store.store import Contents, Store
-from convcache_server.store.tokens import Grant, Role, Tokens
-from convcache_server.store.wanted import Miss
-
-__all__ = [
-    "Change",
-    "Column",
-    "Contents",
-    "Database",
-    "EnvironmentInfo",
-    "EnvironmentKey",
-    "EnvironmentRow",
-    "Freeze",
-    "Grant",
-    "LeaseTerms",
-    "Miss",
-    "Role",
-    "Search",
-    "Store",
-    "Tokens",
-    "Usage",
-    "back_up",
-    "copy",
-    "migrate",
-    "open_database",
-    "require_current",
-    "restore",
-    "winner_of",
-]
+from convcache_server.store.aggregates import Change as Change
+from convcache_server.store.aggregates import Search as Search
+from convcache_server.store.database import Database as Database
+from convcache_server.store.database import open_database as open_database
+from convcache_server.store.entries import Column as Column
+from convcache_server.store.entries import winner_of as winner_of
+from convcache_server.store.environments import EnvironmentInfo as EnvironmentInfo
+from convcache_server.store.environments import EnvironmentKey as EnvironmentKey
+from convcache_server.store.environments import EnvironmentRow as EnvironmentRow
+from convcache_server.store.environments import Usage as Usage
+from convcache_server.store.freezing import Freeze as Freeze
+from convcache_server.store.leases import LeaseTerms as LeaseTerms
+from convcache_server.store.migrate import back_up as back_up
+from convcache_server.store.migrate import copy as copy
+from convcache_server.store.migrate import migrate as migrate
+from convcache_server.store.migrate import require_current as require_current
+from convcache_server.store.migrate import restore as restore
+from convcache_server.store.store import Contents as Contents
+from convcache_server.store.store import Store as Store
+from convcache_server.store.tokens import Grant as Grant
+from convcache_server.store.tokens import Role as Role
+from convcache_server.store.tokens import Tokens as Tokens
+from convcache_server.store.wanted import Miss as Miss

@@ -10,22 +10,13 @@ import sqlalchemy as sa
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import FrozenError
-from convcache_server.store import changes, history, leases, wanted
+from convcache_server.store import changes, environments, history, leases, namespaces, wanted
 from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
-from convcache_server.store.environments import (
-    FIND,
-    EnvironmentKey,
-    EnvironmentRow,
-    Environments,
-    place_of,
-)
+from convcache_server.store.environments import EnvironmentKey, EnvironmentRow, Environments
 from convcache_server.store.group_commit import GroupCommit
-from convcache_server.store.history import History
-from convcache_server.store.namespaces import FROZEN, Namespaces, parse_sources
 from convcache_server.store.rows import ENVIRONMENT_ID
-from convcache_server.store.wanted import WantedList
 
 T = TypeVar("T")
 
@@ -35,14 +26,14 @@ class Tables:
 
     def __init__(self, database: Database, connection: sa.Connection) -> None:
         self.database, self.connection = database, connection
-        self.namespaces = Namespaces(database, connection)
+        self.namespaces = namespaces.Namespaces(database, connection)
         self.environments = Environments(database, connection)
 
-    def history(self, namespace: str) -> History:
-        return History(self.database, self.connection, namespace)
+    def history(self, namespace: str) -> history.History:
+        return history.History(self.database, self.connection, namespace)
 
-    def wanted(self, namespace: str) -> WantedList:
-        return WantedList(self.database, self.connection, namespace)
+    def wanted(self, namespace: str) -> wanted.WantedList:
+        return wanted.WantedList(self.database, self.connection, namespace)
 
     def refuse_if_frozen(self, namespace: str) -> None:
         if self.namespaces.is_frozen(namespace):
@@ -61,7 +52,7 @@ class Contents:
         self.aggregates = Aggregates(*self._place)
         self.blocks = pb.Blocks.FromString(row.blocks).selectors[:] if row.blocks else []
         """Its own blocks."""
-        self.blocked_sources = parse_sources(row.blocked_sources)
+        self.blocked_sources = namespaces.parse_sources(row.blocked_sources)
         """Those of the namespace. Only a writer reads them."""
         self.events: list[Event] = []
         """What to add to the history at the commit."""
@@ -72,21 +63,18 @@ class Contents:
         """Its own blocks and, if it is restricted, its ordinary twin's."""
         if (twin := self.env_key.unrestricted) == self.env_key:
             return self.blocks
-        return [
-            *self.blocks,
-            *pb.Blocks.FromString(self.tables.environments.find(twin).blocks).selectors,
-        ]
+        inherited = pb.Blocks.FromString(self.tables.environments.find(twin).blocks)
+        return [*self.blocks, *inherited.selectors]
 
     def set_blocks(self, blocks: list[pb.Selector]) -> list[EnvironmentKey]:
-        """Replaces the blocks. Returns the environments that obey them, marked as needing a sweep.
+        """Replaces the blocks. Returns the restricted twins, which it marks as needing a sweep.
 
         The caller holds the namespace's exclusive lock, so that no twin is being made meanwhile.
         """
-        self.blocks, self._has_new_blocks, environments = blocks, True, self.tables.environments
-        environments.update(self.row, blocks=pb.Blocks(selectors=blocks).SerializeToString())
-        obeying = [self.env_key, *environments.restricted_twins(self.env_key)]
-        environments.mark_blocking(obeying)
-        return obeying
+        self.blocks, self._has_new_blocks, table = blocks, True, self.tables.environments
+        table.update(self.row, blocks=pb.Blocks(selectors=blocks).SerializeToString())
+        table.mark_blocking(twins := table.restricted_twins(self.env_key))
+        return twins
 
     def drop_if_empty(self) -> None:
         """Deletes the environment at the commit, if it then has no entry, block or lease."""
@@ -111,11 +99,11 @@ class Store:
         self.on_commit: Callable[[EnvironmentKey], object] = lambda _: None
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
-        rows = self.database.read_rows(FIND, place_of(env_key))
+        rows = self.database.read_rows(environments.FIND, environments.place_of(env_key))
         return EnvironmentRow(*rows[0]) if rows else EnvironmentRow()
 
     def is_frozen(self, namespace: str) -> bool:
-        return bool(self.database.read_rows(FROZEN, {"name": namespace}))
+        return bool(self.database.read_rows(namespaces.FROZEN, {"name": namespace}))
 
     def changes(self, found: EnvironmentRow, since: int) -> set[bytes] | None:
         """Returns the fingerprints that changed since a revision, or None if that is unknown."""
