@@ -11,7 +11,7 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.service_pb2 import LEASE_AVAILABLE, LEASE_GRANTED, LEASE_TAKEN
 from convcache_server import service
-from convcache_server.rpc.pools import CallPool
+from convcache_server.rpc.calls import CallPool
 from convcache_server.rpc.quick import QuickCalls
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import EnvironmentKey, LeaseTerms, Store, migrate, open_database
@@ -30,7 +30,7 @@ class Harness:
         usage = UsageCounter(self.store)
         services = service.Services(self.store, usage, LeaseTerms(100, 250))
         pools = {name: CallPool(name, max_calls=1) for name in ("read", "lease")}
-        self.leases, self._quick = services.leases, QuickCalls(services, pools, self.store.is_local)
+        self.leases, self._quick = services.leases, QuickCalls(services, pools)
 
     @property
     def skipped(self):

@@ -1,7 +1,8 @@
-"""Chooses the candidate that a look-up serves, and wraps it as an `Answer`."""
+"""Chooses the candidate that a look-up serves, and reads the answers in a reply."""
 
 from collections.abc import Sequence
 
+from convcache._core.columns_pb2 import ConfigColumn, ResultColumns
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import wants_tuning
 from convcache._core.withholding import withhold
@@ -95,7 +96,8 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
     result = rpc.LookupResult(tuning_seconds=entry.tuning_seconds)
     if served is None:
         result.miss = _why_missed(entry)
-        result.wants_tuning = wants_tuning(entry, max_workspace, has_answer=False)
+        is_untuned = wants_tuning(entry, max_workspace, has_answer=False)
+        result.wants_tuning = is_untuned or has_new_block(entry, max_workspace)
         return result
 
     # No tuning could displace a pin.
@@ -128,6 +130,12 @@ def served_candidate(entry: pb.Entry, max_workspace: int | None = None) -> pb.Ca
         if could_win and not candidate.withheld and fits(candidate, max_workspace):
             first = candidate
     return first
+
+
+def has_new_block(entry: pb.Entry, max_workspace: int | None = None) -> bool:
+    """Returns whether a candidate that fits is blocked, and nobody has tuned the problem since."""
+    blocked = (c for c in entry.candidates[:] if c.withheld == pb.WITHHELD_BLOCKED)
+    return any(fits(c, max_workspace) and not c.tuned_since_block for c in blocked)
 
 
 def is_overridden(entry: pb.Entry) -> bool:
@@ -166,3 +174,33 @@ def _fill(algorithm: dnn.AlgorithmProto, candidate: pb.Candidate) -> None:
         algorithm.algo_id = NO_ALGO_ID
     if candidate.HasField("workspace"):
         algorithm.workspace_size.value = candidate.workspace
+
+
+def as_reply(result: rpc.LookupResult) -> bytes:
+    """Returns a serialized response with one result. Concatenated, these form one response."""
+    return rpc.LookupResponse(results=[result]).SerializeToString()
+
+
+class Reply:
+    """A LookupResponse whose fields are parsed as columns, which is faster for large batches."""
+
+    def __init__(self, serialized: bytes) -> None:
+        self._serialized = serialized
+        self._columns = columns = ResultColumns.FromString(serialized).results
+        self.is_all_hits = not (columns.misses or columns.errors or columns.wants_tuning)
+        """Whether every result is an answer that wants no tuning, as in a warm job."""
+
+    def results(self) -> list[rpc.LookupResult]:
+        return rpc.LookupResponse.FromString(self._serialized).results[:]
+
+    def answers(self) -> list[Answer | None]:
+        if self.is_all_hits:
+            answers = self._columns.answers[:]
+            configs = ConfigColumn.FromString(self._serialized).results.answers.configs[:]
+            if len(configs) == len(answers):  # Otherwise they would be misaligned.
+                return list(map(Answer, answers, configs))
+        return list(map(answer_in, self.results()))
+
+    def tuning_seconds(self) -> float:
+        """Returns the sum of `tuning_seconds` over all results."""
+        return sum(self._columns.tuning_seconds[:])

@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._core import checks, limits
 from convcache._core.answer import fits, workspace_of
 from convcache._core.checks import InvalidInputError
+from convcache._core.fingerprint import normalize_problem
 from convcache._core.measurement import (
     Identity,
     algorithm_identity,
@@ -17,7 +18,6 @@ from convcache._core.measurement import (
     check_run,
     identity,
 )
-from convcache._core.normal_form import normalize_problem
 from convcache._core.pins import is_only_pinned, is_pinned
 from convcache._core.ranking import rank
 from convcache._core.sources import FILE_SOURCE
@@ -78,6 +78,9 @@ def record(
     elif not (latest and tuning_seconds is None and entry.SerializeToString() == untuned):
         # Repeating what was known before a failure, as an import may, is not that tuning.
         note_tuned_under(entry, max_workspace)
+        if not source.startswith(FILE_SOURCE):  # A file may be older than a block.
+            for candidate in entry.candidates[:]:
+                candidate.tuned_since_block = True  # `withhold` keeps it only on blocked ones.
     if tuning_seconds:
         entry.tuning_seconds = tuning_seconds
 

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from convcache.v1 import service_pb2 as rpc
+from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import Services
 from convcache_server.service.following import cursor_at
@@ -56,12 +57,8 @@ class _Watch:
 
     async def poll(self, threads: ThreadPoolExecutor) -> None:
         joined, self.joined, waiters = self.joined, {}, self.waiters.copy()
-        reading = asyncio.get_running_loop().run_in_executor(
-            threads,
-            self._read,
-            joined,
-            {at for each, at in self.followers.items() if not each.done()},
-        )
+        cursors = {cursor for each, cursor in self.followers.items() if not each.done()}
+        reading = asyncio.get_running_loop().run_in_executor(threads, self._read, joined, cursors)
         try:
             news = await asyncio.wait_for(reading, _DATABASE_SECONDS)
         except Exception as error:
@@ -84,13 +81,13 @@ class _Watch:
     def _read(self, joined: _Keys, cursors: set[str]) -> _News:
         services, untuned = self._services, dict(self._untuned)
         found = services.lookups.catch_up(self.env_key)
-        revision = found.revision if found else 0
+        revision = found.revision
         for limit in joined.keys() | untuned.keys():
             known, added = untuned.pop(limit, set()), joined.get(limit, set())
             if revision != self._revision or not added <= known:
                 known = services.leases.untuned(Query(self.env_key, limit, [*known | added], {}))
             untuned |= {limit: known} if known else {}
-        taken = set(services.leases.holders(found)) if untuned else set()
+        taken = set(services.store.holders(found)) if untuned else set()
         following, behind = services.following, cursors - {cursor_at(revision)}
         changes = {
             cursor: following.next(self.env_key, found or following.find(self.env_key), cursor)
@@ -117,9 +114,11 @@ class Watching:
         self._tasks: set[asyncio.Task[None]] = set()
         self._threads = ThreadPoolExecutor(2, "watch")
         self._loop = asyncio.get_running_loop()
+        services.store.on_commit = self._on_commit
 
-    def poke(self, env_key: EnvironmentKey) -> None:
-        """Has an environment polled now. Any thread may call it."""
+    def _on_commit(self, env_key: EnvironmentKey) -> None:
+        """Counts a commit, and has its environment polled now. Any thread may call it."""
+        metrics.commits.inc()
         if watch := self._watches.get(env_key):
             with suppress(RuntimeError):  # The server has stopped.
                 self._loop.call_soon_threadsafe(watch.poked.set)

@@ -1,9 +1,10 @@
-"""The RPCs that list and count."""
+"""The RPCs that list and count, and the searches of the web pages."""
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Protocol, TypeVar
+from typing import NamedTuple, TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -12,37 +13,45 @@ from convcache._core.environment import (
     environment_order,
     environment_to_proto,
 )
+from convcache._core.summary import OPAQUE, summarize
+from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import events
 from convcache_server.service.following import cursor_at
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import EnvironmentKey, Page, Store, Usage
+from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store, Usage
 
 T = TypeVar("T")
 
+_MAX_ID_MATCHES = 10
 
-class _Paged(Protocol):
-    page_size: int
-    page_token: str
+
+class Listing(NamedTuple):
+    entries: dict[bytes, pb.Entry]
+    """One page of the matching entries."""
+    total: int
+    wins: Counter[str]
+    """How many of the matching entries each algorithm serves."""
+    choices: dict[str, list[str]]
+    """The kinds, types and algorithms to offer in the search form."""
 
 
 class Catalog:
     def __init__(self, store: Store, usage: UsageCounter) -> None:
-        self._store = store
-        self._usage = usage
+        self._store, self._usage = store, usage
 
     def list_entries(self, request: rpc.ListEntriesRequest) -> rpc.ListEntriesResponse:
         with checks.within("filter"):
             _check_filter(request.filter)
-        checks.at_most(
-            "more_environments", len(request.more_environments), limits.MORE_ENVIRONMENTS
-        )
+        more = request.more_environments
+        checks.at_most("more_environments", len(more), limits.MORE_ENVIRONMENTS)
         env_key, size = env_key_of(request), page_size_of(request)
-        others = [*map(environment_from_proto, request.more_environments)]
+        others = [*map(environment_from_proto, more)]
 
-        page = self._entries(env_key, request.filter, _position(request), size)
+        with self._store.reading(env_key) as contents:
+            page = contents.entries.page(request.filter, _position(request.page_token), size)
         pages = {env_key: page}
         response = rpc.ListEntriesResponse(
             entries=page.entries.values(), next_page_token=(page.continues_after or b"").hex()
@@ -50,7 +59,8 @@ class Catalog:
         count, total = len(page.entries), response.ByteSize()
         for other in [] if page.continues_after else others:
             other_key = env_key._replace(environment=other)
-            page = self._entries(other_key, request.filter, b"", max(size - count, 1))
+            with self._store.reading(other_key) as contents:
+                page = contents.entries.page(request.filter, b"", max(size - count, 1))
             listing = rpc.ListEntriesResponse.Listing(entries=page.entries.values())
             count, total = count + len(page.entries), total + listing.ByteSize()
             if page.continues_after or count > size or total > limits.BATCH_BYTES:
@@ -68,9 +78,9 @@ class Catalog:
     ) -> rpc.ListEnvironmentsResponse:
         namespace = namespace_of(request)
         with self._store.read() as tables:
-            listing = tables.environments.listing(namespace, _position(request))
+            listing = tables.environments.listing(namespace, _position(request.page_token))
             items = ((key, (environment_to_proto(e), has, at)) for key, e, has, at in listing)
-            page, token = _page(request, items, lambda item: item[0].ByteSize())
+            page, token = _page(request.page_size, items, lambda item: item[0].ByteSize())
             blocked = () if request.page_token else tables.namespaces.blocked_sources(namespace)
         page.sort(key=lambda item: _order(item[0]))
         return rpc.ListEnvironmentsResponse(
@@ -89,8 +99,8 @@ class Catalog:
         """Returns statistics without the latest unsaved counts, and so never waits for a writer."""
         namespace = namespace_of(request)
         with self._store.read() as tables:
-            rows = tables.environments.stats(namespace, _position(request))
-            page, token = _page(request, rows, rpc.EnvironmentStats.ByteSize)
+            rows = tables.environments.stats(namespace, _position(request.page_token))
+            page, token = _page(request.page_size, rows, rpc.EnvironmentStats.ByteSize)
             unknown = tables.namespaces.unknown_environment_misses(namespace)
         return rpc.GetStatsResponse(
             environments=sorted(page, key=lambda row: _order(row.environment)),
@@ -99,21 +109,19 @@ class Catalog:
         )
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
-        with self._store.reading(env_key_of(request)) as contents:
-            numbered = enumerate(contents.blocks if contents else ())
-        after = _position(request)
+        numbered, after = enumerate(self.blocks(env_key_of(request))), _position(request.page_token)
         items = ((key, block) for n, block in numbered if (key := n.to_bytes(16, "big")) > after)
-        page, token = _page(request, items, pb.Selector.ByteSize)
+        page, token = _page(request.page_size, items, pb.Selector.ByteSize)
         return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
 
     def list_namespaces(self, request: rpc.ListNamespacesRequest) -> rpc.ListNamespacesResponse:
-        after, grant = _position(request), events.caller.get().grant
+        after, grant = _position(request.page_token), events.caller.get().grant
         with self._store.read() as tables:
             covered = (info for info in tables.namespaces.infos() if grant.covers(info.name))
             # Pages go by a hash of the name, since a page token has 16 bytes.
             keyed = {hashlib.sha256(info.name.encode()).digest()[:16]: info for info in covered}
             items = ((key, keyed[key]) for key in sorted(keyed) if key > after)
-            page, token = _page(request, items, rpc.NamespaceInfo.ByteSize)
+            page, token = _page(request.page_size, items, rpc.NamespaceInfo.ByteSize)
             for info in [] if request.without_counts else page:
                 info.entries = tables.namespaces.count_entries(info.name)
         page.sort(key=lambda info: info.name)
@@ -122,40 +130,104 @@ class Catalog:
     def list_history(self, request: rpc.ListHistoryRequest) -> rpc.ListHistoryResponse:
         _check_prefix(request.fingerprint_prefix)
         env_key = env_key_of(request) if request.HasField("environment") else None
-        before = min(int.from_bytes(_position(request), "big"), checks.INT64_MAX) or None
+        before = min(int.from_bytes(_position(request.page_token), "big"), checks.INT64_MAX) or None
         namespace, size = namespace_of(request), page_size_of(request)
         with self._store.read() as tables:
             history = tables.history(namespace)
             found = list(history.newest(env_key, request.fingerprint_prefix, before, size + 1))
         for _, event in found:
             events.hide_other_namespaces(event, namespace)
-        page = next(limits.batches(found, lambda each: each[1].ByteSize(), size), [])
-        token = f"{page[-1][0]:032x}" if len(page) < len(found) else ""
-        return rpc.ListHistoryResponse(events=[event for _, event in page], next_page_token=token)
+        items = ((number.to_bytes(16, "big"), event) for number, event in found)
+        page, token = _page(size, items, rpc.Event.ByteSize)
+        return rpc.ListHistoryResponse(events=page, next_page_token=token)
 
-    def _entries(
-        self, env_key: EnvironmentKey, where: rpc.EntryFilter, after: bytes, size: int
-    ) -> Page:
+    def environment_infos(self) -> list[EnvironmentInfo]:
+        with self._store.read() as tables:
+            return tables.environments.infos()
+
+    def namespaces(self) -> list[str]:
+        """Returns all namespace names, including empty ones that have had look-ups."""
+        with self._store.read() as tables:
+            return tables.namespaces.names()
+
+    def blocks(self, env_key: EnvironmentKey, *, inherited: bool = False) -> list[pb.Selector]:
+        """Returns an environment's own blocks and, with `inherited`, its ordinary twin's too."""
         with self._store.reading(env_key) as contents:
-            return contents.entries.page(where, after, size) if contents else Page({}, None)
+            return contents.obeyed_blocks if inherited else contents.blocks
+
+    def overlap(self, one: EnvironmentInfo, other: EnvironmentInfo) -> bool:
+        """Returns whether two environments share a noticeable part of either's problems."""
+        for first, second in ((one, other), (other, one)):
+            with self._store.reading(first.key) as contents:
+                if contents.aggregates.overlaps(second.id):
+                    return True
+        return False
+
+    def find(self, env_key: EnvironmentKey, text: str) -> dict[bytes, pb.Entry]:
+        """Returns the entries that a text names, read as `convcache lookup` reads it."""
+        with self._store.reading(env_key) as contents:
+            entries = contents.entries
+            if pasted.is_id(text):
+                where = rpc.EntryFilter(fingerprint_prefix=text)
+                return entries.page(where, b"", _MAX_ID_MATCHES).entries
+
+            def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
+                ours = summarize(problem)
+                where = rpc.EntryFilter(
+                    input_shape=ours.input_shape or "", filter_shapes=[ours.filter_shape or ""]
+                )
+                found, _ = entries.page(where, b"", limits.PAGE_ITEMS)
+                return [entry.problem for entry in found.values()]
+
+            try:
+                problems = pasted.resolve(
+                    text, env_key.environment, lambda p: entries.load([p.fingerprint]), with_shapes
+                )
+            except InvalidInputError:  # The text cannot name a problem in this kind of environment.
+                return {}
+            return entries.load(problem.fingerprint for problem in problems)
+
+    def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
+        wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
+        for field, text in wanted.items():
+            checks.text(field, text, limits.VARIANT_BYTES)
+        with self._store.reading(env_key) as contents:
+            groups = contents.aggregates.groups(search)
+            total, wins = 0, Counter[str]()
+            for group in groups:
+                if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
+                    total += group.entries
+                    # MIOpen's perf-db holds solvers' parameters, which say nothing of what wins.
+                    is_aside = group.kind == OPAQUE and search.kind != OPAQUE
+                    wins[group.algorithm] += group.timed if is_aside else group.entries
+            page = {}
+            if offset < total:
+                keys = contents.aggregates.slowest(search, offset, offset + count, total)
+                found = contents.entries.load(keys)
+                page = {key: found[key] for key in keys if key in found}
+        choices = {
+            field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
+            for field, text in wanted.items()
+        }
+        return Listing(page, total, +wins, choices)
 
 
-def _position(request: _Paged) -> bytes:
+def _position(token: str) -> bytes:
     """Returns the key of the last item on the previous page, or nothing for the first page."""
-    if not re.fullmatch("([0-9a-f]{32})?", request.page_token):
+    if not re.fullmatch("([0-9a-f]{32})?", token):
         raise InvalidInputError("page_token did not come from a previous page")
-    return bytes.fromhex(request.page_token)
+    return bytes.fromhex(token)
 
 
 def _page(
-    request: _Paged, items: Iterable[tuple[bytes, T]], size_of: Callable[[T], int]
+    size: int, items: Iterable[tuple[bytes, T]], size_of: Callable[[T], int]
 ) -> tuple[list[T], str]:
     """Returns a page of (key, item) pairs' items, and the next page's token.
 
     A request with no `page_size` gets them all, since its sender may know nothing of pages.
     """
     page: list[T] = []
-    last, total, limit = b"", 0, min(request.page_size, limits.PAGE_ITEMS)
+    last, total, limit = b"", 0, min(size, limits.PAGE_ITEMS)
     for key, item in items:
         total += size_of(item)
         if limit and page and (len(page) == limit or total > limits.BATCH_BYTES):
@@ -170,14 +242,12 @@ def _order(environment: pb.Environment) -> tuple[str, ...]:
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:
-    checks.text("kind", where.kind)
-    checks.text("dtype", where.dtype)
-    checks.text("input_shape", where.input_shape)
+    for field in ("kind", "dtype", "input_shape", "source"):
+        checks.text(field, getattr(where, field))
     checks.at_most("filter_shapes", len(where.filter_shapes), limits.FILTER_SHAPES)
     for shape in where.filter_shapes:
         checks.text("filter_shapes", shape)
     checks.text("algorithm", where.algorithm, limits.VARIANT_BYTES)
-    checks.text("source", where.source)
     _check_prefix(where.fingerprint_prefix)
 
 

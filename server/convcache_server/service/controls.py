@@ -1,40 +1,48 @@
-"""The RPCs for an operator's overrides: pins, blocks and frozen namespaces."""
+"""The RPCs of an operator's controls: pins, blocks, sources, freezing and deleting."""
 
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from convcache._core import checks, limits
 from convcache._core.answer import look_up, served_candidate
+from convcache._core.checks import InvalidInputError
 from convcache._core.pins import is_pinned, pin, unpin
+from convcache._core.sources import Source, summarize_sources
 from convcache._core.summary import describe_selector
 from convcache._core.withholding import as_block, check_selector, is_blocked
+from convcache._display.units import format_age
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service import events, sweeping
-from convcache_server.service.editing import Editor
+from convcache_server.service import events
 from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
-from convcache_server.store import Store
+from convcache_server.service.sweeping import Sweep, resume, update
+from convcache_server.service.usage import UsageCounter
+from convcache_server.service.writes import Editor
+from convcache_server.store import EnvironmentKey, Freeze, Store
+
+# The list shares a response with a page of environments.
+_MAX_BLOCKED_BYTES = limits.MiB // 2
 
 
 class Controls:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, usage: UsageCounter) -> None:
+        self._store, self._usage = store, usage
 
     def pin(self, request: rpc.PinRequest) -> rpc.PinResponse:
         key = key_of(request.problem)
         with checks.within("selector"):
             check_selector(request.selector)
+        cause = events.cause("pin", describe_selector(request.selector))
         with self._store.writing(env_key_of(request)) as contents:
-            editor = Editor(
-                contents, [key], events.cause("pin", describe_selector(request.selector))
-            )
-            editor.edit(key, request.problem, partial(pin, selector=request.selector, now=now()))
+            editor = Editor(contents, [key], cause)
+            editor.edit(key, request.problem, pin, request.selector, now())
             editor.save()
         return rpc.PinResponse(result=look_up(editor.entries[key]))
 
     def unpin(self, request: rpc.UnpinRequest) -> rpc.UnpinResponse:
         key, response = key_of(request.problem), rpc.UnpinResponse()
-        with self._store.writing_if_known(env_key_of(request)) as contents:
-            if contents and (editor := Editor(contents, [key], events.cause("unpin"))).entries:
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            if (editor := Editor(contents, [key], events.cause("unpin"))).entries:
                 response.was_pinned = is_pinned(editor.entries[key])
                 editor.edit(key, request.problem, unpin)
                 editor.save()
@@ -50,39 +58,158 @@ class Controls:
                 counts.matching_entries += 1
                 counts.entries_with_no_alternative += served_candidate(entry) is None
 
-        sweep = sweeping.Sweep(self._store, env_key_of(request), cause, observe=count)
-        with self._store.writing(sweep.env_key) as contents:
-            if block not in contents.blocks:
-                checks.at_most("the environment", len(contents.blocks) + 1, limits.BLOCKS, "blocks")
-                contents.set_blocks([*contents.blocks, block])
+        sweep = Sweep(env_key_of(request), cause, observe=count)
+        with self._store.writing(sweep.env_key, shared=False) as contents:
+            blocks = contents.blocks
+            if block not in blocks:
+                blocks = [*blocks, block]
+                checks.at_most("the environment", len(blocks), limits.BLOCKS, "blocks")
                 contents.events.append(events.of_many(cause))
+            twins = contents.set_blocks(blocks)
             sweep.step(contents)
-        sweep.finish()
+        for each in (sweep, *(Sweep(twin, cause, observe=count) for twin in twins)):
+            each.finish(self._store)
         return counts
 
     def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
         with checks.within("selector"):
             block = as_block(request.selector)
-        cause = events.cause("unblock", describe_selector(block))
-        sweep = sweeping.Sweep(self._store, env_key_of(request), cause)
-        with self._store.writing_if_known(sweep.env_key) as contents:
-            was_blocked = contents is not None and block in contents.blocks
-            if contents and was_blocked:
-                contents.set_blocks([other for other in contents.blocks if other != block])
+        cause, sweeps = events.cause("unblock", describe_selector(block)), []
+        with self._store.writing(env_key_of(request), create=False, shared=False) as contents:
+            if block in contents.blocks:
+                twins = contents.set_blocks([each for each in contents.blocks if each != block])
                 contents.events.append(events.of_many(cause))
-                sweep.step(contents)
+                sweeps = [Sweep(env_key, cause) for env_key in (contents.env_key, *twins)]
+                sweeps[0].step(contents)
                 contents.drop_if_empty()
-        if was_blocked:
-            sweep.finish()
-        else:  # This may be the retry of an interrupted call.
-            sweeping.resume(self._store, sweep.env_key.namespace)
-        return rpc.UnblockResponse(was_blocked=was_blocked)
+        for sweep in sweeps:
+            sweep.finish(self._store)
+        if not sweeps:  # This may be the retry of an interrupted call.
+            resume(self._store, namespace_of(request))
+        return rpc.UnblockResponse(was_blocked=bool(sweeps))
 
     def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
         name = checks.required_text("name", request.name)
         request_id = checks.text("request_id", request.request_id)
         source = namespace_of(request)
-        event = events.of_freeze(source, name)
-        while (count := self._store.freeze(source, name, request_id, event)) is None:
-            sweeping.resume(self._store, source)
+        event = events.cause("freeze", f"{source} as {name}")
+        while (count := Freeze(self._store, name, request_id, event).copy(source)) is None:
+            resume(self._store, source)
         return rpc.FreezeResponse(entries=count)
+
+    def forget_source(self, request: rpc.ForgetSourceRequest) -> rpc.ForgetSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        env_key = env_key_of(request) if request.HasField("environment") else None
+        env_keys, removal = self._env_keys(namespace, env_key), rpc.Removal()
+        if request.dry_run:
+            for blocks, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
+                update(entry, blocks, [source], removal)
+        else:
+            cause = events.cause("forget source", source)
+            with self._store.write(namespace) as tables:
+                tables.refuse_if_frozen(namespace)
+                tables.history(namespace).add([events.of_many(cause)], env_key)
+            removal = self._sweep(env_keys, cause, source)
+        return rpc.ForgetSourceResponse(removal=removal)
+
+    def block_source(self, request: rpc.BlockSourceRequest) -> rpc.BlockSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        cause = events.cause("block source", source)
+        with self._changing_blocks(namespace, cause) as blocked:
+            blocked.add(source)
+            checks.at_most("the namespace", len(blocked), limits.BLOCKS, "blocked sources")
+            size = len("".join(blocked).encode())
+            checks.at_most("the namespace", size, _MAX_BLOCKED_BYTES, "bytes of blocked sources")
+        removal = self._sweep(self._env_keys(namespace), cause, source)
+        return rpc.BlockSourceResponse(removal=removal)
+
+    def unblock_source(self, request: rpc.UnblockSourceRequest) -> rpc.UnblockSourceResponse:
+        source, namespace = checks.required_text("source", request.source), namespace_of(request)
+        with self._changing_blocks(namespace, events.cause("unblock source", source)) as blocked:
+            was_blocked = source in blocked
+            blocked.discard(source)
+        return rpc.UnblockSourceResponse(was_blocked=was_blocked)
+
+    def sources(self, namespace: str, env_key: EnvironmentKey | None) -> list[Source]:
+        """Returns the sources of an environment, or else of a whole namespace."""
+        found = self._entries(self._env_keys(namespace, env_key), rpc.EntryFilter())
+        with self._store.read() as tables:
+            blocked = tables.namespaces.blocked_sources(namespace)
+        return summarize_sources((entry for _, entry in found), blocked)
+
+    def forget(self, request: rpc.ForgetRequest) -> rpc.ForgetResponse:
+        checks.at_most("problems", len(request.problems), limits.BATCH_ITEMS)
+        if request.everything and request.problems:
+            raise InvalidInputError("everything cannot be given together with problems")
+        keys = list(dict.fromkeys(map(key_of, request.problems)))
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            entries, cause = contents.entries, events.cause("forget")
+            found = ((key, entry) for key, entry in entries.each(keys) if entry.ByteSize())
+            contents.events += (events.of_problem(cause, key, entry, None) for key, entry in found)
+            count = entries.delete_all() if request.everything else entries.delete(keys)
+            if request.everything and count:
+                contents.events.append(events.of_many(cause, count))
+            contents.drop_if_empty()
+        return rpc.ForgetResponse(entries=count)
+
+    def prune(self, request: rpc.PruneRequest) -> rpc.PruneResponse:
+        seconds = checks.duration("unused_seconds", request.unused_seconds)
+        if not seconds:
+            raise InvalidInputError("unused_seconds must be above 0")
+        self._usage.save()
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            if request.dry_run:
+                return rpc.PruneResponse(entries=contents.entries.count_unused(seconds))
+            if count := contents.entries.delete_unused(seconds):
+                days = seconds / limits.DAY
+                age = f"{days:.4g} d" if days >= 1 else format_age(seconds)
+                contents.events.append(events.of_many(events.cause("prune", age), count))
+            contents.drop_if_empty()
+        return rpc.PruneResponse(entries=count)
+
+    def delete_namespace(self, request: rpc.DeleteNamespaceRequest) -> rpc.DeleteNamespaceResponse:
+        name = checks.required_text("namespace", request.namespace)
+        self._usage.save()  # Otherwise a later namespace of that name would get its counts.
+        with self._store.write(name, shared=False) as tables:
+            was_there = any(tables.environments.listing(name, b""))
+            count = tables.namespaces.delete(name)
+            if was_there:  # This event is all that is left of it.
+                history = tables.history(name)
+                history.clear()
+                history.add([events.of_many(events.cause("delete namespace", name), count)])
+        return rpc.DeleteNamespaceResponse(entries=count)
+
+    @contextmanager
+    def _changing_blocks(self, namespace: str, event: rpc.Event) -> Iterator[set[str]]:
+        """Yields a namespace's blocked sources. If they change, it saves them and the event."""
+        with self._store.write(namespace, shared=False) as tables:
+            tables.refuse_if_frozen(namespace)
+            before = tables.namespaces.blocked_sources(namespace)
+            yield (after := set(before))
+            if after != before:
+                tables.namespaces.set_blocked_sources(namespace, after)
+                tables.history(namespace).add([event])
+            if after - before:
+                tables.environments.mark_blocking(tables.environments.of(namespace))
+
+    def _env_keys(self, namespace: str, only: EnvironmentKey | None = None) -> list[EnvironmentKey]:
+        with self._store.read() as tables:
+            return [only] if only else tables.environments.of(namespace)
+
+    def _sweep(self, env_keys: list[EnvironmentKey], cause: rpc.Event, source: str) -> rpc.Removal:
+        removal = rpc.Removal()
+        for env_key in env_keys:
+            Sweep(env_key, cause, [source], removal).finish(self._store)
+        return removal
+
+    def _entries(
+        self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
+    ) -> Iterator[tuple[list[pb.Selector], pb.Entry]]:
+        """Lazily yields each matching entry, after the blocks that it obeys."""
+        for env_key in env_keys:
+            after: bytes | None = b""
+            while after is not None:
+                with self._store.reading(env_key) as contents:
+                    page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
+                    blocks = contents.obeyed_blocks
+                yield from ((blocks, entry) for entry in page.values())

@@ -10,68 +10,50 @@ from convcache._core.environment import Environment, environment_to_proto, versi
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
-from convcache_server.similarity.guessing import Guesser, NearbyEntry
-from convcache_server.similarity.position import Position, position
+from convcache_server.similarity.guessing import Guesser
+from convcache_server.similarity.position import position
 from convcache_server.store import EnvironmentKey, Store
 
 _MAX_VERSIONS = 4
 
 
-class Suggestions:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+def suggest(store: Store, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
+    checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
+    env_key, limit = env_key_of(request), limit_of(request)
+    with store.read() as tables:
+        others = other_versions(env_key.environment, tables.environments.versions(env_key))
+    env_keys = [env_key, *(env_key._replace(environment=e) for e in others[:_MAX_VERSIONS])]
+    results = (_result(store, problem, env_keys, limit) for problem in request.problems)
+    fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
+    return rpc.SuggestResponse(results=fitting)
 
-    def suggest(self, request: rpc.SuggestRequest) -> rpc.SuggestResponse:
-        checks.at_most("problems", len(request.problems), limits.SUGGEST_ITEMS)
-        env_key, limit = env_key_of(request), limit_of(request)
-        with self._store.read() as tables:
-            others = other_versions(env_key.environment, tables.environments.versions(env_key))
-        results = (self._result(problem, env_key, others, limit) for problem in request.problems)
-        fitting = next(limits.batches(results, rpc.SuggestResult.ByteSize), ())
-        return rpc.SuggestResponse(results=fitting)
 
-    def _result(
-        self,
-        problem: pb.Problem,
-        env_key: EnvironmentKey,
-        others: list[Environment],
-        limit: int | None,
-    ) -> rpc.SuggestResult:
-        try:
-            key = key_of(problem)
-        except InvalidInputError as error:
-            return rpc.SuggestResult(error=refusal(error))
-        if (where := position(problem)) is None:
-            return rpc.SuggestResult()
+def _result(
+    store: Store, problem: pb.Problem, env_keys: list[EnvironmentKey], limit: int | None
+) -> rpc.SuggestResult:
+    """Consults the requested environment, which comes first, and then its other versions."""
+    try:
+        key = key_of(problem)
+    except InvalidInputError as error:
+        return rpc.SuggestResult(error=refusal(error))
+    if (where := position(problem)) is None:
+        return rpc.SuggestResult()
 
-        guesser = Guesser(problem, limit)
-        nearest = self._consult(env_key, guesser, key, where, same_version=True)
-        found = _from(env_key.environment, guesser.guess(nearest, same_version=True))
-        for other in others[:_MAX_VERSIONS]:
-            elsewhere = EnvironmentKey(env_key.namespace, other)
-            nearest = self._consult(elsewhere, guesser, key, where, same_version=False)
-            found += _from(other, guesser.guess(nearest, same_version=False))
-            if found and nearest:  # Further versions would mostly repeat this one.
-                break
-        return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
-
-    def _consult(
-        self,
-        env_key: EnvironmentKey,
-        guesser: Guesser,
-        key: bytes,
-        where: Position,
-        *,
-        same_version: bool,
-    ) -> list[NearbyEntry]:
-        """Tells the guesser what one environment withholds, and returns the neighbours there."""
-        with self._store.reading(env_key) as contents:
-            if contents is None:
-                return []
-            guesser.add_blocks(block for block in contents.blocks if same_version or block.name)
-            # Load the problem's own entry too: many with equal shapes could push it off the list.
+    guesser = Guesser(problem, limit)
+    found: list[pb.Suggestion] = []
+    for env_key in env_keys:
+        is_same = env_key == env_keys[0]
+        with store.reading(env_key) as contents:
+            guesser.blocks += (b for b in contents.obeyed_blocks if is_same or b.name)
+            # Load its own entry too: many with equal shapes could push it off the list.
             guesser.rule_out(contents.entries.load([key]).values())
-            return contents.entries.nearest(where)
+            nearest = contents.aggregates.nearest(where)
+        for suggestion in guesser.guess(nearest, same_version=is_same):
+            suggestion.environment.CopyFrom(environment_to_proto(env_key.environment))
+            found.append(suggestion)
+        if found and nearest and not is_same:  # Further versions would mostly repeat this one.
+            break
+    return rpc.SuggestResult(suggestions=found[: limits.SUGGESTIONS])
 
 
 def other_versions(environment: Environment, known: Iterable[Environment]) -> list[Environment]:
@@ -88,9 +70,3 @@ def other_versions(environment: Environment, known: Iterable[Environment]) -> li
         return -sum(shared), abs(places[other] - places[environment])
 
     return sorted((other for other in in_order if other != environment), key=remoteness)
-
-
-def _from(environment: Environment, suggestions: list[pb.Suggestion]) -> list[pb.Suggestion]:
-    for suggestion in suggestions:
-        suggestion.environment.CopyFrom(environment_to_proto(environment))
-    return suggestions

@@ -5,88 +5,99 @@ the derived columns correct for people who query them in SQL. It is done a page 
 other writers wait for one page only. They apply the new blocks themselves from the first page on.
 """
 
+import itertools
+import logging
+import threading
 import time
 from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 
-from convcache._core.answer import served_candidate
-from convcache._core.opinions import is_missing
-from convcache._core.sources import remove_sources
+from convcache._core.answer import has_new_block, served_candidate
+from convcache._core.sources import is_missing, remove_sources
 from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import events
-from convcache_server.service.editing import Editor
+from convcache_server.service.writes import Editor
 from convcache_server.store import Contents, EnvironmentKey, Miss, Store
 
 PAGE_ENTRIES = 500
 # SQLite's pool is not fair, so without a pause this thread would take the connection straight back.
 _PAUSE_SECONDS = 0.005
 
+log = logging.getLogger(__name__)
 
+EVERY_SECONDS = 10
+_TRIM_EVERY = 30  # Turns.
+# Above the longest that a live server waits for a lock.
+BLOCK_IDLE_SECONDS, DRAFT_IDLE_SECONDS = 30, 600
+
+
+@dataclass
 class Sweep:
     """One pass. It also removes the samples of `forgotten`, and shows each entry to `observe`."""
 
-    def __init__(
-        self,
-        store: Store,
-        env_key: EnvironmentKey,
-        cause: rpc.Event,
-        forgotten: Collection[str] = (),
-        observe: Callable[[pb.Entry], None] = lambda _: None,
-    ) -> None:
-        self._store, self.env_key, self._cause = store, env_key, cause
-        self._forgotten, self._observe = forgotten, observe
-        self.removal = rpc.Removal()
-        self._after: bytes | None = b""
-        self._blocks: object = None
+    env_key: EnvironmentKey
+    cause: rpc.Event
+    forgotten: Collection[str] = ()
+    removal: rpc.Removal = field(default_factory=rpc.Removal)
+    observe: Callable[[pb.Entry], None] = lambda _: None
+    _after: bytes | None = b""
+    _first_blocks: object = None
 
     def step(self, contents: Contents) -> None:
-        blocks = contents.blocks, contents.blocked_sources
-        if not self._after:
-            self._blocks = blocks
-        page, self._after = contents.entries.page(
-            rpc.EntryFilter(), self._after or b"", PAGE_ENTRIES
-        )
-        sources = {*self._forgotten, *contents.blocked_sources}
-        stale = [
-            key for key, entry in page.items() if update(entry, contents, sources, self.removal)
-        ]
-        editor = Editor(contents, stale, self._cause)
-        for key in stale:
-            editor.edit(key, page[key].problem, _becoming(page[key]))
-        lost = {
-            key: Miss(page[key].problem.SerializeToString(), uses or 1)
-            for key, uses in contents.entries.uses(k for k in stale if is_missing(page[k])).items()
-        }
-        if stale:
-            editor.save(as_use=False)
-        if lost:
-            contents.want(lost)
-        if blocks == self._blocks:  # Otherwise a later sweep has taken the mark over.
-            contents.mark_blocking(self._after is not None)
+        blocks, blocked_sources = contents.obeyed_blocks, contents.blocked_sources
+        self._first_blocks = self._first_blocks or (blocks, blocked_sources)
+        after, sources = self._after or b"", {*self.forgotten, *blocked_sources}
+        page, self._after = contents.entries.page(rpc.EntryFilter(), after, PAGE_ENTRIES)
+        stale = [key for key, entry in page.items() if update(entry, blocks, sources, self.removal)]
+        _save(contents, page, stale, self.cause)
+        # If the blocks have changed meanwhile, a later sweep has taken the mark over.
+        if self._first_blocks == (blocks, blocked_sources):
+            mark = contents.entries.now if self._after else None
+            contents.tables.environments.update(contents.row, blocking_at=mark)
         for entry in page.values():
-            self._observe(entry)
+            self.observe(entry)
 
-    def finish(self) -> None:
+    def finish(self, store: Store, *, even_frozen: bool = False) -> None:
         while self._after is not None:
             time.sleep(_PAUSE_SECONDS if self._after else 0)
-            with self._store.writing_if_known(self.env_key) as contents:
-                if contents is None:
-                    return
+            with store.writing(self.env_key, create=False, even_frozen=even_frozen) as contents:
                 self.step(contents)
 
 
+def _save(
+    contents: Contents, page: dict[bytes, pb.Entry], stale: list[bytes], cause: rpc.Event
+) -> None:
+    """Saves a page's changed entries, and puts those that now serve nothing on the wanted list."""
+    editor = Editor(contents, stale, cause)
+    for key in stale:
+        editor.edit(key, page[key].problem, pb.Entry.CopyFrom, page[key])
+    missing = {key: entry for key, entry in page.items() if is_missing(entry)}
+    lost = {
+        key: Miss(page[key].problem.SerializeToString(), uses or 1)
+        for key, uses in contents.entries.uses(missing.keys() & stale).items()
+    }
+    if stale:
+        editor.save(as_use=False)
+    # The replies that 0.2.0 stored for these entries ask for no tuning.
+    unchanged = {k: e for k, e in missing.items() if has_new_block(e) and k not in stale}
+    contents.entries.save(unchanged, as_use=False)
+    contents.tables.wanted(contents.env_key.namespace).add(contents.env_key.environment, lost)
+
+
 def update(
-    entry: pb.Entry, contents: Contents, sources: Collection[str], removal: rpc.Removal
+    entry: pb.Entry, blocks: list[pb.Selector], sources: Collection[str], removal: rpc.Removal
 ) -> bool:
     """Applies the blocks to an entry, and counts removed samples. Returns whether it changed."""
-    is_changed = withhold(entry, contents.blocks)
+    is_changed = withhold(entry, blocks)
     if not sources:
         return is_changed
     before = events.answer_of(entry)
     if not (samples := remove_sources(entry, sources)):
         return is_changed
-    withhold(entry, contents.blocks)
+    withhold(entry, blocks)
     removal.samples += samples
     removal.entries += 1
     if before != events.answer_of(entry):
@@ -97,13 +108,34 @@ def update(
 
 
 def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1) -> None:
-    """Finishes applying the blocks that other calls began, in one namespace or in all."""
+    """Finishes applying the blocks that other calls began, in one namespace or in all.
+
+    A migration leaves such work too, in frozen namespaces as well.
+    """
     with store.read() as tables:
         unfinished = tables.environments.half_blocked(idle_seconds)
     for env_key in unfinished:
         if namespace in (None, env_key.namespace):
-            Sweep(store, env_key, rpc.Event(action="block")).finish()
+            Sweep(env_key, rpc.Event(action="block")).finish(store, even_frozen=True)
 
 
-def _becoming(result: pb.Entry) -> Callable[[pb.Entry], None]:
-    return lambda entry: entry.CopyFrom(result)
+def keep_up(store: Store, stop: threading.Event) -> None:
+    """Finishes what a server left half done when it died, and deletes what is past its limits."""
+    for turn in itertools.takewhile(lambda _: not stop.wait(EVERY_SECONDS), itertools.count()):
+        try:
+            resume(store, idle_seconds=BLOCK_IDLE_SECONDS)
+            _delete_abandoned_drafts(store)
+            if turn % _TRIM_EVERY == 0:
+                store.trim()
+        except DatabaseUnavailableError:
+            pass  # The readiness probe logs that.
+        except Exception:
+            log.exception("could not finish an interrupted block or freeze, or trim the history")
+
+
+def _delete_abandoned_drafts(store: Store) -> None:
+    with store.read() as tables:
+        drafts = tables.namespaces.drafts(DRAFT_IDLE_SECONDS)
+    for draft in drafts:
+        with store.write(draft, shared=False) as tables:
+            tables.namespaces.delete(draft)

@@ -1,22 +1,35 @@
-"""Queries over a whole environment: which algorithms win, and how it differs from another."""
+"""Queries over a whole environment: what wins, what is near a problem, and what differs."""
 
-import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from convcache._core.fingerprint import short_hash
-from convcache._core.geometry import format_shape
 from convcache._core.ranking import TOLERANCE
-from convcache._core.summary import UNNAMED
+from convcache._core.summary import UNNAMED, format_shape
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import DiffRequest
+from convcache_server.similarity.guessing import NEIGHBOURS, NearbyEntry
+from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
-from convcache_server.store.schema import entries
+from convcache_server.store.schema import POSITION_COLUMNS, entries
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
+_KEYS = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT).order_by(entries.c.fingerprint)
 
 _NOTHING = "(nothing is served)"
 _SAMPLE = 200
+
+# How many index rows to consider on each side of the position, which bounds the cost at any size.
+# The index groups equal windows and orders them by work, so these are the likeliest neighbours.
+_REACH = 1000
+
+_COLUMNS = {field: entries.c[name] for field, name in POSITION_COLUMNS.items()}
+_WANTED = {field: sa.bindparam(field, type_=column.type) for field, column in _COLUMNS.items()}
+_INDEX_ORDER = ("taps", "window", "work")
+# Distances are integers, which are faster to add and tie the same way on every database.
+_UNIT = 100 * STEPS
 
 
 class Search(NamedTuple):
@@ -31,43 +44,16 @@ class Search(NamedTuple):
     pinned: bool = False
 
 
-class Group(NamedTuple):
-    kind: str
-    dtype: str | None
-    algorithm: str
-    entries: int
-    timed: int
-
-
-class DiffCounts(NamedTuple):
-    """Counts of the problems that two environments share."""
-
-    in_both: int = 0
-    changed_winners: int = 0
-    slower: int = 0
-    faster: int = 0
-    listed: int = 0
-    """How many of them differ in the way that was asked for."""
-
-
-class Listed(enum.Enum):
-    """Which differences a comparison lists."""
-
-    WINNERS = enum.auto()
-    WINNERS_AND_TIMES = enum.auto()
-    EVERYTHING = enum.auto()
-
-
-class Change(NamedTuple):
-    """A problem that differs between two environments. Changes sort worst first."""
-
-    order: float
-    fingerprint: bytes
+Change = tuple[float, bytes]
+"""A sort key that puts the worst change first, and the fingerprint of the problem."""
 
 
 class Aggregates(EnvironmentRows):
-    def groups(self, search: Search) -> list[Group]:
-        """Counts entries by kind, type and winner, ignoring the search's filters on those."""
+    def groups(self, search: Search) -> list[Any]:
+        """Counts `entries`, and the `timed` ones, by `kind`, `dtype` and winning `algorithm`.
+
+        It ignores the search's filters on those three.
+        """
         by = entries.c["kind", "dtype", "winner"]
         rest = search._replace(kind="", dtype="", algorithm="")
         # The index holds only a hash of the algorithm, so read the name from one row of each group.
@@ -78,9 +64,9 @@ class Aggregates(EnvironmentRows):
         name = sa.select(entries.c.algorithm).where(
             _IN_ENVIRONMENT, entries.c.fingerprint == groups.example
         )
-        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING)
+        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING).label("algorithm")
         query = sa.select(groups.kind, groups.dtype, algorithm, groups.entries, groups.timed)
-        return [Group(*row) for row in self.execute(query)]
+        return list(self.execute(query))
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
         """Returns the fingerprints of a slice of the `total` matching entries, slowest first."""
@@ -92,35 +78,38 @@ class Aggregates(EnvironmentRows):
         query = query.order_by(*map(sa.desc, order)).slice(max(total - stop, 0), total - start)
         return list(self.execute(query).scalars())[::-1]
 
+    def nearest(self, position: Position) -> list[NearbyEntry]:
+        """Returns the entries closest to a position, nearest first."""
+        found = self.execute(_NEAREST, **position._asdict()).all()
+        return [NearbyEntry(pb.Entry.FromString(entry), steps / _UNIT) for entry, steps in found]
+
     def count(self) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
         return int(self.execute(query).scalar_one())
 
-    def diff_counts(self, after_id: int, listed: Listed) -> DiffCounts:
-        query = _DIFF_COUNTS.add_columns(_count(_LISTED[listed]))
-        return DiffCounts(*self.execute(query, after=after_id).one())
+    def diff_counts(self, after_id: int, request: DiffRequest) -> dict[str, int]:
+        """Counts the problems that both environments have, by the fields of a DiffResponse."""
+        query = _DIFF_COUNTS.add_columns(_count(_listed(request)).label("total"))
+        return dict(self.execute(query, after=after_id).mappings().one())
 
-    def changes(self, after_id: int, listed: Listed, limit: int | None) -> list[Change]:
+    def changes(self, after_id: int, request: DiffRequest, limit: int | None) -> list[Change]:
         """Returns the worst changes among the problems that both environments have."""
-        query = _CHANGES.where(_LISTED[listed]).limit(limit)
-        return [Change(*row) for row in self.execute(query, after=after_id)]
+        query = _CHANGES.where(_listed(request)).limit(limit)
+        return list(map(tuple, self.execute(query, after=after_id)))
 
-    def missing_from(self, other_id: int | None, limit: int | None) -> list[bytes]:
+    def missing_from(self, other_id: int, limit: int | None) -> list[bytes]:
         """Returns the fingerprints that another environment lacks, in order."""
-        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
-        if other_id is not None:
-            query = query.where(~_is_in(other_id, entries.c.fingerprint))
-        return list(self.execute(query.order_by(entries.c.fingerprint).limit(limit)).scalars())
+        query = _KEYS.where(~is_in(other_id, entries.c.fingerprint))
+        return list(self.execute(query.limit(limit)).scalars())
 
     def overlaps(self, other_id: int) -> bool:
         """Returns whether another environment has any of a sample of this one's problems."""
-        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT)
-        sample = query.order_by(entries.c.fingerprint).limit(_SAMPLE).subquery()
-        shared = sa.select(sample).where(_is_in(other_id, sample.c.fingerprint))
+        sample = _KEYS.limit(_SAMPLE).subquery()
+        shared = sa.select(sample).where(is_in(other_id, sample.c.fingerprint))
         return self.execute(shared.limit(1)).first() is not None
 
 
-def _is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exists:
+def is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exists:
     other = entries.alias("other")
     return sa.exists().where(
         other.c.environment_id == environment_id, other.c.fingerprint == fingerprint
@@ -149,6 +138,14 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
             yield ("x" + entries.c[f"{field}_shape"] + "x").contains(f"x{format_shape(sizes)}x")
 
 
+def _listed(request: DiffRequest) -> Any:
+    """Returns the condition for the differences that a request asks to have listed."""
+    if request.only_changed_winners:
+        return _PAIR.changed_winner
+    others = _PAIR.changed_workspace | _PAIR.changed_pin
+    return _DIFFERENT | others if request.every_change else _DIFFERENT
+
+
 def _pairs() -> Any:
     before, after = entries.alias("before"), entries.alias("after")
     # Clamp the times, since PostgreSQL raises an error if a division overflows or underflows.
@@ -172,18 +169,57 @@ def _pairs() -> Any:
 
 
 _PAIR = _pairs()
-_CHANGED_WINNER = _PAIR.changed_winner
 _SLOWER, _FASTER = _PAIR.slowdown > TOLERANCE, _PAIR.slowdown < 1 / TOLERANCE
-_DIFFERENT = _CHANGED_WINNER | _SLOWER | _FASTER
-_LISTED = {
-    Listed.WINNERS: _CHANGED_WINNER,
-    Listed.WINNERS_AND_TIMES: _DIFFERENT,
-    Listed.EVERYTHING: _DIFFERENT | _PAIR.changed_workspace | _PAIR.changed_pin,
-}
-_DIFF_COUNTS = sa.select(sa.func.count(), *map(_count, (_CHANGED_WINNER, _SLOWER, _FASTER)))
+_DIFFERENT = _PAIR.changed_winner | _SLOWER | _FASTER
+_DIFF_COUNTS = sa.select(
+    sa.func.count().label("in_both"),
+    _count(_PAIR.changed_winner).label("changed_winners"),
+    _count(_SLOWER).label("slower"),
+    _count(_FASTER).label("faster"),
+)
 # An answer that is lost is worse than any slowdown, and an unknown slowdown counts as none.
 # Other workspaces and pins come after all changes of winner or time.
 _ORDER = sa.case(
     (_PAIR.lost, -1e300), (_DIFFERENT, -sa.func.coalesce(_PAIR.slowdown, 1)), else_=0
 ).label("worst")
 _CHANGES = sa.select(_ORDER, _PAIR.fingerprint).order_by(_ORDER, _PAIR.fingerprint)
+
+
+def _side(*, above: bool) -> sa.Select[Any]:
+    distance: sa.ColumnElement[int] = sa.case(
+        (_COLUMNS["window"] == _WANTED["window"], 0), else_=round(OTHER_WINDOW * _UNIT)
+    )
+    for field, weight in WEIGHTS.items():
+        gap = sa.func.abs(_COLUMNS[field] - _WANTED[field], type_=sa.Integer)
+        distance += gap * round(100 * weight)
+    here, wanted = (
+        sa.tuple_(*(each[field] for field in _INDEX_ORDER)) for each in (_COLUMNS, _WANTED)
+    )
+    in_index = (*_COLUMNS.values(), entries.c.fingerprint)[1:]
+    rows = (
+        sa.select(entries.c.fingerprint, distance.label("distance"))
+        .where(_IN_ENVIRONMENT, _COLUMNS["family"] == _WANTED["family"])
+        .where(here >= wanted if above else here < wanted)
+        .order_by(*(column if above else column.desc() for column in in_index))
+        .limit(_REACH)
+    )
+    return sa.select(rows.subquery())
+
+
+def _nearest() -> sa.Select[Any]:
+    both = sa.union_all(_side(above=True), _side(above=False)).subquery()
+    best = (
+        sa.select(both)
+        .where(both.c.distance <= round(FARTHEST * _UNIT))
+        .order_by(both.c.distance, both.c.fingerprint)
+        .limit(NEIGHBOURS)
+        .subquery()
+    )
+    entry = sa.select(entries.c.entry).where(
+        _IN_ENVIRONMENT, entries.c.fingerprint == best.c.fingerprint
+    )
+    query = sa.select(entry.scalar_subquery(), best.c.distance)
+    return query.order_by(best.c.distance, best.c.fingerprint)
+
+
+_NEAREST = _nearest()

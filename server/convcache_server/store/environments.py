@@ -4,15 +4,19 @@ import functools
 import hashlib
 import json
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from convcache._core.environment import Environment, environment_order, environment_to_proto
+from convcache._core.environment import (
+    Environment,
+    environment_order,
+    environment_to_proto,
+    unrestricted,
+)
 from convcache.v1.service_pb2 import EnvironmentStats
-from convcache_server.store.database import Database
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
 from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
@@ -23,6 +27,10 @@ class EnvironmentKey(NamedTuple):
 
     namespace: str
     environment: Environment
+
+    @property
+    def unrestricted(self) -> "EnvironmentKey":
+        return self._replace(environment=unrestricted(self.environment))
 
 
 class EnvironmentInfo(NamedTuple):
@@ -35,14 +43,17 @@ class EnvironmentInfo(NamedTuple):
 
 
 class EnvironmentRow(NamedTuple):
-    """The columns of an environment that reads and writes need."""
+    """The columns that reads and writes need. An unknown environment's row is empty, and false."""
 
-    id: int
-    revision: int
-    blocks: bytes
-    frozen: bool
+    id: int = 0
+    revision: int = 0
+    blocks: bytes = b""
+    frozen: bool = False
     blocked_sources: str | None = None
     """The namespace's, as stored. Only read under the lock."""
+
+    def __bool__(self) -> bool:
+        return bool(self.id)
 
 
 @dataclass
@@ -65,13 +76,13 @@ class Usage:
 _ROWS_AT_ONCE = 64
 
 _IS_FROZEN = namespaces.c.frozen_by.is_not(None)
-_FIND = (
+FIND = (
     sa.select(environments.c.id, environments.c.revision, environments.c.blocks, _IS_FROZEN)
     .join(namespaces)
     .where(namespaces.c.name == sa.bindparam("namespace"))
     .where(environments.c.digest == sa.bindparam("digest"))
 )
-_LOCK = _FIND.add_columns(namespaces.c.blocked_sources).with_for_update(of=environments)
+_LOCK = FIND.add_columns(namespaces.c.blocked_sources).with_for_update(of=environments)
 _KEYS = sa.select(
     namespaces.c.name, *environments.c["device", "library", "version", "tags"]
 ).join_from(environments, namespaces)
@@ -83,24 +94,24 @@ _VERSIONS = _KEYS.where(
 
 
 class Environments(Rows):
-    def find(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
-        row = self.connection.execute(_FIND, _key(env_key)).first()
-        return EnvironmentRow(*row) if row else None
+    def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
+        return EnvironmentRow(*self.connection.execute(FIND, place_of(env_key)).first() or ())
 
-    def lock(self, env_key: EnvironmentKey) -> EnvironmentRow | None:
+    def lock(self, env_key: EnvironmentKey) -> EnvironmentRow:
         """Returns the environment's row, locked until the transaction ends.
 
         This serializes the writers of one environment, so they cannot lose each other's samples,
         grant a lease twice or deadlock. It costs little, since a fleet tunes each problem once.
         """
-        row = self.connection.execute(_LOCK, _key(env_key)).first()
-        return EnvironmentRow(*row) if row else None
+        return EnvironmentRow(*self.connection.execute(_LOCK, place_of(env_key)).first() or ())
 
     def lock_or_create(self, env_key: EnvironmentKey) -> EnvironmentRow:
         namespace, environment = env_key
-        while (found := self.lock(env_key)) is None:
+        while not (found := self.lock(env_key)):
             row = {
-                "namespace_id": self._namespaces.find_or_create(namespace),
+                "namespace_id": Namespaces(self.database, self.connection).find_or_create(
+                    namespace
+                ),
                 "digest": digest_of(environment),
                 "device": environment.device,
                 "library": environment.library,
@@ -113,9 +124,24 @@ class Environments(Rows):
             self.connection.execute(insert, row)
         return found
 
-    def of(self, namespace: str) -> list[Environment]:
+    def restricted_twins(self, env_key: EnvironmentKey) -> list[EnvironmentKey]:
+        keys = (env_key._replace(environment=each) for each in self.versions(env_key))
+        return [key for key in keys if key != env_key and key.unrestricted == env_key]
+
+    def of(self, namespace: str) -> list[EnvironmentKey]:
         """Returns a namespace's environments, sorted."""
-        return sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
+        found = sorted(map(_environment, self._rows(namespace, b"")), key=environment_order)
+        return [EnvironmentKey(namespace, each) for each in found]
+
+    def update(self, found: EnvironmentRow, **columns: object) -> None:
+        update = environments.update().where(environments.c.id == found.id)
+        self.connection.execute(update.values(columns))
+
+    def delete_if_no_entries(self, found: EnvironmentRow) -> None:
+        is_empty = ~sa.exists().where(entries.c.environment_id == found.id)
+        self.connection.execute(
+            environments.delete().where(environments.c.id == found.id, is_empty)
+        )
 
     def listing(
         self, namespace: str, after: bytes
@@ -138,14 +164,14 @@ class Environments(Rows):
 
     def half_blocked(self, idle_seconds: float) -> list[EnvironmentKey]:
         """Returns the environments where applying a block has been idle for so long."""
-        is_idle = environments.c.blocking_at < self.database.now(self.connection) - idle_seconds
+        is_idle = environments.c.blocking_at < self.now - idle_seconds
         rows = self.connection.execute(_KEYS.where(is_idle))
         return [EnvironmentKey(row.name, _environment(row)) for row in rows]
 
-    def mark_all_blocking(self, namespace: str) -> None:
-        ours = sa.select(namespaces.c.id).where(namespaces.c.name == namespace).scalar_subquery()
-        update = environments.update().where(environments.c.namespace_id == ours, IS_LISTED)
-        self.connection.execute(update, {"blocking_at": self.database.now(self.connection)})
+    def mark_blocking(self, env_keys: Iterable[EnvironmentKey]) -> None:
+        """Notes that these environments' entries may not reflect the blocks yet."""
+        for env_key in env_keys:
+            self.update(self.find(env_key), blocking_at=self.now)
 
     def versions(self, env_key: EnvironmentKey) -> list[Environment]:
         """Returns the environments with the same namespace, device and library."""
@@ -155,32 +181,25 @@ class Environments(Rows):
 
     def add_usage(self, env_key: EnvironmentKey, usage: Usage) -> None:
         if misses := usage.unknown_environment_misses:
-            self._namespaces.add_unknown_environment_misses(env_key.namespace, misses)
+            Namespaces(self.database, self.connection).add_unknown_environment_misses(
+                env_key.namespace, misses
+            )
         if (usage.hits or usage.misses) and (found := self.lock(env_key)):
-            update = environments.update().values(
+            self.update(
+                found,
                 hits=environments.c.hits + usage.hits,
                 misses=environments.c.misses + usage.misses,
                 seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
             )
-            self.connection.execute(update.where(environments.c.id == found.id))
 
     def stats(self, namespace: str, after: bytes) -> Iterator[tuple[bytes, EnvironmentStats]]:
         """Lazily yields the digest and the counts of each environment after a digest."""
         count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
         counts = environments.c["hits", "misses", "seconds_saved"]
         for row in self._rows(namespace, after, count.scalar_subquery().label("entries"), *counts):
-            stats = EnvironmentStats(
-                environment=environment_to_proto(_environment(row)),
-                entries=row.entries,
-                hits=row.hits,
-                misses=row.misses,
-                seconds_saved=row.seconds_saved,
-            )
-            yield row.digest, stats
-
-    @property
-    def _namespaces(self) -> Namespaces:
-        return Namespaces(self.database, self.connection)
+            counted = {name: row._mapping[name] for name in ("entries", *counts.keys())}
+            where = environment_to_proto(_environment(row))
+            yield row.digest, EnvironmentStats(environment=where, **counted)
 
     def _rows(
         self, namespace: str, after: bytes, *more: sa.ColumnElement[Any]
@@ -199,13 +218,8 @@ class Environments(Rows):
             after = rows[-1].digest
 
 
-def find_with_driver(database: Database, env_key: EnvironmentKey) -> EnvironmentRow | None:
-    """Does the same as `Environments.find`, on the fast path of `Database.read_rows`."""
-    rows = database.read_rows(_FIND, _key(env_key))
-    return EnvironmentRow(*rows[0]) if rows else None
-
-
-def _key(env_key: EnvironmentKey) -> Mapping[str, object]:
+def place_of(env_key: EnvironmentKey) -> Mapping[str, object]:
+    """Returns the parameters of `FIND`."""
     return {"namespace": env_key.namespace, "digest": digest_of(env_key.environment)}
 
 

@@ -6,13 +6,12 @@ from collections.abc import Collection
 import sqlalchemy as sa
 
 from convcache.v1.service_pb2 import NamespaceInfo
-from convcache_server.store.database import Database
 from convcache_server.store.rows import Rows
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 IS_VISIBLE = namespaces.c.drafted_at.is_(None)
 
-_FROZEN = sa.select(namespaces.c.id).where(
+FROZEN = sa.select(namespaces.c.id).where(
     namespaces.c.name == sa.bindparam("name"), namespaces.c.frozen_by.is_not(None)
 )
 
@@ -27,7 +26,7 @@ class Namespaces(Rows):
         return int(namespace_id)
 
     def is_frozen(self, name: str) -> bool:
-        return self.connection.scalar(_FROZEN, {"name": name}) is not None
+        return self.connection.scalar(FROZEN, {"name": name}) is not None
 
     def blocked_sources(self, name: str) -> frozenset[str]:
         query = sa.select(namespaces.c.blocked_sources).where(namespaces.c.name == name)
@@ -35,7 +34,7 @@ class Namespaces(Rows):
 
     def set_blocked_sources(self, name: str, sources: Collection[str]) -> None:
         stored = json.dumps(sorted(sources), ensure_ascii=False) if sources else None
-        self._update(name, blocked_sources=stored)
+        self.update(name, blocked_sources=stored)
 
     def unknown_environment_misses(self, name: str) -> int:
         query = sa.select(namespaces.c.unknown_environment_misses)
@@ -43,7 +42,7 @@ class Namespaces(Rows):
 
     def add_unknown_environment_misses(self, name: str, count: int) -> None:
         total = namespaces.c.unknown_environment_misses + count
-        self._update(name, unknown_environment_misses=total)
+        self.update(name, unknown_environment_misses=total)
 
     def infos(self) -> list[NamespaceInfo]:
         """Returns the namespaces that have an environment, sorted, without their counts."""
@@ -51,8 +50,9 @@ class Namespaces(Rows):
         is_filled = sa.exists().where(environments.c.namespace_id == namespaces.c.id, IS_LISTED)
         query = sa.select(*namespaces.c["name", "frozen_by"]).where(is_filled, IS_VISIBLE)
         rows = self.connection.execute(query)
-        found = (NamespaceInfo(name=name, frozen=by is not None) for name, by in rows)
-        return sorted(found, key=lambda each: each.name)
+        return [
+            NamespaceInfo(name=name, frozen=by is not None) for name, by in sorted(map(tuple, rows))
+        ]
 
     def names(self) -> list[str]:
         """Returns all names, including those of empty namespaces that have had look-ups."""
@@ -60,7 +60,7 @@ class Namespaces(Rows):
 
     def drafts(self, idle_seconds: float) -> list[str]:
         """Returns the hidden namespaces of the freezes that have been idle for so long."""
-        is_idle = namespaces.c.drafted_at < self.database.now(self.connection) - idle_seconds
+        is_idle = namespaces.c.drafted_at < self.now - idle_seconds
         return list(self.connection.scalars(sa.select(namespaces.c.name).where(is_idle)))
 
     def delete(self, name: str) -> int:
@@ -73,14 +73,9 @@ class Namespaces(Rows):
         query = sa.select(sa.func.count()).select_from(entries.join(environments).join(namespaces))
         return self.connection.execute(query.where(namespaces.c.name == name)).scalar_one()
 
-    def _update(self, name: str, **columns: object) -> None:
+    def update(self, name: str, /, **columns: object) -> None:
         update = namespaces.update().where(namespaces.c.id == self.find_or_create(name))
         self.connection.execute(update.values(columns))
-
-
-def is_frozen_with_driver(database: Database, name: str) -> bool:
-    """Does the same as `Namespaces.is_frozen`, on the fast path of `Database.read_rows`."""
-    return bool(database.read_rows(_FROZEN, {"name": name}))
 
 
 def parse_sources(stored: str | None) -> frozenset[str]:
