@@ -9,6 +9,8 @@ from contextlib import ExitStack
 import pytest
 
 import convcache
+from convcache._session import Session
+from convcache._tuning.leases import Leases
 from support.faults import FaultyRelay
 from support.processes import Server, administer, new_token, patched_server
 from support.proxies import grpc_nginx, pgbouncer
@@ -140,9 +142,10 @@ def test_a_revoked_token_ends_a_wait(sqlite_url, hold, wait):
 def test_a_waiter_learns_the_answers_so_far(sqlite_url, connect, hold, pool):
     with Server(sqlite_url) as server:
         other = convcache.Problem.opaque("other")
-        cache, lease = connect(server.address), connect(server.address)._turn(ENV, other)
+        cache = connect(server.address)
+        lease = Leases(Session.of(connect(server.address)).fail_open, ENV, None)
         finish = hold(server.address)
-        lease.acquire(None)
+        lease.acquire([other.fingerprint], 1, lambda _: None)
         waiter = pool.submit(cache.get_or_tune_many, ENV, [conv(), other], Tuner())
         eventually(lambda: server.metrics[ASKED] == 3)
         finish()
