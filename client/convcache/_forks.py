@@ -2,12 +2,23 @@
 
 import os
 import weakref
-from typing import Protocol
 
 
-class ForkAware(Protocol):
-    def after_fork(self) -> None:
-        """Resets locks and threads in the child, where no other thread survives to release one."""
+class ForkAware:
+    """The base class of whatever holds a lock, a thread or a connection across a fork."""
+
+    def __init__(self) -> None:
+        self.reset_for_process()
+        _watched.add(self)
+
+    def before_fork(self) -> None:
+        """Runs in the parent, to end calls that should not be under way at a fork."""
+
+    def reset_for_process(self) -> None:
+        """Makes the state that belongs to one process: at first, and again in each forked child.
+
+        Locks belong here, since no other thread survives in the child to release one.
+        """
 
 
 _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
@@ -15,11 +26,6 @@ _watched: weakref.WeakSet[ForkAware] = weakref.WeakSet()
 # Channels that must never be closed or collected.
 _kept: list[object] = []
 _grpc_is_inherited = False
-
-
-def watch(instance: ForkAware) -> None:
-    """Registers `instance` to have its `after_fork` called in every forked child."""
-    _watched.add(instance)
 
 
 def keep_forever(channel: object) -> None:
@@ -36,12 +42,17 @@ def grpc_is_inherited() -> bool:
     return _grpc_is_inherited
 
 
+def _before_fork() -> None:
+    for instance in list(_watched):
+        instance.before_fork()
+
+
 def _in_child() -> None:
     global _grpc_is_inherited
     _grpc_is_inherited = grpc_has_started()
     for instance in list(_watched):
-        instance.after_fork()
+        instance.reset_for_process()
 
 
 if hasattr(os, "register_at_fork"):  # Not on Windows.
-    os.register_at_fork(after_in_child=_in_child)
+    os.register_at_fork(before=_before_fork, after_in_child=_in_child)

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from convcache import _forks
 from convcache._core.answer import Answer, is_provisional
 from convcache._core.environment import Environment
+from convcache._forks import ForkAware
 
 CAPACITY = 100_000
 
@@ -17,7 +17,7 @@ Table = dict[bytes, Answer]
 Keep = Callable[[Table], Table]
 
 
-class Memory:
+class Memory(ForkAware):
     """A thread-safe cache of answers that keeps at least the `capacity` most recently used.
 
     It has two generations, since an exact LRU order would cost more than a look-up does. An answer
@@ -27,10 +27,9 @@ class Memory:
     def __init__(self, capacity: int = CAPACITY) -> None:
         self._capacity = capacity
         self._young, self._old = _Generation(), _Generation()
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock = threading.Lock()
         # For each call in flight: its environment, and the keys that writes have dropped since it
         # began.

@@ -3,7 +3,7 @@
 import threading
 from dataclasses import asdict, dataclass
 
-from convcache import _forks
+from convcache._forks import ForkAware
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,8 @@ class Stats:
     """Results that will never be stored: refused, over the queue's limit, or queued at `close`."""
 
 
-class Counters:
+class Counters(ForkAware):
     """The thread-safe counters behind `Stats`. A forked child starts from zero."""
-
-    def __init__(self) -> None:
-        self.after_fork()
-        _forks.watch(self)
 
     def add(self, **counts: int) -> None:
         with self._lock:
@@ -45,6 +41,6 @@ class Counters:
         with self._lock:
             return Stats(**self._counts)
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock = threading.Lock()
         self._counts: dict[str, int] = asdict(Stats())

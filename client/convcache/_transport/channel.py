@@ -69,7 +69,7 @@ Stub = dict[str, Callable[..., Any]]
 """The service's methods, by name."""
 
 
-class Channel:
+class Channel(_forks.ForkAware):
     """A thread-safe gRPC channel that connects at its first call."""
 
     def __init__(self, address: str, credentials: Credentials, compression: str | None) -> None:
@@ -78,14 +78,12 @@ class Channel:
         self._address = address
         self._credentials = credentials
         self._compression = _COMPRESSIONS[compression]
-        self._lock = threading.Lock()
         self._open: tuple[grpc.Channel, Stub] | None = None
         self._replaced: grpc.Channel | None = None
         self._replaced_at = 0.0
         self._lookups: LookupStream | None = None
-        self._looking_up = threading.Lock()
         self._unary_until = self.crowded_until = 0.0
-        _forks.watch(self)
+        super().__init__()
 
     def send(self, request: Message, timeout: float, *, wait_for_ready: bool = False) -> Any:
         """Calls the RPC that takes this type of request, and returns its response.
@@ -165,9 +163,8 @@ class Channel:
                     return lookups.exchange(request, timeout)
                 except Exception:
                     lookups.close()
-                    self._lookups = (
-                        None  # The call is also the error, which holds the job's frames.
-                    )
+                    # The call is also the error, which holds the job's frames.
+                    self._lookups = None
                     raise
         finally:
             self._looking_up.release()
@@ -242,7 +239,7 @@ class Channel:
                 self._replaced, self._replaced_at = self._open[0], time.monotonic()
                 self._open, self._lookups = (channel, _stub_of(channel)), None
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock, self._looking_up = threading.Lock(), threading.Lock()
         if self._open or self._replaced:
             # Their sockets are the parent's too.

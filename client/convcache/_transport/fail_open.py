@@ -41,7 +41,7 @@ class _Recovery(NamedTuple):
     stop: threading.Event
 
 
-class FailOpen:
+class FailOpen(_forks.ForkAware):
     """A thread-safe circuit breaker around an `RpcClient`.
 
     During an outage, calls skip the network, writes are queued, and a background thread probes the
@@ -65,11 +65,10 @@ class FailOpen:
         self.misses = MissReporter(server)
         self._counters = counters
         self._abandoned = False
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
         _instances.add(self)
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         """Resets all state. Queued writes are left for the parent to send."""
         self._lock = threading.Lock()
         self._closing, self._probing, self._sending = (threading.Lock() for _ in range(3))
@@ -278,15 +277,6 @@ class FailOpen:
 def _close_all() -> None:
     for fail_open in list(_instances):
         fail_open.close()
-
-
-def _before_fork() -> None:
-    for fail_open in list(_instances):
-        fail_open.before_fork()
-
-
-if hasattr(os, "register_at_fork"):  # Not on Windows.
-    os.register_at_fork(before=_before_fork)
 
 
 @functools.cache

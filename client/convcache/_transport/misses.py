@@ -6,11 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 
-from convcache import _forks
 from convcache._core import limits
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._errors import Error
+from convcache._forks import ForkAware
 from convcache._signals import try_to_start
 from convcache._transport.rpc_client import RpcClient
 
@@ -18,15 +18,14 @@ _FIRST_SECONDS, _EVERY_SECONDS = 0.1, 5.0
 _MAX_WAITING = limits.WANTED_PROBLEMS
 
 
-class MissReporter:
+class MissReporter(ForkAware):
     """Sends from a thread of its own, so no look-up waits. It drops what it cannot send."""
 
     def __init__(self, server: RpcClient) -> None:
         self._server = server
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock, self.sending = threading.Lock(), threading.Lock()
         self._waiting: defaultdict[Environment, Counter[Problem]] = defaultdict(Counter)
         self._timer: threading.Timer | None = None

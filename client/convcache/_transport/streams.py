@@ -4,15 +4,14 @@ The caller's thread only waits on a queue. Inside gRPC's Python code, an excepti
 handler, such as Ctrl-C's, can leave a lock held, which would hang every stream of the channel.
 """
 
-import os
 import queue
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from convcache._forks import ForkAware, grpc_is_inherited
 from convcache._signals import try_to_start
 
 IDLE_SECONDS = 1.0
@@ -82,7 +81,7 @@ class Stream:
             self._responses.put(None)
 
 
-class LookupStream:
+class LookupStream(ForkAware):
     """Sends look-ups, one at a time, until it has been idle for a second."""
 
     def __init__(self, open_call: Callable[[Iterator[Any]], Any]) -> None:
@@ -91,7 +90,7 @@ class LookupStream:
         self._usable_until = time.monotonic() + _OLDEST_SECONDS
         self._is_busy = False
         self._stream.start()
-        _open.add(self)
+        super().__init__()
 
     @property
     def is_usable(self) -> bool:
@@ -111,8 +110,9 @@ class LookupStream:
         self._stream.cancel()
         self._requests.put(None)
 
-    def close_before_fork(self) -> None:
-        if not self._is_busy:
+    def before_fork(self) -> None:
+        """Closes an idle stream of this process. gRPC prints a line if a fork finds one open."""
+        if not (self._is_busy or grpc_is_inherited()):
             self.close()
             with suppress(RuntimeError):  # It never started.
                 self._stream.thread.join(_FORK_SECONDS)
@@ -122,16 +122,3 @@ class LookupStream:
             while request := self._requests.get(timeout=IDLE_SECONDS):
                 yield request
         self._usable_until = 0
-
-
-_open: weakref.WeakSet[LookupStream] = weakref.WeakSet()
-
-
-def _before_fork() -> None:
-    """Closes the idle streams. gRPC prints a line at each fork that finds one open."""
-    for stream in list(_open):
-        stream.close_before_fork()
-
-
-if hasattr(os, "register_at_fork"):  # Not on Windows.
-    os.register_at_fork(before=_before_fork, after_in_child=_open.clear)

@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from convcache import _forks
 from convcache._core.entry import record
 from convcache._core.entry_set import EntrySet, Key
 from convcache._core.environment import Environment
+from convcache._forks import ForkAware
 from convcache._memory import CAPACITY
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
 
-class LocalEntries:
+class LocalEntries(ForkAware):
     """A bounded, thread-safe store of entries that follows the server's ranking rules.
 
     It keeps whole entries, not answers, so that a small change of workspace limit causes no
@@ -25,10 +25,9 @@ class LocalEntries:
     def __init__(self) -> None:
         self._entries = EntrySet(CAPACITY)
         self._asked: set[Key] = set()
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock = threading.Lock()
         self._locks: weakref.WeakValueDictionary[Key, threading.RLock] = (
             weakref.WeakValueDictionary()

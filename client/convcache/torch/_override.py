@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _DisableAutocast
 
-from convcache import _forks
+from convcache._forks import ForkAware
 from convcache.torch import _stock
 from convcache.torch._conv import DATA, FILTER
 
@@ -35,16 +35,15 @@ class Chooser(Protocol):
         """Takes the arguments of `Conv.from_call`. None leaves the call to PyTorch."""
 
 
-class _Override:
+class _Override(ForkAware):
     def __init__(self) -> None:
         self.choosers: tuple[Chooser, ...] = ()
         self.callers: set[int] = set()
         self._library: torch.library.Library | None = None
         self._kernels: list[object] = []
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock = threading.Lock()
 
     def add(self, chooser: Chooser) -> None:

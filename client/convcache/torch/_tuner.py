@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from convcache import _forks
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._forks import ForkAware
 from convcache._signals import SignalHandlers
 from convcache.torch._cache import TuningCache
 from convcache.torch._conv import Conv
@@ -39,7 +39,7 @@ _MAX_ATTEMPTS = 3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
-class Tuner:
+class Tuner(ForkAware):
     """An `_override.Chooser`. `on_event` hears of each hit, miss, late hit, search and change."""
 
     def __init__(
@@ -59,10 +59,9 @@ class Tuner:
         self._queue: set[Shape] = set()
         self._began = self._last_news = self._ask_at = time.monotonic()
         self._spent = self._spent_on_misses = 0.0
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._meeting, self._tuning = threading.RLock(), threading.Lock()
 
     def choose(
