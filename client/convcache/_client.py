@@ -5,12 +5,7 @@ import socket
 from collections.abc import Iterable
 from functools import partial
 
-from convcache._arguments import (
-    Results,
-    check_env_and_limit,
-    problem_list,
-    record_items,
-)
+from convcache._arguments import Results, check_env_and_limit, problem_list, record_items
 from convcache._core import checks, limits
 from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
@@ -233,10 +228,9 @@ class Client(Operations):
         standard error. The other arguments and the errors are those of `get_or_tune`.
         """
         limit, problems = check_env_and_limit(env, max_workspace), problem_list(problems)
-        if not callable(tune):
-            raise InvalidInputError("tune must be a function of one problem")
         how = TuningBatch.retune if retune else TuningBatch.share
-        answers = self._session.get_or_tune(env, problems, tune, limit, how, progress=progress)
+        batch = TuningBatch(self._session, env, limit, _checked_tune(tune))
+        answers = batch.run(problems, how, progress=progress)
         return [answers[problem.fingerprint] for problem in problems]
 
     def tune_wanted(
@@ -264,22 +258,10 @@ class Client(Operations):
             Error: A call to the server failed.
         """
         limit = check_env_and_limit(env, max_workspace)
-        if not callable(tune):
-            raise InvalidInputError("tune must be a function of one problem")
+        worker = Worker(self._session, env, limit, _checked_tune(tune), bool(follow))
         self._session.fail_open.misses.flush()
-        worker = Worker(
-            fail_open=self._session.fail_open,
-            source=self._session.source,
-            environment=env,
-            limit=limit,
-            tune=tune,
-            follow=bool(follow),
-        )
-        try:
-            with self._session.changing(env):
-                worker.run()
-        finally:
-            self._session.counters.add(tuned=worker.tuned)
+        with self._session.changing(env):
+            worker.run()
         return worker.tuned
 
     def record(
@@ -321,16 +303,11 @@ class Client(Operations):
         items, invalid = record_items(pairs)
         for key, item in items:
             self._session.local.add_failures((env, key), item.measurements)
+        fields = {"source": self._session.source, "max_workspace": limit}
         committed, refused = True, []
         with self._session.changing(env, [key for key, _ in items]):
             for batch in limits.write_batches((item for _, item in items), rpc.RecordItem.ByteSize):
-                request = self._server.request(
-                    rpc.RecordRequest,
-                    env,
-                    items=batch,
-                    source=self._session.source,
-                    max_workspace=limit,
-                )
+                request = self._server.request(rpc.RecordRequest, env, items=batch, **fields)
                 if response := self._session.fail_open.write(request):
                     refused += refusals(response.results)
                 else:
@@ -369,3 +346,9 @@ class Client(Operations):
             **server.credentials.arguments(),
         )
         return reconnect, (server.address,)
+
+
+def _checked_tune(tune: Tune) -> Tune:
+    if not callable(tune):
+        raise InvalidInputError("tune must be a function of one problem")
+    return tune

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
 from convcache._bulk import Bulk
 from convcache._core import checks
-from convcache._core.answer import Answer, is_provisional
+from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._memory import Memory
-from convcache._progress import progress_bar
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
 from convcache._transport.write_queue import WriteQueue
-from convcache._tuning.batch import Tune, TuningBatch
 from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -80,47 +78,6 @@ class Session:
                     self.fail_open.misses.add(env, missed)
         self.counters.add(hits=len(answers))
         return list(map(answers.get, keys))
-
-    def get_or_tune(
-        self,
-        env: Environment,
-        problems: list[Problem],
-        tune: Tune,
-        limit: int | None,
-        how: Callable[[TuningBatch], None],
-        *,
-        progress: bool = False,
-    ) -> dict[bytes, Answer | None]:
-        """Returns the answers, by fingerprint, that `how` arrives at. It fails open.
-
-        `how` is the method of `TuningBatch` that decides what to tune, and whether to wait.
-        """
-        pending = {problem.fingerprint: problem for problem in problems}
-        known = self.memory.recall((env, limit), () if how is TuningBatch.retune else pending)
-        answers: dict[bytes, Answer | None] = {}
-        for key, answer in known.items():
-            if not is_provisional(answer):
-                answers[key] = answer
-                del pending[key]
-        self.counters.add(hits=len(answers))
-
-        if pending:
-            with progress_bar("tuning", len(pending), shown=progress) as advance:
-                tuning = TuningBatch(
-                    fail_open=self.fail_open,
-                    memory=self.memory,
-                    local=self.local,
-                    counters=self.counters,
-                    source=self.source,
-                    environment=env,
-                    limit=limit,
-                    tune=tune,
-                    pending=pending,
-                    answers=answers,
-                    on_answer=advance,
-                )
-                how(tuning)
-        return answers
 
     # The commands report more of a write than `Client`'s methods return, so they call these three.
     # None of them fails open.

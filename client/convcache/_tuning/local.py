@@ -1,8 +1,9 @@
 """Results that a client tuned while it could not write to the server."""
 
 import threading
-import weakref
 from collections.abc import Iterable, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
 
 from google.protobuf.timestamp_pb2 import Timestamp
 
@@ -13,6 +14,8 @@ from convcache._forks import ForkAware
 from convcache._memory import CAPACITY
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+_record = partial(record, now=Timestamp())
 
 
 class LocalEntries(ForkAware):
@@ -29,9 +32,7 @@ class LocalEntries(ForkAware):
 
     def reset_for_process(self) -> None:
         self._lock = threading.Lock()
-        self._locks: weakref.WeakValueDictionary[Key, threading.RLock] = (
-            weakref.WeakValueDictionary()
-        )
+        self._locks: WeakValueDictionary[Key, threading.RLock] = WeakValueDictionary()
 
     def lock_for(self, key: Key) -> threading.RLock:
         """Returns the lock that stops two threads from tuning this problem at once."""
@@ -60,31 +61,15 @@ class LocalEntries(ForkAware):
             return self._entries.look_up(key, limit)
 
     def add_tuning(self, key: Key, runs: Sequence[pb.Measurement], limit: int | None) -> None:
-        self._add(key, runs, source="tuning", limit=limit, tuning_seconds=0)
+        with self._lock, self._entries.editing(key) as entry:
+            _record(entry, runs, source="tuning", max_workspace=limit, tuning_seconds=0)
 
     def add_failures(self, key: Key, runs: Iterable[pb.Measurement]) -> None:
         """Stores the failed runs, under a separate source so that later timings keep them."""
         if failures := [run for run in runs if run.outcome == pb.OUTCOME_FAILED]:
-            self._add(key, failures, source="report", limit=None, tuning_seconds=None)
+            with self._lock, self._entries.editing(key) as entry:
+                _record(entry, failures, source="report", max_workspace=None, tuning_seconds=None)
 
     def clear(self) -> None:
         with self._lock:
             self._entries = EntrySet(CAPACITY)
-
-    def _add(
-        self,
-        key: Key,
-        runs: Sequence[pb.Measurement],
-        source: str,
-        limit: int | None,
-        tuning_seconds: float | None,
-    ) -> None:
-        with self._lock, self._entries.editing(key) as entry:
-            record(
-                entry,
-                runs,
-                source=source,
-                max_workspace=limit,
-                now=Timestamp(),
-                tuning_seconds=tuning_seconds,
-            )

@@ -12,7 +12,7 @@ from convcache._core import limits
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._errors import UnavailableError
-from convcache._transport.fail_open import FailOpen
+from convcache._session import Session
 from convcache._tuning.batch import Tune, measure
 from convcache._tuning.leases import Leases
 from convcache.v1 import service_pb2 as rpc
@@ -26,10 +26,11 @@ _TRY_AGAIN_SECONDS = 600
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 5.0
 
 
-@dataclass(kw_only=True)
+@dataclass
 class Worker:
-    fail_open: FailOpen
-    source: str
+    """Lists what is wanted, and tunes what it gets a lease on. It never fails open."""
+
+    session: Session
     environment: Environment
     limit: int | None
     tune: Tune
@@ -65,29 +66,30 @@ class Worker:
                 time.sleep(max(pause, rest))
 
     def _list(self) -> list[Problem]:
-        count, server = _LISTED + len(self._retry_at), self.fail_open.server
-        listed = [Problem(w.problem) for w in server.wanted(self.environment, count, self.source)]
+        count, source = _LISTED + len(self._retry_at), self.session.source
+        wanted = self.session.server.wanted(self.environment, count, source)
+        listed = [Problem(each.problem) for each in wanted]
         now = time.monotonic()
         self._retry_at = {p: at for p in listed if (at := self._retry_at.get(p, now)) > now}
         return [problem for problem in listed if problem not in self._retry_at]
 
     def _work_off(self, queue: deque[Problem]) -> None:
         stop_at = time.monotonic() + _LIST_AGAIN_SECONDS
-        with closing(Leases(self.fail_open, self.environment, self.limit)) as leases:
+        with closing(Leases(self.session.fail_open, self.environment, self.limit)) as leases:
             while queue and time.monotonic() < stop_at:
                 some = list(islice(queue, limits.LEASE_WANTED_ITEMS))
-                for lease in leases.acquire_wanted(some, self.source):
+                for lease in leases.acquire_wanted(some, self.session.source):
                     problem = queue.popleft()
                     if lease == rpc.LEASE_GRANTED:
                         self._tune(problem, leases)
 
     def _tune(self, problem: Problem, leases: Leases) -> None:
-        server = self.fail_open.server
-        request = measure(server, self.source, self.environment, self.limit, self.tune, problem)
+        request = measure(self.session, self.environment, self.limit, self.tune, problem)
         if request.item.measurements:
             request.holder = leases.holder
-            server.send(request, wait_for_ready=True)
+            self.session.server.send(request, wait_for_ready=True)
             self.tuned += 1
+            self.session.counters.add(tuned=1)
             leases.granted.clear()
         else:  # Recording that would keep jobs from tuning what only this worker cannot run.
             leases.release()

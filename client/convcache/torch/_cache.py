@@ -62,7 +62,7 @@ class ServerCache:
         self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
     ) -> dict[Problem, Answer | None]:
         how = TuningBatch.step if tune else TuningBatch.look_up
-        found = self._session.get_or_tune(env, problems, tune or (lambda _: None), limit, how)
+        found = TuningBatch(self._session, env, limit, tune or (lambda _: None)).run(problems, how)
         return {each: found[each.fingerprint] for each in problems if each.fingerprint in found}
 
     def want(self, env: Environment, problem: Problem) -> None:
