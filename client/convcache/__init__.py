@@ -8,7 +8,7 @@ from convcache._core.problem import Problem
 from convcache._core.sources import Source
 from convcache._core.suggestion import Neighbour, Suggestion
 from convcache._errors import BadRequestError, Error, ForbiddenError, UnavailableError
-from convcache._explanation import Explanation
+from convcache._operations import Explanation
 from convcache._snapshot import Snapshot, load
 from convcache._stats import Stats
 

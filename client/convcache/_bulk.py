@@ -39,7 +39,7 @@ class Bulk:
         return self._listing[1]
 
     def environments_with_misses(self) -> list[Environment]:
-        response = self._server.send_long(self._server.request(rpc.ListWantedRequest, None))
+        response = self._server.call_long(rpc.ListWantedRequest, None)
         return list(map(environment_from_proto, response.environments))
 
     def history(self, environment: Environment | None, prefix: str) -> Iterator[rpc.Event]:

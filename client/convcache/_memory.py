@@ -12,7 +12,7 @@ from convcache._forks import ForkAware
 CAPACITY = 100_000
 
 MemoryKey = tuple[Environment, int | None]
-"""An environment and a workspace limit. Each pair has its own table of answers."""
+"""An environment and a workspace limit."""
 Table = dict[bytes, Answer]
 Keep = Callable[[Table], Table]
 

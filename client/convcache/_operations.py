@@ -3,17 +3,13 @@
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
+from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import cast
 
 from google.protobuf.message import Message
 
-from convcache._arguments import (
-    check_env_and_limit,
-    entry_filter,
-    problem_list,
-    selector,
-)
+from convcache._arguments import check_env_and_limit, entry_filter, problem_list, selector
 from convcache._core import checks, limits
 from convcache._core.answer import Answer, answer_in
 from convcache._core.checks import InvalidInputError
@@ -26,10 +22,25 @@ from convcache._core.environment import (
 from convcache._core.problem import Problem
 from convcache._core.sources import Source
 from convcache._core.withholding import check_numbered
-from convcache._explanation import Explanation, explain
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What the server serves for one problem, or why it serves nothing."""
+
+    answer: Answer | None
+    """The served candidate, or None on a miss."""
+    miss: str | None
+    """None on a hit. Else "unknown_environment", "not_tuned", "nothing_fits" or "all_withheld"."""
+    reason: str | None
+    """The cause of a miss, for people to read. Its wording may change between releases."""
+    wants_tuning: bool
+    """Whether `get_or_tune` would tune the problem under this workspace limit."""
+    entry: pb.Entry | None = field(repr=False, hash=False)
+    """The stored `cache_pb2.Entry`, with every candidate and sample, or None if there is none."""
 
 
 class Operations:
@@ -63,8 +74,16 @@ class Operations:
         key = _key_of(problem)
         [result] = self._server.lookup(env, [key], limit)
         entry = next(self.entries(env, fingerprint_prefix=key.hex()), None)
+        if answer := answer_in(result):
+            return Explanation(answer, None, None, result.wants_tuning, entry)
+        # Imported here, since every job imports this module and few format a miss.
+        from convcache._display.explanation import describe_miss, describe_nearest
+
         alike = [] if entry else self._session.bulk().with_shapes(env, problem.to_proto())
-        return explain(result, entry, env, limit, problem.to_proto(), alike)
+        reason = describe_miss(result.miss, env, entry or pb.Entry(), limit)
+        reason += describe_nearest(problem.to_proto(), alike)
+        miss = rpc.Miss.Name(result.miss).removeprefix("MISS_").lower()
+        return Explanation(None, miss, reason, result.wants_tuning, entry)
 
     def environments(self) -> list[Environment]:
         """Returns the namespace's environments, sorted.
@@ -222,9 +241,8 @@ class Operations:
             Error: The call to the server failed.
         """
         with self._session.changing(_checked(env), [_key_of(problem)]):
-            return bool(
-                self._server.call(rpc.UnpinRequest, env, problem=problem.to_proto()).was_pinned
-            )
+            response = self._server.call(rpc.UnpinRequest, env, problem=problem.to_proto())
+        return bool(response.was_pinned)
 
     def block(self, env: Environment, algorithm: str | Message) -> int:
         """Stops an algorithm from being served in an environment, in present and future entries.
@@ -253,9 +271,8 @@ class Operations:
             Error: The call to the server failed.
         """
         with self._session.changing(_checked(env)):
-            return bool(
-                self._call_long(rpc.UnblockRequest, env, selector=selector(algorithm)).was_blocked
-            )
+            response = self._server.call_long(rpc.UnblockRequest, env, selector=selector(algorithm))
+        return bool(response.was_blocked)
 
     def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
         """Deletes entries, pinned ones included, and returns how many. Blocks stay.
@@ -269,7 +286,7 @@ class Operations:
         """
         if problems is None:
             with self._session.changing(_checked(env)):
-                return int(self._call_long(rpc.ForgetRequest, env, everything=True).entries)
+                return int(self._server.call_long(rpc.ForgetRequest, env, everything=True).entries)
         problems = problem_list(problems)
         batches = limits.write_batches(map(Problem.to_proto, problems), pb.Problem.ByteSize)
         with self._session.changing(_checked(env), [problem.fingerprint for problem in problems]):
@@ -296,7 +313,9 @@ class Operations:
             raise InvalidInputError("unused_for must be above 0")
         envs = self.environments() if env is None else [_checked(env)]
         fields = {"unused_seconds": seconds, "dry_run": dry_run}
-        return sum(self._call_long(rpc.PruneRequest, each, **fields).entries for each in envs)
+        return sum(
+            self._server.call_long(rpc.PruneRequest, each, **fields).entries for each in envs
+        )
 
     def freeze(self, name: str) -> int:
         """Copies this namespace into a new read-only one, `name`. Returns the number of entries.
@@ -306,7 +325,7 @@ class Operations:
             Error: The call to the server failed.
         """
         fields = {"name": checks.required_text("name", name), "request_id": uuid.uuid4().hex}
-        return int(self._call_long(rpc.FreezeRequest, None, **fields).entries)
+        return int(self._server.call_long(rpc.FreezeRequest, None, **fields).entries)
 
     def delete_namespace(self, name: str) -> int:
         """Deletes the namespace `name`, even if it is frozen. Returns how many entries it had.
@@ -348,8 +367,8 @@ class Operations:
         fields = {"source": checks.required_text("name", name), "dry_run": bool(dry_run)}
         env = env if env is None else _checked(env)
         with nullcontext() if dry_run else self._session.changing(env):
-            removal: rpc.Removal = self._call_long(rpc.ForgetSourceRequest, env, **fields).removal
-            return removal
+            response = self._server.call_long(rpc.ForgetSourceRequest, env, **fields)
+        return cast(rpc.Removal, response.removal)
 
     def block_source(self, name: str) -> rpc.Removal:
         """Forgets the source `name` in the whole namespace, and keeps it out until it is unblocked.
@@ -358,10 +377,8 @@ class Operations:
         """
         source = checks.required_text("name", name)
         with self._session.changing(None):
-            removal: rpc.Removal = self._call_long(
-                rpc.BlockSourceRequest, None, source=source
-            ).removal
-            return removal
+            response = self._server.call_long(rpc.BlockSourceRequest, None, source=source)
+        return cast(rpc.Removal, response.removal)
 
     def unblock_source(self, name: str) -> bool:
         """Lets the source `name` record again. Returns whether it was blocked.
@@ -409,12 +426,11 @@ class Operations:
             Error: The call to the server failed.
         """
         _checked(env)
-        version = (
-            like_version if like_version is None else checks.text("like_version", like_version)
-        )
+        if like_version is not None:
+            checks.text("like_version", like_version)
         limit = min(checks.integer("limit", limit, minimum=1), limits.WANTED_PROBLEMS)
         self._session.fail_open.misses.flush()
-        return self._server.wanted(env, limit, like_version=version)
+        return self._server.wanted(env, limit, like_version=like_version)
 
     def want(self, env: Environment, problems: Iterable[Problem] | Mapping[Problem, int]) -> None:
         """Adds `problems` to the wanted list, as if each had missed once, or as often as mapped.
@@ -425,9 +441,6 @@ class Operations:
         counts = problems if isinstance(problems, Mapping) else {}
         asks = [(p, checks.integer("asks", counts.get(p, 1), 1)) for p in problem_list(problems)]
         self._server.want(_checked(env), asks, durable=True)
-
-    def _call_long(self, kind: type[Message], env: Environment | None, **fields: Any) -> Any:
-        return self._server.send_long(self._server.request(kind, env, **fields))
 
 
 def _checked(env: Environment) -> Environment:

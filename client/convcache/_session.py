@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from convcache._bulk import Bulk
 from convcache._core import checks
@@ -102,9 +102,8 @@ class Session:
     def block(self, env: Environment, selector: pb.Selector) -> rpc.BlockResponse:
         """Blocks an algorithm. Returns the counts of the entries that this affects."""
         with self.changing(env):
-            request = self.server.request(rpc.BlockRequest, env, selector=selector)
-            response: rpc.BlockResponse = self.server.send_long(request)
-            return response
+            response = self.server.call_long(rpc.BlockRequest, env, selector=selector)
+        return cast(rpc.BlockResponse, response)
 
     @contextmanager
     def changing(self, env: Environment | None, keys: list[bytes] | None = None) -> Iterator[None]:

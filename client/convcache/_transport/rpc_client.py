@@ -20,7 +20,6 @@ from convcache._transport.replicas import Replicas, StreamOptions, split_address
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
-T = TypeVar("T")
 M = TypeVar("M", bound=Message)
 
 _LONG_CALL_SECONDS = 3600
@@ -72,6 +71,9 @@ class RpcClient:
         long = max(self.timeout, _LONG_CALL_SECONDS)
         return self._replicas.send_long(request, self.timeout, long)
 
+    def call_long(self, kind: type[Message], environment: Environment | None, **fields: Any) -> Any:
+        return self.send_long(self.request(kind, environment, **fields))
+
     def await_leases(
         self, request: rpc.AcquireLeasesRequest, is_over: Callable[[], bool]
     ) -> Iterator[rpc.AcquireLeasesResponse]:
@@ -119,13 +121,8 @@ class RpcClient:
     def lookup_request(
         self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
     ) -> rpc.LookupRequest:
-        return self.request(
-            rpc.LookupRequest,
-            environment,
-            fingerprints=fingerprints,
-            fingerprint_version=FINGERPRINT_VERSION,
-            max_workspace=max_workspace,
-        )
+        fields = {"fingerprints": fingerprints, "fingerprint_version": FINGERPRINT_VERSION}
+        return self.request(rpc.LookupRequest, environment, max_workspace=max_workspace, **fields)
 
     def lookup(
         self,
@@ -135,27 +132,10 @@ class RpcClient:
         *,
         will_tune: bool = False,
         repeated: bool = False,
-    ) -> list[rpc.LookupResult]:
-        return self._look_up(
-            Reply.results, environment, fingerprints, max_workspace, will_tune, repeated
-        )
-
-    def answers(
-        self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
-    ) -> list[Answer | None]:
-        """Looks problems up like `lookup`, but returns only the answers, which is faster."""
-        return self._look_up(Reply.answers, environment, fingerprints, max_workspace)
-
-    def _look_up(
-        self,
-        read: Callable[[Reply], list[T]],
-        environment: Environment,
-        fingerprints: Sequence[bytes],
-        max_workspace: int | None,
-        will_tune: bool = False,
-        repeated: bool = False,
-    ) -> list[T]:
-        results: list[T] = []
+        read: Callable[[Reply], list[Any]] = Reply.results,
+    ) -> list[Any]:
+        """Returns each fingerprint's `LookupResult`, or whatever else `read` takes from a reply."""
+        results: list[Any] = []
         size = limits.BATCH_ITEMS
         # A reply may answer only the start of a batch, so go on from wherever it ended. Asking for
         # far more than fits would have the server read the same keys again and again.
@@ -165,6 +145,12 @@ class RpcClient:
             results += (answered := read(self.send(request)))
             size = min(2 * len(answered), limits.BATCH_ITEMS)
         return results
+
+    def answers(
+        self, environment: Environment, fingerprints: Sequence[bytes], max_workspace: int | None
+    ) -> list[Answer | None]:
+        """Looks problems up like `lookup`, but returns only the answers, which is faster."""
+        return self.lookup(environment, fingerprints, max_workspace, read=Reply.answers)
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         pages = self.pages(self.request(rpc.ListBlocksRequest, environment))
@@ -188,6 +174,4 @@ class RpcClient:
         like_version: str | None = None,
     ) -> list[rpc.Wanted]:
         fields = {"limit": limit, "source": source, "like_version": like_version}
-        return list(
-            self.send_long(self.request(rpc.ListWantedRequest, environment, **fields)).wanted
-        )
+        return list(self.call_long(rpc.ListWantedRequest, environment, **fields).wanted)

@@ -114,8 +114,8 @@ class TuningBatch:
 
     def _look_up(self, keys: list[bytes], *, repeated: bool = True) -> None:
         """Resolves the problems that are already tuned. It works even while writes are blocked."""
-        look_up = partial(self._session.server.lookup, self._environment, keys, self._limit)
-        call = partial(look_up, will_tune=True, repeated=repeated)
+        look_up = partial(self._session.server.lookup, will_tune=True, repeated=repeated)
+        call = partial(look_up, self._environment, keys, self._limit)
         with self._session.memory.fetching(self._memory_key) as keep:
             results = dict(zip(keys, self._fail_open.call(call, problems=0) or (), strict=False))
             self._accept({key: r for key, r in results.items() if not r.wants_tuning}, keep)
