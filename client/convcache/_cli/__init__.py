@@ -1,27 +1,13 @@
 """The `convcache` command."""
 
 import errno
+import importlib
+import pkgutil
 from typing import Any
 
 import click
 
-from convcache._cli.commands import (
-    browse,
-    deleting,
-    diff,
-    exporting,
-    history,
-    importing,
-    lookup,
-    overrides,
-    record,
-    run,
-    show,
-    sources,
-    suggest,
-    tune,
-    wanted,
-)
+from convcache._cli import commands
 from convcache._client import DEFAULT_ADDRESS
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -74,31 +60,7 @@ def main(server: str, namespace: str) -> None:
     checks.required_text("namespace", namespace)
 
 
-for _command in (
-    importing.import_,
-    exporting.export,
-    run.run,
-    run.build_preload,
-    tune.tune,
-    lookup.lookup,
-    suggest.suggest,
-    record.record,
-    browse.list_,
-    browse.environments,
-    browse.stats,
-    browse.namespaces,
-    show.show,
-    diff.diff,
-    wanted.wanted,
-    sources.sources,
-    history.history,
-    overrides.pin,
-    overrides.unpin,
-    overrides.block,
-    overrides.unblock,
-    overrides.freeze,
-    deleting.forget,
-    deleting.prune,
-    deleting.delete_namespace,
-):
-    main.add_command(_command)
+for _found in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
+    for _member in vars(importlib.import_module(_found.name)).values():
+        if isinstance(_member, click.Command):
+            main.add_command(_member)

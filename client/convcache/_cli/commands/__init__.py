@@ -1,1 +1,1 @@
-"""The subcommands of `convcache`."""
+"""The commands. `convcache` offers every click command that a module here defines."""

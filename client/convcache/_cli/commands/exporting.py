@@ -12,15 +12,15 @@ import click
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.commands.exporting_xla import XLA_FORMATS, export_xla
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import EnvironmentFilter, count_entries, environment_options
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import RESTRICTED, Environment
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
-from convcache._formats.xla.conversion import blocks_in_new_format
-from convcache._formats.xla.selection import select
+from convcache._formats.xla import text, writing
+from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
+from convcache._formats.xla.selection import Selection, select
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 
@@ -32,6 +32,8 @@ _WHY_LEFT_OUT = {
     " known workspace",
     "xla": "nothing is served, this format cannot hold it, or another version has the same key",
 }
+
+_XLA_FORMATS = ("legacy", "new", "directory")
 
 
 @click.command()
@@ -52,7 +54,7 @@ _WHY_LEFT_OUT = {
 )
 @click.option(
     "--xla-format",
-    type=click.Choice(XLA_FORMATS),
+    type=click.Choice(_XLA_FORMATS),
     help="By default a binary file holds both formats, and a text file the one that was imported.",
 )
 @click.option("--force", is_flag=True, help="Replace MIOpen files that are already in the folder.")
@@ -111,7 +113,7 @@ def export(
                 bulk = Session.of(cache).bulk()
                 entries = progress.track(bulk.entries(environments), total=total, task_id=task)
                 selection = select(entries, blocks_in_new_format(bulk.environments, bulk.blocks))
-                written, skipped = export_xla(selection, path, xla_format)
+                written, skipped = _export_xla(selection, path, xla_format)
         except BrokenPipeError:
             raise
         except OSError as error:
@@ -178,3 +180,71 @@ def _export_miopen(
                 opened[path].write(line + "\n")
                 written[path] += 1
     return written, skipped
+
+
+def _export_xla(selection: Selection, path: Path, format_: str | None) -> tuple[Counter[Path], int]:
+    """Writes an XLA file or directory. Returns the entries written, and the number left out."""
+    total = len(selection) + selection.left_out
+    format_ = format_ or _default_format(selection, path)
+    if selection.unconverted and format_ != "legacy":
+        output.warn(selection.unconverted_warning())
+    if format_ != "directory" and writing.is_text_name(path):
+        _drop_unknown_to_text(selection)
+
+    if format_ == "directory":
+        count = _write_directory(selection, path)
+    elif format_ == "legacy":
+        writing.write_file(path, selection.legacy, None)
+        count = len(selection.legacy)
+    elif format_ == "new":
+        writing.write_file(path, None, selection.new)
+        count = len(selection.new)
+    else:
+        writing.write_file(path, selection.legacy, selection.new)
+        count = len(selection)
+    return Counter({path: count}), total - count
+
+
+def _default_format(selection: Selection, path: Path) -> str:
+    if not writing.is_text_name(path):
+        return "both"
+    has_new = not all(map(is_converted, selection.new))
+    if has_new and selection.legacy:
+        raise InvalidInputError(
+            "the entries are in both of XLA's formats, and a text file holds one."
+            " Export to a .pb, which holds both, or choose with --xla-format"
+        )
+    if selection.legacy:
+        output.warn(
+            "This is the legacy format, which JAX ignores from 0.11.2."
+            " Export to a .pb for both formats, or give --xla-format new."
+        )
+    return "new" if has_new else "legacy"
+
+
+def _drop_unknown_to_text(selection: Selection) -> None:
+    before = len(selection)
+    selection.legacy = list(filter(text.fits_text_format, selection.legacy))
+    selection.new = list(filter(text.fits_text_format, selection.new))
+    if dropped := before - len(selection):
+        output.warn(
+            f"Text cannot hold {output.entries(dropped)} with fields that this release does not"
+            " know. Export to a .pb to keep them."
+        )
+
+
+def _write_directory(selection: Selection, folder: Path) -> int:
+    written = writing.write_directory(folder, selection.new)
+    kept = {entry.key.target.SerializeToString(): entry.value for entry in written}
+    contests = {
+        (winner, entry.value.optimal_backend_version)
+        for entry in selection.new
+        if (winner := kept[entry.key.target.SerializeToString()].optimal_backend_version)
+        != entry.value.optimal_backend_version
+    }
+    for winner, loser in sorted(contests):
+        output.warn(
+            f"A directory holds one version of each key, so {winner} displaced {loser}."
+            " Choose with --version, or export a file, which holds them all."
+        )
+    return len(written)

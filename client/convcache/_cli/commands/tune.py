@@ -1,6 +1,10 @@
-"""`convcache tune`."""
+"""`convcache tune`, for a list of shapes or for what is wanted."""
 
+import shlex
+import shutil
+import signal
 import sys
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,17 +12,19 @@ from typing import Any
 
 import click
 
+from convcache import Client, Measurement, Problem
 from convcache._cli import output
-from convcache._cli.commands.tune_wanted import LIBRARIES, default_library, tune_wanted
 from convcache._cli.connection import open_cache
 from convcache._cli.options.units import max_workspace_option
 from convcache._core.checks import InvalidInputError
-from convcache._core.problem import Problem
 from convcache._core.spelling import DTYPES
 from convcache._display.units import format_seconds, plural
+from convcache._errors import CannotTuneError
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.pasted import problems_in
+from convcache._run.searcher import Searcher
+from convcache._session import Session
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -27,6 +33,8 @@ _EXAMPLE = (
     Problem.convolution((4, 96, 112, 112), (96, 1, 3, 3), stride=2, padding=1, groups=96),
     Problem.convolution((1, 32, 64, 64), (32, 1, 31, 31), padding=15, groups=32),
 )
+
+_LIBRARIES = "miopen", "cudnn", "torch"
 
 
 @dataclass
@@ -46,7 +54,7 @@ class _Shapes:
 @click.option("--follow", is_flag=True, help="With --wanted: wait for more, until stopped.")
 @click.option(
     "--library",
-    type=click.Choice(LIBRARIES),
+    type=click.Choice(_LIBRARIES),
     help="With --wanted: what searches. The default is miopen if MIOpenDriver is installed, cudnn"
     " on an NVIDIA GPU, and otherwise torch.",
 )
@@ -78,13 +86,13 @@ def tune(
     Any number of workers share that, and any may be killed.
     """
     if wanted:
-        library = library or default_library()
+        library = library or _default_library()
         if path or batch or dtype or retune:
             raise click.UsageError("--wanted takes no FILE, --batch, --dtype or --retune")
         if program if library == "torch" else (torch_device or max_workspace is not None):
             unused = "--program" if library == "torch" else "--torch-device or --max-workspace"
             raise click.UsageError(f"--library {library} takes no {unused}")
-        tune_wanted(open_cache(), library, program, torch_device, max_workspace, follow, as_json)
+        _tune_wanted(open_cache(), library, program, torch_device, max_workspace, follow, as_json)
         return
     if follow or library or program:
         raise click.UsageError("--follow, --library and --program need --wanted")
@@ -157,3 +165,73 @@ def _cells(row: dict[str, Any]) -> list[output.Cell]:
     speedup = f"{row['speedup']:.2f}x" if row["speedup"] else ""
     status = ": ".join(filter(None, (row["status"], row["note"])))
     return [row["problem"], row["algorithm"], format_seconds(row["seconds"]), speedup, status]
+
+
+def _default_library() -> str:
+    if shutil.which("MIOpenDriver") or shutil.which("/opt/rocm/bin/MIOpenDriver"):
+        return "miopen"
+    return "cudnn" if Path("/dev/nvidiactl").exists() else "torch"
+
+
+def _tune_wanted(
+    cache: Client,
+    library: str,
+    program: str | None,
+    torch_device: str | None,
+    max_workspace: int | None,
+    follow: bool,
+    as_json: bool,
+) -> None:
+    skipped: set[Problem] = set()
+    # So that a scheduler's SIGTERM releases the lease, and ends the child.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with ExitStack() as cleanup:
+        cleanup.callback(signal.signal, signal.SIGTERM, before)
+        searcher = _searcher(cache, library, program, torch_device, max_workspace, cleanup)
+        output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
+
+        def search(problem: Problem) -> list[Measurement] | None:
+            try:
+                results = searcher.search(problem)
+            except CannotTuneError as error:
+                if problem not in skipped:
+                    output.warn(f"Skipped {problem}: {error}")
+                skipped.add(problem)
+                return None
+            output.say(f"Timed {plural(len(results), 'candidate')} of {problem}", stderr=True)
+            return results
+
+        tuned = cache.tune_wanted(
+            searcher.environment, search, max_workspace=max_workspace, follow=follow
+        )
+    facts = {"tuned": tuned, "skipped": len(skipped)}
+    output.report(
+        f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
+        {"environment": output.environment_json(searcher.environment), **facts},
+        as_json,
+    )
+
+
+def _searcher(
+    cache: Client,
+    library: str,
+    program: str | None,
+    torch_device: str | None,
+    max_workspace: int | None,
+    cleanup: ExitStack,
+) -> Searcher:
+    try:
+        command = shlex.split(program or "")
+    except ValueError as error:
+        raise InvalidInputError(f"--program is no command: {error}") from None
+    # Each is imported late, since it needs Linux or takes seconds to load.
+    if library != "torch":
+        from convcache._run.libraries import LIBRARIES
+
+        [kind] = (each for each in LIBRARIES if each.name.lower() == library)
+        return cleanup.enter_context(kind.searcher(Session.of(cache), command))
+    if find_spec("torch") is None:
+        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
+    from convcache.torch._searcher import TorchSearcher
+
+    return TorchSearcher(torch_device, max_workspace)

@@ -1,11 +1,14 @@
-"""`convcache history`."""
+"""`convcache history` and `sources`, and the `--source` of `forget`, `block` and `unblock`."""
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import groupby, islice
 from typing import Any
 
-from convcache import Client
+import click
+
+from convcache import Client, Environment
 from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import (
@@ -18,11 +21,13 @@ from convcache._cli.options.problem import (
     optional_problem_options,
     problem_command,
 )
+from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
 from convcache._display import trust
+from convcache._display.units import format_seconds
 from convcache._session import Session
-from convcache.v1.service_pb2 import Event
+from convcache.v1.service_pb2 import Event, Removal
 
 
 @problem_command()
@@ -41,8 +46,8 @@ def history(
     events = _events_of(cache, named, where) if named else _matching(cache.history(), where)
     shown = islice(events, limit or None)
     if as_json:
-        output.print_json_rows(map(_as_json, shown))
-    elif rows := list(map(_cells, shown)):
+        output.print_json_rows(map(_event_json, shown))
+    elif rows := list(map(_event_row, shown)):
         headers = "who", "action", "what", "change", "environment"
         output.print_table([output.fixed_column("time (UTC)"), *headers], rows)
         if next(events, None):
@@ -76,7 +81,7 @@ def _matching(events: Iterator[Event], where: EnvironmentFilter) -> Iterator[Eve
     )
 
 
-def _cells(event: Event) -> list[output.Cell]:
+def _event_row(event: Event) -> list[output.Cell]:
     return [
         f"{event.time.ToDatetime():%Y-%m-%d %H:%M:%S}",
         trust.describe_caller(event),
@@ -87,7 +92,7 @@ def _cells(event: Event) -> list[output.Cell]:
     ]
 
 
-def _as_json(event: Event) -> dict[str, Any]:
+def _event_json(event: Event) -> dict[str, Any]:
     facts: dict[str, Any] = {"time": event.time.ToJsonString()}
     for name in ("action", "argument", "token", "address", "source", "problem", "entries"):
         facts[name] = getattr(event, name)
@@ -98,3 +103,73 @@ def _as_json(event: Event) -> dict[str, Any]:
         side = {"algorithm": describe_answer(answer), "seconds": answer.seconds or None}
         facts[name] = side | {"pinned": answer.pinned} if answer.HasField("config") else None
     return facts
+
+
+@click.command()
+@environment_options
+@output.json_option
+def sources(where: EnvironmentFilter, as_json: bool) -> None:
+    """List who has recorded, and how far their times lie from the others'. Suspects come first.
+
+    It reads every entry of every matching environment.
+    """
+    cache = open_cache()
+    found = Session.of(cache).bulk().sources(None if where.is_empty else where.all(cache))
+    if as_json:
+        output.print_json_rows(map(asdict, found))
+    elif not found:
+        output.say("No source has recorded anything.")
+    else:
+        numbers = "samples", "failures", "sole answers", "compared", "off by", "fastest"
+        rows = (
+            (
+                each.name + " (blocked)" * each.blocked,
+                each.samples,
+                each.failures,
+                each.sole_answers,
+                each.compared,
+                trust.describe_deviation(each.deviation),
+                format_seconds(each.fastest) if each.fastest else "-",
+            )
+            for each in found
+        )
+        output.print_table(["source", *map(output.number_column, numbers)], rows)
+
+
+def forget_source(
+    cache: Client, environments: list[Environment] | None, name: str, dry_run: bool
+) -> Removal:
+    """Forgets a source in some environments, or with None in all."""
+    total = Removal()
+    for environment in [None] if environments is None else environments:
+        removal = cache.forget_source(name, env=environment, dry_run=dry_run)
+        for field, count in removal.ListFields():
+            setattr(total, field.name, getattr(total, field.name) + count)
+    return total
+
+
+def report_removal(lead: str, removal: Removal, as_json: bool, **more: object) -> None:
+    facts = {field.name: getattr(removal, field.name) for field in removal.DESCRIPTOR.fields}
+    output.report(f"{lead} {trust.describe_removal(removal)}.", facts | more, as_json)
+
+
+def block_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+    _refuse_environment(where)
+    removal = open_cache().block_source(name)
+    if not removal.samples:
+        output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
+    report_removal(f"Blocked the source {name!r}, and removed", removal, as_json)
+
+
+def unblock_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+    _refuse_environment(where)
+    cache = open_cache()
+    if not cache.unblock_source(name):
+        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
+        raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
+    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True}, as_json)
+
+
+def _refuse_environment(where: EnvironmentFilter) -> None:
+    if not where.is_empty:
+        raise click.UsageError("--source covers the whole namespace, so it takes no environment")
