@@ -21,7 +21,7 @@ CLIENT = {
     "_tuning": "_core _arguments _errors _forks _memory _progress _session _transport",
     "_run": "Client _bulk _client _core _display _errors _formats _session torch._tuning",
     "_cli": "Client _arguments _client _core _display _errors _formats _progress _run _session"
-    " torch._searcher torch._serving",
+    " torch._serving",
     "torch": "_client _core _errors _forks _processor _session _signals _snapshot _tuning",
     "torch._algorithms": "_core _signals torch._conv torch._faults",
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",

@@ -15,8 +15,8 @@ from torch import nn
 import convcache
 import convcache.torch
 from convcache._core import limits
-from convcache.torch import _clock, _environment, _faults, _race, _serving
-from convcache.torch._algorithms.workspace import workspace_in
+from convcache.torch import _environment, _faults, _measuring, _race, _serving
+from convcache.torch._measuring import workspace_in
 
 CPU = torch.device("cpu")
 
@@ -51,14 +51,14 @@ def busy_core():
 
 
 def test_on_a_busy_core_one_thread_is_timed_by_its_cpu_time_and_several_are_disturbed(busy_core):
-    timing = _clock.time_calls(lambda: spin(0.1), CPU)
+    timing = _measuring.time_calls(lambda: spin(0.1), CPU)
     assert timing == (pytest.approx(0.1, rel=0.2), False)
     torch.set_num_threads(2)
-    assert _clock.time_calls(lambda: spin(0.1), CPU).is_disturbed
+    assert _measuring.time_calls(lambda: spin(0.1), CPU).is_disturbed
 
 
 def test_a_disturbed_lap_is_repeated(monkeypatch):
-    timings = iter([_clock.Timing(9.0, is_disturbed=True), _clock.Timing(1.0)])
+    timings = iter([_measuring.Timing(9.0, is_disturbed=True), _measuring.Timing(1.0)])
     monkeypatch.setattr(_race, "time_calls", lambda *_: next(timings))
     _race._run_lap(entrant := _race.Entrant("any", None), CPU)
     assert entrant.laps == [1.0]
@@ -69,7 +69,9 @@ def test_a_race_that_stays_disturbed_is_not_shared(cache, monkeypatch, busy):
     def race(conv, limit):
         with monkeypatch.context() as patch:
             if conv.input[1] - 1 in busy:
-                patch.setattr(_race, "time_calls", lambda *_: _clock.Timing(1.0, is_disturbed=True))
+                patch.setattr(
+                    _race, "time_calls", lambda *_: _measuring.Timing(1.0, is_disturbed=True)
+                )
             return _race.race(conv, limit)
 
     monkeypatch.setattr(_serving, "race", race)

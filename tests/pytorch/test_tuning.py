@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from convcache import Measurement, Problem
 from convcache.torch import _stock, environment, tune, tuning
 from convcache.torch._algorithms.candidates import CANDIDATES
-from convcache.torch._clock import time_calls
+from convcache.torch._measuring import time_calls
 from support.processes import run
 from support.samples import eventually
 

@@ -20,8 +20,7 @@ from convcache._core.problem import Problem
 from convcache._signals import SignalHandlers
 from convcache.torch._conv import is_channels_last
 from convcache.torch._faults import FAULTS, is_out_of_memory
-from convcache.torch._hooks.state import preserved_state
-from convcache.torch._hooks.tracing import Example, is_convolution_module
+from convcache.torch._hooks.tracing import Example, is_convolution_module, preserved_state
 from convcache.torch._race import Entrant, run_rounds, tolerance
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}

@@ -19,11 +19,10 @@ from convcache._core.measurement import Measurement
 from convcache._signals import SignalHandlers
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
-from convcache.torch._algorithms.workspace import measure_workspace
-from convcache.torch._clock import time_calls
 from convcache.torch._conv import FILTER, Conv, laid_out
 from convcache.torch._environment import convolves_in_tf32, float32_precisions
 from convcache.torch._faults import HostBusyError, is_out_of_memory
+from convcache.torch._measuring import measure_workspace, time_calls
 
 _ROUNDS = 15
 # A race that has run this long ends as soon as it has the minimum number of rounds.

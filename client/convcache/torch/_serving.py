@@ -16,13 +16,21 @@ from convcache._core.environment import Environment
 from convcache._core.geometry import format_shape
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._errors import CannotTuneError
 from convcache._session import Session
 from convcache._snapshot import Snapshot
 from convcache.torch._algorithms.candidate import DEFAULT, Runner
 from convcache.torch._algorithms.candidates import CANDIDATES
 from convcache.torch._conv import Conv
 from convcache.torch._environment import device_or_default, environment
-from convcache.torch._faults import FAULTS, NO_ROOM, HostBusyError, why_host_cannot_race
+from convcache.torch._faults import (
+    BUSY,
+    FAULTS,
+    NO_ROOM,
+    HostBusyError,
+    is_out_of_memory,
+    why_host_cannot_race,
+)
 from convcache.torch._race import Comparison, race
 from convcache.torch._report import NOT_TUNED, LayerReport
 from convcache.v1.service_pb2 import EntryFilter, ListEntriesRequest
@@ -210,3 +218,20 @@ def serve_problems(
     if any(each.why_not_tuned == NO_ROOM and not each.answer for each in served.values()):
         raise InvalidInputError(f"a shape does not fit in the memory of {device}; try --batch")
     return environment(device), [each.report("") for each in served.values()]
+
+
+class TorchSearcher:
+    def __init__(self, device: str | None, max_workspace: int | None) -> None:
+        self._device = device_or_default(device)
+        self._limit, self.environment = max_workspace, environment(self._device)
+
+    def search(self, problem: Problem) -> list[Measurement]:
+        if (conv := Conv.from_problem(problem, self._device)) is None:
+            raise CannotTuneError("it is not one plain convolution in floating point")
+        try:
+            return race(conv, self._limit)
+        except HostBusyError:
+            raise CannotTuneError(BUSY) from None
+        except RuntimeError as error:
+            cause = "it does not fit in memory" if is_out_of_memory(error) else repr(error)
+            raise CannotTuneError(cause) from None

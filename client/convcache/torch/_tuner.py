@@ -10,17 +10,18 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
 from convcache._forks import ForkAware
 from convcache._signals import SignalHandlers
-from convcache.torch._cache import TuningCache
+from convcache._tuning.batch import Tune
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, is_reproducible, settings
 from convcache.torch._faults import FAULTS, HostBusyError, warn_once, why_host_cannot_race
@@ -37,6 +38,33 @@ _ASKED_AT_ONCE = 500
 _MISS_SECONDS, _MISS_SHARE = 0.25, 0.01
 _MAX_ATTEMPTS = 3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
+
+
+class TuningCache(Protocol):
+    """What `Tuner` asks of a cache. No method waits for another worker."""
+
+    def is_reachable(self) -> bool:
+        """Returns whether this process may call the other methods. A forked one may not."""
+
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        """Returns the answer for a job that will not tune. A miss does not become wanted.
+
+        A job that `is_reproducible` gets only what no tuning can change: a pin, or a frozen answer.
+        """
+
+    def get_or_tune_some(
+        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
+    ) -> dict[Problem, Answer | None]:
+        """Returns the answers of the problems that want no more tuning, and leaves out the rest.
+
+        Given `tune`, it first tunes one problem: the first whose lease is free. None stands for a
+        tuning that found nothing to serve. An exception from `tune` frees the lease, and is raised.
+        """
+
+    def want(self, env: Environment, problem: Problem) -> None:
+        """Puts a problem that missed on the wanted list."""
 
 
 class Tuner(ForkAware):

@@ -1,14 +1,18 @@
-"""`tuning`, which serves whatever convolutions run inside it."""
+"""`tuning`, which serves whatever convolutions run inside it, from a server or a snapshot."""
 
 from contextlib import AbstractContextManager
 
+from convcache import _forks
 from convcache._client import Client, connect
 from convcache._core import checks
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
 from convcache._session import Session
 from convcache._snapshot import Snapshot
+from convcache._tuning.batch import Tune, TuningBatch
 from convcache.torch import _override
-from convcache.torch._cache import ServerCache, SnapshotCache
 from convcache.torch._report import LiveReport, Report
 from convcache.torch._serving import check_options
 from convcache.torch._tuner import Tuner
@@ -71,3 +75,68 @@ class _Tuning(AbstractContextManager[Report]):
         _override.remove(self._tuner)
         if self._own_client:
             self._own_client.close()
+
+
+class ServerCache:
+    """A `TuningCache` that calls the server."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._is_frozen: bool | None = None
+
+    def is_reachable(self) -> bool:
+        return not _forks.grpc_is_inherited()
+
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        [answer] = self._session.look_up(env, [problem], limit, want_misses=False)
+        if answer and is_reproducible and not answer.pinned:
+            if self._is_frozen is None:  # After a failed call it stays None, and is asked again.
+                self._is_frozen = self._session.fail_open.call(self._ask_if_frozen, problems=0)
+            return answer if self._is_frozen else None
+        return answer
+
+    def get_or_tune_some(
+        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
+    ) -> dict[Problem, Answer | None]:
+        how = TuningBatch.step if tune else TuningBatch.look_up
+        found = TuningBatch(self._session, env, limit, tune or (lambda _: None)).run(problems, how)
+        return {each: found[each.fingerprint] for each in problems if each.fingerprint in found}
+
+    def want(self, env: Environment, problem: Problem) -> None:
+        self._session.fail_open.misses.add(env, [problem])
+
+    def _ask_if_frozen(self) -> bool:
+        namespaces = self._session.bulk().namespaces(without_counts=True)
+        return any(
+            each.frozen for each in namespaces if each.name == self._session.server.namespace
+        )
+
+
+class SnapshotCache:
+    """A `TuningCache` over an export, which is read-only: it never tunes, and keeps no misses."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    def is_reachable(self) -> bool:
+        return True
+
+    def look_up(
+        self,
+        env: Environment,
+        problem: Problem,
+        limit: int | None,
+        *,
+        is_reproducible: bool = False,
+    ) -> Answer | None:
+        return self._snapshot.lookup(env, problem, max_workspace=limit)
+
+    def get_or_tune_some(
+        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
+    ) -> dict[Problem, Answer | None]:
+        return {each: self.look_up(env, each, limit) for each in problems}
+
+    def want(self, env: Environment, problem: Problem) -> None:
+        """Does nothing, since an export has no wanted list."""

@@ -232,6 +232,6 @@ def _searcher(
         return cleanup.enter_context(kind.searcher(Session.of(cache), command))
     if find_spec("torch") is None:
         raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
-    from convcache.torch._searcher import TorchSearcher
+    from convcache.torch._serving import TorchSearcher
 
     return TorchSearcher(torch_device, max_workspace)

@@ -7,7 +7,6 @@ from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.problem import Problem
 from convcache._formats.miopen.keys import DATA_LAYOUTS, FILTER_LAYOUTS, format_key
-from convcache._formats.miopen.layouts import key_layouts
 from convcache.v1 import dnn_pb2 as dnn
 
 # The driver's command, and the flags that follow it.
@@ -106,6 +105,8 @@ _KINDS = {
     "trans": ("backward_data", "forward", "backward_filter"),
 }
 
+_LAYOUT_FLAGS = "in_layout", "fil_layout", "out_layout"
+
 
 class _Flags:
     def __init__(self, text: str) -> None:
@@ -147,7 +148,7 @@ class _Flags:
         """Returns the layouts of the input, the filter and the output, as in NHWC or NCDHW."""
         usual = "NCHW" if self.choice("spatial_dim", "2", "3") == "2" else "NCDHW"
         given = []
-        for flag in ("in_layout", "fil_layout", "out_layout"):
+        for flag in _LAYOUT_FLAGS:
             layout = self._values[flag].upper()
             if layout and sorted(layout.replace("D", "", 1)) != sorted("NCHW"):
                 raise InvalidInputError(f"--{flag} must be NCHW or NHWC, or NCDHW or NDHWC")
@@ -205,7 +206,7 @@ def parse_line(line: str) -> list[Sequence[Problem]]:
         output_types = [dnn.kInt32, dnn.kInt8] if dtype == "s8" else [message.output.data_type]
         found = []
         for message.output.data_type in output_types:
-            for of_input, of_filter, of_output in key_layouts(layouts, shapes):
+            for of_input, of_filter, of_output in _key_layouts(layouts, shapes):
                 message.input.data_layout = DATA_LAYOUTS[of_input]
                 message.filter.filter_layout = FILTER_LAYOUTS[of_filter]
                 message.output.data_layout = DATA_LAYOUTS[of_output]
@@ -247,3 +248,36 @@ def _transposed_shapes(flags: _Flags, groups: int, from_a_log: bool) -> tuple[li
         [flags.number("batchsize"), per_group * groups, *sizes],
         [flags.number("in_channels"), per_group, *flags.spatial("fil")],
     )
+
+
+def _key_layouts(given: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[tuple[str, ...]]:
+    """Returns the layouts that the key may have, by their 2-D names, the likeliest first.
+
+    The arguments and each result have the input, the filter and the output.
+
+    A tensor with sizes of 1 has the same bytes in several layouts. MIOpen's log prints whichever
+    its strides suggest, such as NHCW. Its key has one layout for all three, if any fits them all.
+    """
+    fitting = list(map(_fitting, given, shapes))
+    for flag, layout, fits in zip(_LAYOUT_FLAGS, given, fitting, strict=True):
+        if not fits:
+            raise InvalidInputError(f"--{flag} {layout} is not supported; give the MIOpen key")
+    named = [layout.replace("D", "") for layout in given]
+    as_named = tuple(
+        name if name in fits else fits[0] for name, fits in zip(named, fitting, strict=True)
+    )
+    preferred = ("NCHW", "NHWC") if set(named) == {"NCHW"} else ("NHWC", "NCHW")
+    shared = [(layout,) * 3 for layout in preferred if all(layout in fits for fits in fitting)]
+    # Releases differ in which they prefer, and some unify no 3-D tensors.
+    return list(dict.fromkeys([*shared, as_named]))
+
+
+def _fitting(layout: str, shape: Sequence[int]) -> list[str]:
+    """Returns which of NHWC and NCHW put a tensor's bytes in the same order as `layout` does."""
+    axes = "NCHW" if len(shape) == 4 else "NCDHW"
+    long = {axis for axis, size in zip(axes, shape, strict=True) if size > 1}
+
+    def order(name: str) -> list[str]:
+        return [axis for axis in name if axis in long]
+
+    return [name for name in ("NHWC", "NCHW") if order(name.replace("H", "DH")) == order(layout)]

@@ -12,7 +12,7 @@ from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._formats import files
 from convcache._formats.files import BadLine
-from convcache._formats.xla import binary, text
+from convcache._formats.xla import text
 from convcache._formats.xla.conversion import is_converted
 from convcache._formats.xla.records import LegacyEntry, NewEntry, XlaEntry
 from convcache._xla import autotuning_pb2 as xla
@@ -44,6 +44,9 @@ _LEGACY_DIRECTORY_FILE = re.compile(r"[\w-]{43}\.textproto")
 
 Numbered = tuple[int, XlaEntry]
 """An entry with its line number or, in a binary file, its position from 1."""
+
+_VARINT, _BYTES = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
 
 
 class Contents:
@@ -131,9 +134,9 @@ def _parse_binary(data: bytes) -> Iterator[Numbered | BadLine]:
         return
     number, misfits = 0, set[type[Message]]()
     try:
-        _check_count(binary.split(data))
+        _check_count(_split_binary(data))
         messages: list[type[Message]] = [xla.AutotuneResults, xla.AutotuneCache]
-        for place in binary.split(data):
+        for place in _split_binary(data):
             if place.stop - place.start > limits.ENTRY_BYTES:
                 yield BadLine(number := number + 1, _TOO_LARGE)
                 continue
@@ -217,3 +220,34 @@ def _check_version(version: int) -> None:
             f"says that it is version {version}, and this release reads XLA's results up to"
             f" version {_NEWEST_VERSION}. If it is XLA's, upgrade convcache"
         )
+
+
+def _split_binary(data: bytes) -> Iterator[slice]:
+    """Yields where each top-level field lies. Raises DecodeError if the data is not a message.
+
+    A file is parsed one entry at a time, so that memory does not grow with their number.
+    """
+    end = 0
+    while (start := end) < len(data):
+        tag, end = _varint(data, end)
+        if tag < 8:
+            raise DecodeError("no field has the number 0")
+        if tag % 8 in _FIXED_SIZES:
+            end += _FIXED_SIZES[tag % 8]
+        elif tag % 8 in (_VARINT, _BYTES):
+            value, end = _varint(data, end)
+            end += value if tag % 8 == _BYTES else 0
+        else:
+            raise DecodeError("unknown wire type")
+        if end > len(data):
+            raise DecodeError("cut short")
+        yield slice(start, end)
+
+
+def _varint(data: bytes, start: int) -> tuple[int, int]:
+    value = 0
+    for count, byte in enumerate(data[start : start + 10]):
+        value |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            return value, start + count + 1
+    raise DecodeError("cut short")

@@ -1,8 +1,11 @@
 """Finds a model's convolutions by running it once, with no lasting side effects."""
 
+import operator
+import random
 import re
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,11 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
-from convcache.torch._hooks.layer import HOOK, Layer, describe
-from convcache.torch._hooks.module import Dispatcher, Observer
-from convcache.torch._hooks.state import preserved_state
+from convcache.torch._hooks.layer import HOOK, Dispatcher, Layer, Observer, describe
 
 _CONVOLUTION = re.compile(r"conv(_transpose)?[123]d\b|convolution\b")
+
+# These hold most of a model's parameters and never change them, so theirs need no copy.
+_READ_ONLY = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 class Example(NamedTuple):
@@ -118,3 +122,54 @@ class _Tracer(Observer):
         if conv and (runner := self._known_runner(conv)):
             dispatcher.runners[conv] = runner
         return dispatcher(input, weight, bias)
+
+
+@contextmanager
+def preserved_state(model: nn.Module) -> Iterator[None]:
+    """Restores the model's attributes and tensors, and the random generators, on exit."""
+    with ExitStack() as undo:
+        gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+        undo.enter_context(torch.random.fork_rng(gpus))
+        undo.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            undo.callback(numpy.random.set_state, numpy.random.get_state())
+
+        for module in model.modules():
+            parameters = [] if type(module) in _READ_ONLY else module.parameters(recurse=False)
+            # Its attributes include the tables of its buffers and parameters.
+            attributes = vars(module), *vars(module).values()
+            for thing in (*attributes, *module.buffers(recurse=False), *parameters):
+                _save(thing, undo)
+        yield
+
+
+def _save(thing: object, undo: ExitStack) -> None:
+    if isinstance(thing, list | dict | set):
+        undo.callback(
+            _restore_container, thing, dict(thing) if isinstance(thing, dict) else list(thing)
+        )
+    elif isinstance(thing, torch.Generator):
+        undo.callback(thing.set_state, thing.get_state())
+    elif isinstance(thing, Tensor) and thing.layout == torch.strided and not thing.is_meta:
+        undo.callback(_restore_tensor, thing, thing.detach().clone())
+
+
+def _restore_container(container: Any, content: Any) -> None:
+    now, before = (
+        [*each, *each.values()] if isinstance(each, dict) else list(each)
+        for each in (container, content)
+    )
+    if len(now) == len(before) and all(map(operator.is_, now, before)):
+        return  # Unchanged. It may be read-only, such as a model's config.
+    if isinstance(container, list):
+        container[:] = content
+    else:
+        container.clear()
+        container.update(content)
+
+
+def _restore_tensor(tensor: Tensor, before: Tensor) -> None:
+    if tensor.shape != before.shape:
+        tensor.data = before
+    elif not torch.equal(tensor, before):
+        tensor.data.copy_(before)
