@@ -59,10 +59,8 @@ def environment(device: torch.device | str = "cpu") -> Environment:
 def settings(is_cpu: bool) -> tuple[object, ...]:
     """Returns, within a microsecond or so, a value that changes whenever `environment` does."""
     flags: Any = torch._C
-    precision, deterministic = (
-        flags._get_fp32_precision_getter,
-        flags._get_deterministic_algorithms(),
-    )
+    precision = flags._get_fp32_precision_getter
+    deterministic = flags._get_deterministic_algorithms()
     if is_cpu:
         onednn = flags._get_mkldnn_enabled(), flags._get_mkldnn_deterministic()
         precisions = precision("mkldnn", "conv"), precision("mkldnn", "matmul")

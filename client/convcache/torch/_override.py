@@ -8,7 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,27 +17,12 @@ from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, _Disable
 from convcache._forks import ForkAware
 from convcache.torch import _stock
 from convcache.torch._conv import DATA, FILTER
-
-
-class Pass(Protocol):
-    def run(self, input: Tensor, weight: Tensor, extra: Tensor | None) -> Tensor: ...
-
-
-class Chooser(Protocol):
-    def choose(
-        self,
-        input: Tensor,
-        weight: Tensor,
-        extra: Tensor | None,
-        arguments: Sequence[Any],
-        gradient: str | None = None,
-    ) -> Pass | None:
-        """Takes the arguments of `Conv.from_call`. None leaves the call to PyTorch."""
+from convcache.torch._tuner import Tuner
 
 
 class _Override(ForkAware):
     def __init__(self) -> None:
-        self.choosers: tuple[Chooser, ...] = ()
+        self.tuners: tuple[Tuner, ...] = ()
         self.callers: set[int] = set()
         self._library: torch.library.Library | None = None
         self._kernels: list[object] = []
@@ -46,23 +31,23 @@ class _Override(ForkAware):
     def reset_for_process(self) -> None:
         self._lock = threading.Lock()
 
-    def add(self, chooser: Chooser) -> None:
-        """Makes `chooser` serve every convolution, in place of any earlier one."""
+    def add(self, tuner: Tuner) -> None:
+        """Makes `tuner` serve every convolution, in place of any earlier one."""
         with self._lock:
             if not self._library:
                 # A CUDA build warns that one of its own kernels is replaced.
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore")
                     self._register()
-            self.choosers += (chooser,)
+            self.tuners += (tuner,)
 
-    def remove(self, chooser: Chooser) -> None:
+    def remove(self, tuner: Tuner) -> None:
         with self._lock:
-            at = len(self.choosers) - 1 - self.choosers[::-1].index(chooser)
-            self.choosers = self.choosers[:at] + self.choosers[at + 1 :]
+            at = len(self.tuners) - 1 - self.tuners[::-1].index(tuner)
+            self.tuners = self.tuners[:at] + self.tuners[at + 1 :]
             # The dispatcher's table has no lock, so it is not rewritten under another thread.
             is_alone = self.callers <= {threading.get_ident()}
-            if self._library and is_alone and not self.choosers:
+            if self._library and is_alone and not self.tuners:
                 self._library._destroy()
                 self._library = None
 
@@ -94,21 +79,21 @@ def suspended() -> Iterator[None]:
         _thread.is_suspended = before
 
 
-def _chooser() -> Chooser | None:
-    choosers = _override.choosers
+def _tuner() -> Tuner | None:
+    tuners = _override.tuners
     # `jit.trace` records what runs in here, and would save an algorithm's insides as the model.
-    is_ours = choosers and not (_thread.is_suspended or torch._C._is_tracing())
-    return choosers[-1] if is_ours else None
+    is_ours = tuners and not (_thread.is_suspended or torch._C._is_tracing())
+    return tuners[-1] if is_ours else None
 
 
 def _forward(
     _keys: DispatchKeySet, input: Tensor, weight: Tensor, bias: Tensor | None, *arguments: Any
 ) -> Tensor:
     _override.callers.add(threading.get_ident())
-    chooser = _chooser()
+    tuner = _tuner()
     # Autocast would round the matmuls inside an algorithm, even for a float32 problem.
     with DisableTorchFunction(), _DisableAutocast():
-        if chooser and (chosen := chooser.choose(input, weight, bias, arguments)):
+        if tuner and (chosen := tuner.choose(input, weight, bias, arguments)):
             return chosen.run(input, weight, bias)
         return _stock.convolution(input, weight, bias, *arguments)
 
@@ -122,11 +107,11 @@ def _backward(
     *rest: Any,
 ) -> tuple[Tensor | None, ...]:
     *arguments, wanted = rest
-    chooser, ours = _chooser(), list[Tensor | None]([None] * 3)
+    tuner, ours = _tuner(), list[Tensor | None]([None] * 3)
     with DisableTorchFunction(), _DisableAutocast():
         for at, kind in enumerate((DATA, FILTER)):
-            if chooser and wanted[at]:
-                chosen = chooser.choose(input, weight, gradient, arguments, kind)
+            if tuner and wanted[at]:
+                chosen = tuner.choose(input, weight, gradient, arguments, kind)
                 ours[at] = chosen.run(input, weight, gradient) if chosen else None
         if wanted[2] and ours[1] is not None:
             ours[2] = gradient.sum([0, *range(2, gradient.dim())])

@@ -41,10 +41,14 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
 class TuningCache(Protocol):
-    """What `Tuner` asks of a cache. No method waits for another worker."""
+    """What `Tuner` asks of a cache. No method waits for another worker.
+
+    The defaults are those of a read-only cache, which never tunes and keeps no misses.
+    """
 
     def is_reachable(self) -> bool:
         """Returns whether this process may call the other methods. A forked one may not."""
+        return True
 
     def look_up(
         self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
@@ -62,13 +66,15 @@ class TuningCache(Protocol):
         Given `tune`, it first tunes one problem: the first whose lease is free. None stands for a
         tuning that found nothing to serve. An exception from `tune` frees the lease, and is raised.
         """
+        return {}
 
     def want(self, env: Environment, problem: Problem) -> None:
         """Puts a problem that missed on the wanted list."""
+        return
 
 
 class Tuner(ForkAware):
-    """An `_override.Chooser`. `on_event` hears of each hit, miss, late hit, search and change."""
+    """Picks what a call runs. `on_event` hears of each hit, miss, late hit, search and change."""
 
     def __init__(
         self,
@@ -100,6 +106,7 @@ class Tuner(ForkAware):
         arguments: Sequence[Any],
         gradient: str | None = None,
     ) -> Shape | None:
+        """Takes the arguments of `Conv.from_call`. None leaves the call to PyTorch."""
         weight_is_constant = not gradient and is_constant(weight)
         is_fixed = is_reproducible(input.is_cpu)
         place = input.device, settings(input.is_cpu)

@@ -1,6 +1,7 @@
 """`tuning`, which serves whatever convolutions run inside it, from a server or a snapshot."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
 from convcache import _forks
 from convcache._client import Client, connect
@@ -15,7 +16,7 @@ from convcache._tuning.batch import Tune, TuningBatch
 from convcache.torch import _override
 from convcache.torch._report import LiveReport, Report
 from convcache.torch._serving import check_options
-from convcache.torch._tuner import Tuner
+from convcache.torch._tuner import Tuner, TuningCache
 from convcache.torch._unseen import Advisor
 
 
@@ -48,19 +49,14 @@ def tuning(
         convcache.Error: Raised by a convolution, if the server failed and `cache` is strict.
     """
     limit = check_options(cache, max_workspace, suggest=suggest)
-    budget = _checked(budget)
-    if isinstance(cache, Snapshot):
-        return _Tuning(Tuner(SnapshotCache(cache), 0, limit), None)
-    client = connect() if cache is None else cache
-    advisor = Advisor(client, limit) if suggest else None
-    tuner = Tuner(ServerCache(Session.of(client)), budget, limit, advisor)
-    return _Tuning(tuner, client if cache is None else None)
-
-
-def _checked(budget: float) -> float:
     if not 0 <= checks.finite("budget", budget) <= 1:
         raise InvalidInputError(f"budget is a share of the time, from 0 to 1; got {budget}")
-    return budget
+    if isinstance(cache, Snapshot):
+        return _Tuning(Tuner(_SnapshotCache(cache), 0, limit), None)
+    client = connect() if cache is None else cache
+    advisor = Advisor(client, limit) if suggest else None
+    tuner = Tuner(_ServerCache(Session.of(client)), budget, limit, advisor)
+    return _Tuning(tuner, client if cache is None else None)
 
 
 class _Tuning(AbstractContextManager[Report]):
@@ -77,7 +73,7 @@ class _Tuning(AbstractContextManager[Report]):
             self._own_client.close()
 
 
-class ServerCache:
+class _ServerCache:
     """A `TuningCache` that calls the server."""
 
     def __init__(self, session: Session) -> None:
@@ -109,34 +105,14 @@ class ServerCache:
 
     def _ask_if_frozen(self) -> bool:
         namespaces = self._session.bulk().namespaces(without_counts=True)
-        return any(
-            each.frozen for each in namespaces if each.name == self._session.server.namespace
-        )
+        return self._session.server.namespace in (each.name for each in namespaces if each.frozen)
 
 
-class SnapshotCache:
-    """A `TuningCache` over an export, which is read-only: it never tunes, and keeps no misses."""
-
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-
-    def is_reachable(self) -> bool:
-        return True
+@dataclass
+class _SnapshotCache(TuningCache):
+    snapshot: Snapshot
 
     def look_up(
-        self,
-        env: Environment,
-        problem: Problem,
-        limit: int | None,
-        *,
-        is_reproducible: bool = False,
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
     ) -> Answer | None:
-        return self._snapshot.lookup(env, problem, max_workspace=limit)
-
-    def get_or_tune_some(
-        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
-    ) -> dict[Problem, Answer | None]:
-        return {each: self.look_up(env, each, limit) for each in problems}
-
-    def want(self, env: Environment, problem: Problem) -> None:
-        """Does nothing, since an export has no wanted list."""
+        return self.snapshot.lookup(env, problem, max_workspace=limit)

@@ -102,11 +102,6 @@ class _GuessRunner(Runner):
         if self.packs:
             self.suits_training = bool(race and race.name == name and suits_training(race))
 
-    def unpacked(self) -> "_GuessRunner":
-        twin = _GuessRunner(type(self.candidate), self.conv, suits_training=self.suits_training)
-        twin.fallback = self.fallback
-        return twin
-
     def run_or_default(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         pays_to_pack, self._is_new = self.suits_training or not self._is_new, False
         if pays_to_pack:

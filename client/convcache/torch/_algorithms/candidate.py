@@ -1,5 +1,6 @@
 """The base class of algorithms, and the adapter that runs one in place of PyTorch's own."""
 
+import copy
 import ctypes
 import operator
 from collections.abc import Callable
@@ -109,7 +110,9 @@ class Runner:
 
     def unpacked(self) -> "Runner":
         """Returns a new runner for the same algorithm, with no packed weight."""
-        return type(self)(type(self.candidate), self.conv, suits_training=self.suits_training)
+        twin = copy.copy(self)
+        twin.failure, twin._packed = "", None
+        return twin
 
     def repack(self, weight: Tensor) -> None:
         """Packs `weight` again, so that the cost of a new weight can be timed."""

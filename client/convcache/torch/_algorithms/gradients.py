@@ -117,10 +117,7 @@ class FilterAsForward(Candidate):
         return _crop(sums, conv).transpose(0, 1)
 
 
-class FilterMatmul(Candidate):
-    def applies(self) -> bool:
-        return self.conv.taps == 1 and self.conv.groups == 1
-
+class FilterMatmul(Matmul):
     def run(self, gradient: Tensor, input: Tensor, _bias: Tensor | None, /) -> Tensor:
         conv, input = self.conv, input[self.conv.steps]
         if conv.output_is_channels_last:
