@@ -105,7 +105,7 @@ _KINDS = {
     "trans": ("backward_data", "forward", "backward_filter"),
 }
 
-_LAYOUT_FLAGS = "in_layout", "fil_layout", "out_layout"
+LAYOUT_FLAGS = "in_layout", "fil_layout", "out_layout"
 
 
 class _Flags:
@@ -148,7 +148,7 @@ class _Flags:
         """Returns the layouts of the input, the filter and the output, as in NHWC or NCDHW."""
         usual = "NCHW" if self.choice("spatial_dim", "2", "3") == "2" else "NCDHW"
         given = []
-        for flag in _LAYOUT_FLAGS:
+        for flag in LAYOUT_FLAGS:
             layout = self._values[flag].upper()
             if layout and sorted(layout.replace("D", "", 1)) != sorted("NCHW"):
                 raise InvalidInputError(f"--{flag} must be NCHW or NHWC, or NCDHW or NDHWC")
@@ -259,7 +259,7 @@ def _key_layouts(given: Sequence[str], shapes: Sequence[Sequence[int]]) -> list[
     its strides suggest, such as NHCW. Its key has one layout for all three, if any fits them all.
     """
     fitting = list(map(_fitting, given, shapes))
-    for flag, layout, fits in zip(_LAYOUT_FLAGS, given, fitting, strict=True):
+    for flag, layout, fits in zip(LAYOUT_FLAGS, given, fitting, strict=True):
         if not fits:
             raise InvalidInputError(f"--{flag} {layout} is not supported; give the MIOpen key")
     named = [layout.replace("D", "") for layout in given]

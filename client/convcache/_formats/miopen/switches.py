@@ -1,7 +1,5 @@
 """The variables that keep solvers out of MIOpen's searches and guesses, when set to 0."""
 
-from collections.abc import Set
-
 _DIRECT, _IMPLICIT, _WINOGRAD = "CONV_DIRECT", "CONV_IMPLICIT_GEMM", "AMD_WINOGRAD"
 _MULTIPASS = "3-2", "3-3", "3-4", "3-5", "3-6", "5-3", "5-4"
 
@@ -56,7 +54,3 @@ _SWITCHES = {
 }
 SWITCHES = {solver: f"MIOPEN_DEBUG_{name}" for name, solver in _SWITCHES.items()}
 """By solver. Some have no switch of their own, such as those of GEMM."""
-
-
-def switches_for(solvers: Set[str]) -> set[str]:
-    return {SWITCHES[solver] for solver in solvers & SWITCHES.keys()}

@@ -192,10 +192,8 @@ def _read_directory(folder: Path) -> Iterator[Numbered | BadLine]:
     paths = sorted(path for depth in range(3) for path in folder.glob("*/" * depth + "*.pb"))
     skipped = []
     for number, path in enumerate(paths, 1):
-        entry = (
-            _parse_single(files.read_bytes(path, limits.ENTRY_BYTES)) if path.is_file() else None
-        )
-        if entry is None:
+        data = files.read_bytes(path, limits.ENTRY_BYTES) if path.is_file() else b""
+        if (entry := _parse_single(data)) is None:
             cause = f"skipped: {path.relative_to(folder)} is cut short, or is not one XLA entry"
             skipped.append(BadLine(number, cause))
         else:

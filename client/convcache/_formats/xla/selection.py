@@ -5,13 +5,14 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Generic
 
 from convcache._core.answer import served_candidate
 from convcache._core.environment import Environment
 from convcache._formats.xla import conversion, environments, hashes, records
 from convcache._formats.xla.records import E, LegacyEntry, NewEntry
 from convcache.v1 import cache_pb2 as pb
+
+Priority = tuple[object, ...]
 
 
 @dataclass
@@ -34,20 +35,14 @@ class Selection:
         )
 
 
-@dataclass
-class _Contender(Generic[E]):
-    entry: E
-    priority: tuple[object, ...]
-
-
 def select(
     entries: Iterable[tuple[Environment, pb.Entry]],
     new_blocks: Callable[[Environment], Sequence[pb.Selector]],
 ) -> Selection:
     """Returns XLA's entries for ours. `new_blocks` comes from `blocks_in_new_format`."""
     selection = Selection()
-    legacy: list[_Contender[LegacyEntry]] = []
-    new: list[_Contender[NewEntry]] = []
+    legacy: list[tuple[LegacyEntry, Priority]] = []
+    new: list[tuple[NewEntry, Priority]] = []
     total = 0
     for environment, run in itertools.groupby(entries, key=lambda pair: pair[0]):
         is_legacy, is_new = environments.is_legacy(environment), environments.is_new(environment)
@@ -56,14 +51,14 @@ def select(
             total += 1
             allowed = conversion.with_blocks(entry, blocks) if blocks else entry
             if is_new and (imported := records.to_new(environment, allowed)) is not None:
-                new.append(_Contender(imported, _priority(environment, allowed)))
+                new.append((imported, _priority(environment, allowed)))
             if is_legacy and (result := records.to_legacy(environment, entry)) is not None:
-                legacy.append(_Contender(result, _priority(environment, entry)))
+                legacy.append((result, _priority(environment, entry)))
                 if not conversion.is_convertible(environment, entry):
                     continue
                 selection.unconverted += not hashes.AVAILABLE
                 if (converted := conversion.convert(environment, allowed)) is not None:
-                    new.append(_Contender(converted, _priority(environment, allowed)))
+                    new.append((converted, _priority(environment, allowed)))
 
     selection.legacy = list(_legacy_winners(_by_priority(legacy)))
     selection.new = list(_new_winners(_by_priority(new)))
@@ -71,7 +66,7 @@ def select(
     return selection
 
 
-def _priority(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
+def _priority(environment: Environment, entry: pb.Entry) -> Priority:
     """Returns a sort key: pinned first, then imported before converted, then newer versions."""
     served, is_new = served_candidate(entry), environments.is_new(environment)
     version = [int(number) for number in re.findall("[0-9]+", environment.version)]
@@ -79,10 +74,8 @@ def _priority(environment: Environment, entry: pb.Entry) -> tuple[object, ...]:
     return served is not None and served.pinned, is_new, version, entry_version
 
 
-def _by_priority(contenders: list[_Contender[E]]) -> list[E]:
-    return [
-        contender.entry for contender in sorted(contenders, key=lambda c: c.priority, reverse=True)
-    ]
+def _by_priority(contenders: list[tuple[E, Priority]]) -> list[E]:
+    return [entry for entry, _ in sorted(contenders, key=lambda pair: pair[1], reverse=True)]
 
 
 def _legacy_winners(entries: list[LegacyEntry]) -> Iterator[LegacyEntry]:
