@@ -15,6 +15,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from convcache._core.environment import Environment
+from convcache._core.problem import Problem
 from convcache._display.text import printable
 from convcache._display.units import plural
 from convcache._progress import new_progress
@@ -145,6 +146,14 @@ def environment_json(environment: Environment) -> dict[str, Any]:
         "library": environment.library,
         "version": environment.version,
         "tags": dict(environment.tags),
+    }
+
+
+def problem_json(environment: Environment | None, problem: Problem) -> dict[str, Any]:
+    return {
+        "environment": environment and environment_json(environment),
+        "problem": str(problem),
+        "fingerprint": problem.fingerprint.hex(),
     }
 
 

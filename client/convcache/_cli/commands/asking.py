@@ -12,7 +12,6 @@ from convcache._cli.connection import open_cache
 from convcache._cli.options.environment import (
     EnvironmentFilter,
     NoEnvironmentError,
-    environment_options,
 )
 from convcache._cli.options.problem import (
     ProblemArgument,
@@ -44,15 +43,10 @@ _NEIGHBOURS_SHOWN = 5
 
 
 @problem_command()
-@problem_options
-@environment_options
 @max_workspace_option
-@output.json_option
+@problem_options
 def lookup(
-    named: ProblemArgument,
-    where: EnvironmentFilter,
-    max_workspace: int | None,
-    as_json: bool,
+    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
 ) -> None:
     """Print the algorithm to run, or why there is none. A miss exits with 1."""
     cache = open_cache()
@@ -102,10 +96,7 @@ def _answer_json(
     environment: Environment | None, problem: Problem, explanation: Explanation
 ) -> dict[str, Any]:
     answer = explanation.answer
-    return {
-        "environment": environment and output.environment_json(environment),
-        "problem": str(problem),
-        "fingerprint": problem.fingerprint.hex(),
+    return output.problem_json(environment, problem) | {
         "hit": answer is not None,
         "name": (answer and answer.name) or None,
         "algo_id": answer and answer.config.algorithm.algo_id,
@@ -120,15 +111,10 @@ def _answer_json(
 
 
 @problem_command()
-@problem_options
-@environment_options
 @max_workspace_option
-@output.json_option
+@problem_options
 def show(
-    named: ProblemArgument,
-    where: EnvironmentFilter,
-    max_workspace: int | None,
-    as_json: bool,
+    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
 ) -> None:
     """Draw an entry's candidates, and say why each is served or not."""
     cache = open_cache()
@@ -145,10 +131,8 @@ def show(
             _print_entry(environment, problem, entry, max_workspace)
     for problem in problems:
         if problem not in found:
-            message = problem.to_proto()
-            nearest = describe_nearest(
-                message, Session.of(cache).bulk().with_shapes(environment, message)
-            )
+            alike = Session.of(cache).bulk().with_shapes(environment, problem.to_proto())
+            nearest = describe_nearest(problem.to_proto(), alike)
             output.warn(f"{problem}: not tuned in {environment}{nearest}")
     if len(found) < len(problems):
         raise SystemExit(1)
@@ -201,10 +185,7 @@ def _entry_json(
     environment: Environment, problem: Problem, entry: pb.Entry, limit: int | None
 ) -> dict[str, Any]:
     served = served_candidate(entry, limit)
-    return {
-        "environment": output.environment_json(environment),
-        "problem": str(problem),
-        "fingerprint": problem.fingerprint.hex(),
+    return output.problem_json(environment, problem) | {
         "candidates": [
             {
                 "algorithm": describe_candidate(candidate),
@@ -221,15 +202,10 @@ def _entry_json(
 
 
 @problem_command()
-@problem_options
-@environment_options
 @max_workspace_option
-@output.json_option
+@problem_options
 def suggest(
-    named: ProblemArgument,
-    where: EnvironmentFilter,
-    max_workspace: int | None,
-    as_json: bool,
+    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
 ) -> None:
     """Guess algorithms for a problem from similar ones. Take the first that applies.
 
@@ -300,10 +276,7 @@ def _neighbour_row(near: Neighbour) -> list[output.Cell]:
 def _suggestions_json(
     environment: Environment, problem: Problem, suggestions: list[Suggestion]
 ) -> dict[str, Any]:
-    return {
-        "environment": output.environment_json(environment),
-        "problem": str(problem),
-        "fingerprint": problem.fingerprint.hex(),
+    return output.problem_json(environment, problem) | {
         "suggestions": [
             {
                 "name": each.name or None,

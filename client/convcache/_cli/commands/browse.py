@@ -293,10 +293,7 @@ def _environments_wanting(
 
 def _wanted_json(environment: Environment, each: Wanted) -> dict[str, Any]:
     problem = Problem(each.problem)
-    return {
-        "environment": output.environment_json(environment),
-        "fingerprint": problem.fingerprint.hex(),
-        "problem": str(problem),
+    return output.problem_json(environment, problem) | {
         "reason": REASONS[each.reason],
         "asks": each.asks,
         "sources": each.sources,

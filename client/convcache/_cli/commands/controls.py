@@ -43,8 +43,6 @@ yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
     "--workspace", metavar="SIZE", type=units.size, help="To pin an --algo-id that the entry lacks."
 )
 @problem_options
-@environment_options
-@output.json_option
 def pin(
     named: ProblemArgument,
     where: EnvironmentFilter,
@@ -72,8 +70,6 @@ def pin(
 
 @problem_command()
 @problem_options
-@environment_options
-@output.json_option
 def unpin(named: ProblemArgument, where: EnvironmentFilter, as_json: bool) -> None:
     """Remove an entry's pin."""
     cache = open_cache()
@@ -164,10 +160,8 @@ def freeze(name: str, as_json: bool) -> None:
     "--source", help="In place of a PROBLEM: only this source's samples, wherever they are."
 )
 @click.option("--dry-run", is_flag=True, help="Only count.")
-@optional_problem_options
-@environment_options
 @yes_option
-@output.json_option
+@optional_problem_options
 def forget(
     named: ProblemArgument | None,
     everything: bool,

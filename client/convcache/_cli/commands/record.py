@@ -7,7 +7,7 @@ from convcache._cli import output
 from convcache._cli.connection import open_cache
 from convcache._cli.options import units
 from convcache._cli.options.algorithm import AlgorithmArgument, algorithm_options
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options.environment import EnvironmentFilter
 from convcache._cli.options.problem import (
     ProblemArgument,
     find_entry,
@@ -37,8 +37,6 @@ from convcache._session import Session
     help="Who measured. Defaults to $CONVCACHE_SOURCE, then the host name.",
 )
 @problem_options
-@environment_options
-@output.json_option
 def record(
     named: ProblemArgument,
     where: EnvironmentFilter,

@@ -31,10 +31,8 @@ from convcache.v1.service_pb2 import Event, Removal
 
 
 @problem_command()
-@optional_problem_options
-@environment_options
 @output.limit_option(table_rows=50)
-@output.json_option
+@optional_problem_options
 def history(
     named: ProblemArgument | None, where: EnvironmentFilter, limit: int, as_json: bool
 ) -> None:

@@ -4,8 +4,8 @@ import shlex
 import shutil
 import signal
 import sys
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -34,13 +34,8 @@ _EXAMPLE = (
     Problem.convolution((1, 32, 64, 64), (32, 1, 31, 31), padding=15, groups=32),
 )
 
+_REPORTED = "algorithm", "seconds", "speedup", "status", "note"
 _LIBRARIES = "miopen", "cudnn", "torch"
-
-
-@dataclass
-class _Shapes:
-    problems: list[Problem] = field(default_factory=list)
-    bad_lines: int = 0
 
 
 @click.command()
@@ -92,16 +87,17 @@ def tune(
         if program if library == "torch" else (torch_device or max_workspace is not None):
             unused = "--program" if library == "torch" else "--torch-device or --max-workspace"
             raise click.UsageError(f"--library {library} takes no {unused}")
-        _tune_wanted(open_cache(), library, program, torch_device, max_workspace, follow, as_json)
+        cache = open_cache()
+        searching = _searcher(cache, library, program, torch_device, max_workspace)
+        _tune_wanted(cache, searching, max_workspace, follow, as_json)
         return
     if follow or library or program:
         raise click.UsageError("--follow, --library and --program need --wanted")
-    if find_spec("torch") is None:
-        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
-    shapes = _read(path) if path else _Shapes(list(_EXAMPLE))
+    _require_torch()
+    shapes, has_bad_lines = _read(path) if path else (list(_EXAMPLE), False)
     from convcache.torch._serving import serve_problems  # It takes seconds to load.
 
-    problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes.problems))
+    problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes))
     environment, reports = serve_problems(
         problems,
         torch_device,
@@ -114,12 +110,8 @@ def tune(
         count = plural(skipped, "problem")
         output.warn(f"Skipped {count}: only plain convolutions in floating point are tuned.")
 
-    rows: list[dict[str, Any]] = [
-        {"problem": str(report.problem)}
-        | {
-            name: getattr(report, name)
-            for name in ("algorithm", "seconds", "speedup", "status", "note")
-        }
+    rows = [
+        {"problem": str(report.problem)} | {name: getattr(report, name) for name in _REPORTED}
         for report in reports
     ]
     if as_json:
@@ -128,12 +120,18 @@ def tune(
         output.say(str(environment), "dim")
         numbers = map(output.number_column, ("time", "vs default"))
         output.print_table(["problem", "algorithm", *numbers, "status"], map(_cells, rows))
-    if shapes.bad_lines or not reports or any(row["status"] == "not tuned" for row in rows):
+    if has_bad_lines or not reports or any(row["status"] == "not tuned" for row in rows):
         raise SystemExit(1)
 
 
-def _read(path: Path) -> _Shapes:
-    shapes = _Shapes()
+def _require_torch() -> None:
+    if find_spec("torch") is None:
+        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
+
+
+def _read(path: Path) -> tuple[list[Problem], bool]:
+    """Returns the problems in a file, and whether it had a bad line."""
+    problems, has_bad_lines = [], False
     try:
         lines = list(files.read_lines(path))
     except InvalidInputError as error:
@@ -142,13 +140,13 @@ def _read(path: Path) -> _Shapes:
         if line.startswith("#") or is_other_operation(line):
             continue
         try:
-            shapes.problems += problems_in(line)
+            problems += problems_in(line)
         except InvalidInputError as error:
-            shapes.bad_lines += 1
+            has_bad_lines = True
             output.say(f"{path}:{number}: {error}", "red", stderr=True)
-    if not shapes.problems:
+    if not problems:
         raise InvalidInputError(f"{path} has no MIOpenDriver line for a convolution")
-    return shapes
+    return problems, has_bad_lines
 
 
 def _override(problem: Problem, batch: int | None, dtype: str | None) -> Problem:
@@ -175,10 +173,8 @@ def _default_library() -> str:
 
 def _tune_wanted(
     cache: Client,
-    library: str,
-    program: str | None,
-    torch_device: str | None,
-    max_workspace: int | None,
+    searching: AbstractContextManager[Searcher],
+    limit: int | None,
     follow: bool,
     as_json: bool,
 ) -> None:
@@ -187,7 +183,7 @@ def _tune_wanted(
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     with ExitStack() as cleanup:
         cleanup.callback(signal.signal, signal.SIGTERM, before)
-        searcher = _searcher(cache, library, program, torch_device, max_workspace, cleanup)
+        searcher = cleanup.enter_context(searching)
         output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
 
         def search(problem: Problem) -> list[Measurement] | None:
@@ -201,9 +197,7 @@ def _tune_wanted(
             output.say(f"Timed {plural(len(results), 'candidate')} of {problem}", stderr=True)
             return results
 
-        tuned = cache.tune_wanted(
-            searcher.environment, search, max_workspace=max_workspace, follow=follow
-        )
+        tuned = cache.tune_wanted(searcher.environment, search, max_workspace=limit, follow=follow)
     facts = {"tuned": tuned, "skipped": len(skipped)}
     output.report(
         f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
@@ -212,14 +206,10 @@ def _tune_wanted(
     )
 
 
+@contextmanager
 def _searcher(
-    cache: Client,
-    library: str,
-    program: str | None,
-    torch_device: str | None,
-    max_workspace: int | None,
-    cleanup: ExitStack,
-) -> Searcher:
+    cache: Client, library: str, program: str | None, torch_device: str | None, limit: int | None
+) -> Iterator[Searcher]:
     try:
         command = shlex.split(program or "")
     except ValueError as error:
@@ -229,9 +219,10 @@ def _searcher(
         from convcache._run.libraries import LIBRARIES
 
         [kind] = (each for each in LIBRARIES if each.name.lower() == library)
-        return cleanup.enter_context(kind.searcher(Session.of(cache), command))
-    if find_spec("torch") is None:
-        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
-    from convcache.torch._serving import TorchSearcher
+        with kind.searcher(Session.of(cache), command) as searcher:
+            yield searcher
+    else:
+        _require_torch()
+        from convcache.torch._serving import TorchSearcher
 
-    return TorchSearcher(torch_device, max_workspace)
+        yield TorchSearcher(torch_device, limit)

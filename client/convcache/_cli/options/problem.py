@@ -4,7 +4,6 @@ import difflib
 import functools
 import itertools
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,8 @@ import click
 
 from convcache import Client
 from convcache._cli.options import units
+from convcache._cli.options.environment import environment_options
+from convcache._cli.output import Command, json_option
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
@@ -85,14 +86,14 @@ def find_entry(cache: Client, environment: Environment, problem: Problem) -> pb.
     return next(cache.entries(environment, fingerprint_prefix=problem.fingerprint.hex()), None)
 
 
-def optional_problem_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Like `problem_options`, but `named` is None if the user gave no problem."""
-    return problem_options(command, required=False)
+def problem_options(command: Command, required: bool = True) -> Command:
+    """Adds PROBLEM and the shape options to a command, and passes them to it as `named`.
 
+    A problem lies in an environment, so it also adds `environment_options`, and then --json.
+    """
 
-def problem_options(command: Callable[..., None], required: bool = True) -> Callable[..., None]:
-    """Adds PROBLEM and the shape options to a command, and passes them to it as `named`."""
-
+    @environment_options
+    @json_option
     @functools.wraps(command)
     def wrapper(*args: Any, words: tuple[str, ...], **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _SHAPE_OPTIONS}
@@ -107,6 +108,10 @@ def problem_options(command: Callable[..., None], required: bool = True) -> Call
     for name, settings in reversed(_SHAPE_OPTIONS.items()):
         click.option(f"--{name.replace('_', '-')}", **settings)(wrapper)
     return click.argument("words", metavar="[PROBLEM]", nargs=-1)(wrapper)
+
+
+optional_problem_options = functools.partial(problem_options, required=False)
+"""Like `problem_options`, but `named` is None if the user gave no problem."""
 
 
 def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> ProblemArgument:
