@@ -13,12 +13,11 @@ from convcache._core import checks
 from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
-from convcache._memory import Memory
+from convcache._memory import LocalEntries, Memory
 from convcache._stats import Counters
 from convcache._transport.fail_open import FailOpen
 from convcache._transport.rpc_client import RpcClient
 from convcache._transport.write_queue import WriteQueue
-from convcache._tuning.local import LocalEntries
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 

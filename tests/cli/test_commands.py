@@ -6,8 +6,7 @@ import pytest
 from rich.console import Console
 
 from convcache import Environment, Measurement, Problem
-from convcache._cli import output
-from convcache._cli.options import units
+from convcache._cli import options, output
 from support.miopen import KEY, WINNER, write_database
 from support.samples import ENV, conv, timed
 
@@ -226,18 +225,18 @@ def test_with_no_server_a_command_says_so(cli, tmp_path):
     [("512MiB", 512 << 20), ("1.5 gib", 3 << 29), ("2MB", 2_000_000), ("0", 0), ("4096B", 4096)],
 )
 def test_sizes(text, size):
-    assert units.size(text) == size
+    assert options.size_type(text) == size
 
 
 @pytest.mark.parametrize("text", ["", "-1", "1,5GiB", "5M", "nan", "1e99"])
 def test_bad_sizes(text):
     with pytest.raises(click.BadParameter):
-        units.size(text)
+        options.size_type(text)
 
 
 @pytest.mark.parametrize("text", ["41us", "41 \N{MICRO SIGN}s", "0.041ms", "4.1e-5s"])
 def test_times(text):
-    assert units.seconds(text) == 41e-6
+    assert options.seconds_type(text) == 41e-6
 
 
 @pytest.mark.parametrize("empty", [{"namespace": ""}, {"address": ""}])

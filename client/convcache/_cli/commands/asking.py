@@ -8,18 +8,16 @@ from rich.text import Text
 
 from convcache import Client, Explanation
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.environment import (
+from convcache._cli.options import (
     EnvironmentFilter,
     NoEnvironmentError,
-)
-from convcache._cli.options.problem import (
     ProblemArgument,
     find_entry,
+    max_workspace_option,
+    open_cache,
     problem_command,
     problem_options,
 )
-from convcache._cli.options.units import max_workspace_option
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment

@@ -8,12 +8,12 @@ import click
 
 from convcache import Client, Environment, Problem
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.algorithm import parse_numbered
-from convcache._cli.options.environment import (
+from convcache._cli.options import (
     EnvironmentFilter,
     describe_empty,
     environment_options,
+    open_cache,
+    parse_numbered,
 )
 from convcache._cli.output import fixed_column, number_column
 from convcache._core import checks, limits

@@ -7,9 +7,7 @@ import click
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options import units
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options import EnvironmentFilter, environment_options, open_cache, pair_type
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
@@ -38,7 +36,7 @@ class _Side(NamedTuple):
 @click.option("--to-device")
 @click.option("--to-library")
 @click.option("--to-version")
-@click.option("--to-tag", "to_tags", metavar="KEY=VALUE", type=units.pair, multiple=True)
+@click.option("--to-tag", "to_tags", metavar="KEY=VALUE", type=pair_type, multiple=True)
 @click.option("--winners", is_flag=True, help="List only the problems whose winner changed.")
 @output.limit_option(table_rows=20)
 @output.json_option

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options import EnvironmentFilter, environment_options
 from convcache._display.text import printable
 from convcache._transport.credentials import Credentials
 from convcache._transport.rpc_client import RpcClient

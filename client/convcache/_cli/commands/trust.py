@@ -10,14 +10,12 @@ import click
 
 from convcache import Client, Environment
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.environment import (
+from convcache._cli.options import (
     EnvironmentFilter,
     NoEnvironmentError,
-    environment_options,
-)
-from convcache._cli.options.problem import (
     ProblemArgument,
+    environment_options,
+    open_cache,
     optional_problem_options,
     problem_command,
 )

@@ -14,8 +14,7 @@ import click
 
 from convcache import Client, Measurement, Problem
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.units import max_workspace_option
+from convcache._cli.options import max_workspace_option, open_cache
 from convcache._core.checks import InvalidInputError
 from convcache._core.spelling import DTYPES
 from convcache._display.units import format_seconds, plural
