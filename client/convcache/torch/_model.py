@@ -30,7 +30,7 @@ from convcache.torch._hooks.tracing import (
 )
 from convcache.torch._layouts import LAYOUTS, Layout
 from convcache.torch._report import NOT_TUNED, LayerReport, Report
-from convcache.torch._serving import Served, check_options, known_runners, serve
+from convcache.torch._serving import Finder, Served, check_options
 from convcache.torch._unseen import Advisor
 
 _STOCK_HOOKS = {getattr(kind, HOOK) for kind in (nn.Conv1d, nn.Conv2d, nn.Conv3d)}
@@ -89,7 +89,7 @@ def tune(
     compiled = compiled_modules(model)
     layers = [layer for layer in layers if layer not in compiled]
     with connect() if cache is None else nullcontext(cache) as client, _override.suspended():
-        planner = Planner(model, layers, example, client, limit, retune, progress)
+        planner = Planner(client, limit, retune, progress, model, layers, example)
         plan = planner.in_best_layout() if race_layouts else planner.as_it_is()
 
     advisor = Advisor(client, limit) if suggest and isinstance(client, Client) else None
@@ -163,23 +163,19 @@ class Plan(NamedTuple):
 
 
 @dataclass
-class Planner:
+class Planner(Finder):
+    """Finds the algorithms for a model's layers, and the layout to run them in."""
+
     model: nn.Module
     layers: list[Layer]
     example: Example
-    cache: Client | Snapshot
-    max_workspace: int | None
-    retune: bool
-    progress: bool
 
     def as_it_is(self) -> Plan:
         """Returns the plan for the model's present layout."""
-        cache, limit = self.cache, self.max_workspace
         filters = [(m.out_channels, m.in_channels // m.groups, *m.kernel_size) for m in self.layers]
-        found = trace(self.model, self.layers, self.example, known_runners(cache, filters, limit))
+        found = trace(self.model, self.layers, self.example, self.known_runners(filters))
         calls = [(layer, conv) for layer, conv in found.calls if conv is not None]
-        convs = (conv for _, conv in calls)
-        served = serve(convs, cache, limit, retune=self.retune, progress=self.progress)
+        served = self.serve(conv for _, conv in calls)
         return Plan(found, [Call(m, c, served[c], served[c].runner()) for m, c in calls])
 
     def in_best_layout(self) -> Plan:

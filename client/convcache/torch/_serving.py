@@ -4,6 +4,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -92,68 +93,79 @@ def suits_training(answer: Answer) -> bool:
     return answer.pinned or Comparison.from_native(answer.native).suits_training
 
 
-def known_runners(
-    cache: Client | Snapshot, filters: Iterable[Sequence[int]], max_workspace: int | None
-) -> Callable[[Conv], Runner | None]:
-    """Returns a function that finds a convolution's runner while the model is being traced.
+@dataclass
+class Finder:
+    """Finds algorithms in a cache, under the options that `tune` was given."""
 
-    Input shapes are not known until the trace reaches them, but filter shapes are. So one call
-    fetches the entries for all the `filters`, in place of one call for each convolution.
-    """
-    shapes = sorted(set(map(format_shape, filters)))
-    where = EntryFilter(filter_shapes=shapes if len(shapes) <= limits.FILTER_SHAPES else ())
-    is_warm = True
+    cache: Client | Snapshot
+    max_workspace: int | None
+    retune: bool
+    progress: bool
 
-    @functools.cache
-    def fetched(env: Environment) -> tuple[dict[Problem, Answer | None], bool]:
-        """Returns some answers, and whether they are all that the cache has."""
-        if isinstance(cache, Snapshot):
-            return {}, False
-        session, fields = Session.of(cache), {"filter": where, "page_size": limits.PAGE_ITEMS}
-        first_page = functools.partial(session.server.call, ListEntriesRequest, env, **fields)
-        if (page := session.fail_open.call(first_page, problems=0)) is None:
-            return {}, False
-        answers = {Problem(e.problem): answer_in(look_up(e, max_workspace)) for e in page.entries}
-        return answers, not page.next_page_token
+    def known_runners(self, filters: Iterable[Sequence[int]]) -> Callable[[Conv], Runner | None]:
+        """Returns a function that finds a convolution's runner while the model is being traced.
 
-    def known_runner(conv: Conv) -> Runner | None:
-        nonlocal is_warm
-        env, problem = environment(conv.device), conv.to_problem()
-        answers, is_complete = fetched(env)
-        if problem not in answers and is_warm and not is_complete:
-            answers[problem] = cache.lookup(env, problem, max_workspace=max_workspace)
-            is_warm = isinstance(cache, Snapshot) or answers[problem] is not None
-        return Served(conv, answers.get(problem)).runner()
+        Input shapes are not known until the trace reaches them, but filter shapes are. So one
+        call fetches the entries for all the `filters`, in place of one call for each convolution.
+        """
+        shapes = sorted(set(map(format_shape, filters)))
+        where = EntryFilter(filter_shapes=shapes if len(shapes) <= limits.FILTER_SHAPES else ())
+        cache, limit, is_warm = self.cache, self.max_workspace, True
 
-    return known_runner
+        @functools.cache
+        def fetched(env: Environment) -> tuple[dict[Problem, Answer | None], bool]:
+            """Returns some answers, and whether they are all that the cache has."""
+            if isinstance(cache, Snapshot):
+                return {}, False
+            session = Session.of(cache)
+            fields = {"filter": where, "page_size": limits.PAGE_ITEMS}
+            first_page = functools.partial(session.server.call, ListEntriesRequest, env, **fields)
+            if (page := session.fail_open.call(first_page, problems=0)) is None:
+                return {}, False
+            answers = {Problem(e.problem): answer_in(look_up(e, limit)) for e in page.entries}
+            return answers, not page.next_page_token
 
+        def known_runner(conv: Conv) -> Runner | None:
+            nonlocal is_warm
+            env, problem = environment(conv.device), conv.to_problem()
+            answers, is_complete = fetched(env)
+            if problem not in answers and is_warm and not is_complete:
+                answers[problem] = cache.lookup(env, problem, max_workspace=limit)
+                is_warm = isinstance(cache, Snapshot) or answers[problem] is not None
+            return Served(conv, answers.get(problem)).runner()
 
-def serve(
-    convs: Iterable[Conv],
-    cache: Client | Snapshot,
-    max_workspace: int | None,
-    *,
-    retune: bool,
-    progress: bool,
-) -> dict[Conv, Served]:
-    """Returns the answer for each convolution, tuning those that a server lacks."""
-    by_device: defaultdict[torch.device, dict[Problem, Conv]] = defaultdict(dict)
-    for conv in convs:
-        by_device[conv.device][conv.to_problem()] = conv
-    served: dict[Conv, Served] = {}
-    for device, problems in by_device.items():
-        env, why_not = environment(device), "the snapshot has nothing for it that fits"
-        answers: dict[Problem, Answer | None] = {}
-        races = _Races(problems, max_workspace)
-        if isinstance(cache, Client):
-            answers = races.share(cache, env, retune=retune, progress=progress)
-        rest = [problem for problem in problems if problem not in answers]
-        found = cache.lookup_many(env, rest, max_workspace=max_workspace)
-        answers |= zip(rest, found, strict=True)
-        for problem, conv in problems.items():
-            reason = (races.why_not(problem) or why_not) if problem in rest else ""
-            served[conv] = Served(conv, answers[problem], problem in races.finished, reason)
-    return served
+        return known_runner
+
+    def serve(self, convs: Iterable[Conv]) -> dict[Conv, Served]:
+        """Returns the answer for each convolution, tuning those that a server lacks."""
+        by_device: defaultdict[torch.device, dict[Problem, Conv]] = defaultdict(dict)
+        for conv in convs:
+            by_device[conv.device][conv.to_problem()] = conv
+        served: dict[Conv, Served] = {}
+        for device, problems in by_device.items():
+            env, why_not = environment(device), "the snapshot has nothing for it that fits"
+            answers: dict[Problem, Answer | None] = {}
+            races = _Races(problems, self.max_workspace)
+            if isinstance(self.cache, Client):
+                answers = races.share(self.cache, env, retune=self.retune, progress=self.progress)
+            rest = [problem for problem in problems if problem not in answers]
+            found = self.cache.lookup_many(env, rest, max_workspace=self.max_workspace)
+            answers |= zip(rest, found, strict=True)
+            for problem, conv in problems.items():
+                reason = (races.why_not(problem) or why_not) if problem in rest else ""
+                served[conv] = Served(conv, answers[problem], problem in races.finished, reason)
+        return served
+
+    def serve_problems(
+        self, problems: Iterable[Problem], device_name: str | None
+    ) -> tuple[Environment, list[LayerReport]]:
+        """Like `serve`, for problems instead of a model. Skips those that torch cannot run."""
+        device = device_or_default(device_name)
+        convs = filter(None, (Conv.from_problem(problem, device) for problem in problems))
+        served = self.serve(convs)
+        if any(each.why_not_tuned == NO_ROOM and not each.answer for each in served.values()):
+            raise InvalidInputError(f"a shape does not fit in the memory of {device}; try --batch")
+        return environment(device), [each.report("") for each in served.values()]
 
 
 class _Races:
@@ -168,17 +180,11 @@ class _Races:
         self, cache: Client, env: Environment, *, retune: bool, progress: bool
     ) -> dict[Problem, Answer | None]:
         """Returns the answers. It leaves out what this host was too busy or too full to race."""
+        tune = functools.partial(cache.get_or_tune_many, retune=retune, progress=progress)
         while len(self._ended) < _MAX_ENDED_RACES:
             pending = [p for p in self._convs if p not in self.finished and p not in self._ended]
             with suppress(_RaceEndedError):  # Nothing is recorded, and the lease passes on.
-                answers = cache.get_or_tune_many(
-                    env,
-                    pending,
-                    self._race,
-                    max_workspace=self._limit,
-                    retune=retune,
-                    progress=progress,
-                )
+                answers = tune(env, pending, self._race, max_workspace=self._limit)
                 return dict(zip(pending, answers, strict=True))
         return {}
 
@@ -200,24 +206,6 @@ class _Races:
 
 class _RaceEndedError(Exception):
     """This host could not finish a race, though another may."""
-
-
-def serve_problems(
-    problems: Iterable[Problem],
-    device_name: str | None,
-    cache: Client,
-    max_workspace: int | None,
-    *,
-    retune: bool,
-    progress: bool,
-) -> tuple[Environment, list[LayerReport]]:
-    """Like `serve`, for problems instead of a model. Skips those that torch cannot run."""
-    device = device_or_default(device_name)
-    convs = filter(None, (Conv.from_problem(problem, device) for problem in problems))
-    served = serve(convs, cache, max_workspace, retune=retune, progress=progress)
-    if any(each.why_not_tuned == NO_ROOM and not each.answer for each in served.values()):
-        raise InvalidInputError(f"a shape does not fit in the memory of {device}; try --batch")
-    return environment(device), [each.report("") for each in served.values()]
 
 
 class TorchSearcher:

@@ -94,17 +94,11 @@ def tune(
         raise click.UsageError("--follow, --library and --program need --wanted")
     _require_torch()
     shapes, has_bad_lines = _read(path) if path else (list(_EXAMPLE), False)
-    from convcache.torch._serving import serve_problems  # It takes seconds to load.
+    from convcache.torch._serving import Finder  # It takes seconds to load.
 
     problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes))
-    environment, reports = serve_problems(
-        problems,
-        torch_device,
-        open_cache(),
-        max_workspace,
-        retune=retune,
-        progress=sys.stderr.isatty(),
-    )
+    finder = Finder(open_cache(), max_workspace, retune, progress=sys.stderr.isatty())
+    environment, reports = finder.serve_problems(problems, torch_device)
     if skipped := len(problems) - len(reports):
         count = plural(skipped, "problem")
         output.warn(f"Skipped {count}: only plain convolutions in floating point are tuned.")
