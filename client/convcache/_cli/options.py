@@ -30,9 +30,9 @@ from convcache.v1 import cache_pb2 as pb
 from convcache.v1.dnn_pb2 import AlgorithmProto
 
 T = TypeVar("T")
+Pairs = tuple[tuple[str, str], ...]
 
 _TIMEOUT_SECONDS = 30
-
 _MAX_LISTED = 20
 
 
@@ -198,7 +198,7 @@ def count_entries(cache: Client, environments: Container[Environment]) -> int:
     return sum(r.entries for r in rows if environment_from_proto(r.environment) in environments)
 
 
-def environment_options(command: Callable[..., None]) -> Callable[..., None]:
+def environment_options(command: Command) -> Command:
     """Adds the environment options to a command, and passes them to it as `where`."""
 
     @click.option("--device", help="This and the next three choose among the environments.")
@@ -207,14 +207,9 @@ def environment_options(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--tag", "tags", metavar="KEY=VALUE", type=pair_type, multiple=True)
     @functools.wraps(command)
     def wrapper(
-        *args: Any,
-        device: str | None,
-        library: str | None,
-        version: str | None,
-        tags: tuple[tuple[str, str], ...],
-        **kwargs: Any,
+        device: str | None, library: str | None, version: str | None, tags: Pairs, **kwargs: Any
     ) -> None:
-        command(*args, where=EnvironmentFilter(device, library, version, dict(tags)), **kwargs)
+        command(where=EnvironmentFilter(device, library, version, dict(tags)), **kwargs)
 
     return wrapper
 
@@ -281,7 +276,7 @@ def problem_options(command: Command, required: bool = True) -> Command:
     @environment_options
     @json_option
     @functools.wraps(command)
-    def wrapper(*args: Any, words: tuple[str, ...], **kwargs: Any) -> None:
+    def wrapper(words: tuple[str, ...], **kwargs: Any) -> None:
         options = {name: kwargs.pop(name) for name in _SHAPE_OPTIONS}
         given = {name: value for name, value in options.items() if value is not None}
         named = None
@@ -289,7 +284,7 @@ def problem_options(command: Command, required: bool = True) -> Command:
             named = _from_words(words, given)
         elif given or required:
             named = _from_shapes(given)
-        command(*args, named=named, **kwargs)
+        command(named=named, **kwargs)
 
     for name, settings in reversed(_SHAPE_OPTIONS.items()):
         click.option(f"--{name.replace('_', '-')}", **settings)(wrapper)
@@ -365,13 +360,7 @@ def parse_numbered(name: str) -> AlgorithmProto | None:
     return AlgorithmProto(algo_id=int(match["id"]), tuning_knobs=knobs, math_type=math_type)
 
 
-def algorithm_or_source_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Like `algorithm_options`, but `algorithm` is None if the user gave --source instead."""
-    source = click.option("--source", help="In place of an algorithm: a host, or a file's hash.")
-    return source(algorithm_options(command, or_source=True))
-
-
-def algorithm_options(command: Callable[..., None], or_source: bool = False) -> Callable[..., None]:
+def algorithm_options(command: Command, or_source: bool = False) -> Command:
     """Adds the algorithm options to a command, and passes them to it as `algorithm`."""
 
     @click.option("--name", default="", help="The algorithm's name, or its number as in 28{k2=4}.")
@@ -380,7 +369,6 @@ def algorithm_options(command: Callable[..., None], or_source: bool = False) -> 
     @click.option("--tensor-ops", is_flag=True, help="Its math type is TENSOR_OP_MATH.")
     @functools.wraps(command)
     def wrapper(
-        *args: Any,
         name: str,
         algo_id: int | None,
         knobs: tuple[tuple[int, int], ...],
@@ -390,7 +378,7 @@ def algorithm_options(command: Callable[..., None], or_source: bool = False) -> 
         if or_source and kwargs["source"] is not None:
             if name or algo_id is not None or knobs or tensor_ops:
                 raise click.UsageError("give either an algorithm or --source, not both")
-            return command(*args, algorithm=None, **kwargs)
+            return command(algorithm=None, **kwargs)
         numbered = None
         if algo_id is not None:
             numbered = AlgorithmProto(
@@ -402,9 +390,15 @@ def algorithm_options(command: Callable[..., None], or_source: bool = False) -> 
             raise click.UsageError(
                 "give --name or --algo-id; --knob and --tensor-ops need --algo-id"
             )
-        return command(*args, algorithm=AlgorithmArgument(name, numbered), **kwargs)
+        return command(algorithm=AlgorithmArgument(name, numbered), **kwargs)
 
     return wrapper
+
+
+def algorithm_or_source_options(command: Command) -> Command:
+    """Like `algorithm_options`, but `algorithm` is None if the user gave --source instead."""
+    source = click.option("--source", help="In place of an algorithm: a host, or a file's hash.")
+    return source(algorithm_options(command, or_source=True))
 
 
 def _knob(text: str) -> tuple[int, int]:

@@ -40,9 +40,9 @@ def limit_option(*, table_rows: int) -> Callable[[Command], Command]:
             help=f"0 for all. The default is {table_rows} in a table, and all in JSON.",
         )
         @functools.wraps(command)
-        def wrapper(*args: Any, limit: int | None, as_json: bool, **kwargs: Any) -> None:
+        def wrapper(limit: int | None, as_json: bool, **kwargs: Any) -> None:
             default = 0 if as_json else table_rows
-            command(*args, limit=default if limit is None else limit, as_json=as_json, **kwargs)
+            command(limit=default if limit is None else limit, as_json=as_json, **kwargs)
 
         return wrapper
 

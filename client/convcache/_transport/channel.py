@@ -58,7 +58,11 @@ _OPTIONS = [
 ]
 # How long we make only unary calls, once this process or the server had no room for a stream.
 _NO_THREAD_SECONDS, _CROWDED_SECONDS = 60, 5
-_STREAMS = "LookupStream", "AwaitLeases", "Follow"
+_STREAMS = {
+    "LookupStream": "stream_stream",
+    "AwaitLeases": "unary_stream",
+    "Follow": "unary_stream",
+}
 _SERVICE = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
 _ONE_SERVER = r"unix(-abstract)?:.*|(ipv[46]:|dns:///)?(localhost|[0-9.]+|\[.*\])(:[0-9]+)?"
@@ -329,13 +333,8 @@ def _start_grpc() -> None:
 
 def _stub_of(channel: grpc.Channel) -> Stub:
     """Returns a stub like the generated one, except that look-ups return a `Reply`."""
-    streams: Stub = {
-        "LookupStream": channel.stream_stream,
-        "AwaitLeases": channel.unary_stream,
-        "Follow": channel.unary_stream,
-    }
     return {
-        method.name: streams.get(method.name, channel.unary_unary)(
+        method.name: getattr(channel, _STREAMS.get(method.name, "unary_unary"))(
             f"/{_SERVICE.full_name}/{method.name}",
             getattr(rpc, method.input_type.name).SerializeToString,
             Reply

@@ -239,22 +239,14 @@ def _why_none(cache: Client, environment: Environment, problem: Problem, limit: 
 
 
 def _print_suggestions(environment: Environment, suggestions: list[Suggestion]) -> None:
+    def row(guess: Suggestion) -> list[output.Cell]:
+        is_here = guess.environment == environment
+        origin = "this environment" if is_here else f"version {guess.environment.version!r}"
+        confidence, workspace = f"{guess.confidence:.0%}", format_size(guess.estimated_workspace)
+        return [_label(guess), confidence, workspace, len(guess.neighbours), origin]
+
     numbers = map(output.number_column, ("confidence", "workspace (estimate)", "neighbours"))
-    output.print_table(
-        ["guess", *numbers, "from"],
-        (
-            [
-                _label(each),
-                f"{each.confidence:.0%}",
-                format_size(each.estimated_workspace),
-                len(each.neighbours),
-                "this environment"
-                if each.environment == environment
-                else f"version {each.environment.version!r}",
-            ]
-            for each in suggestions
-        ),
-    )
+    output.print_table(["guess", *numbers, "from"], map(row, suggestions))
     output.say(f"{_label(suggestions[0])} on its nearest neighbours:", "dim")
     output.print_table(
         ["problem", *map(output.number_column, ("distance", "time", "vs fastest"))],

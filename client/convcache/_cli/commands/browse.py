@@ -77,12 +77,8 @@ def list_(
         output.print_json_rows(rows)
         return
 
-    headers: list[output.Header] = [
-        fixed_column("id"),
-        "problem",
-        "algorithm",
-        *map(number_column, ("time", "workspace")),
-    ]
+    numbers = map(number_column, ("time", "workspace"))
+    headers: list[output.Header] = [fixed_column("id"), "problem", "algorithm", *numbers]
     if first := next(rows, None):
         output.print_table(headers, map(_entry_row, itertools.chain([first], rows)))
     else:
@@ -113,14 +109,7 @@ def environments(as_json: bool) -> None:
         for facts in found:
             facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
             facts["blocks"] = " ".join(facts["blocks"])
-        headers: list[output.Header] = [
-            "device",
-            "library",
-            "version",
-            "tags",
-            number_column("entries"),
-            "blocks",
-        ]
+        headers = "device", "library", "version", "tags", number_column("entries"), "blocks"
         output.print_table(headers, (list(facts.values()) for facts in found))
 
 
@@ -150,28 +139,19 @@ def stats(as_json: bool) -> None:
         for row in reply.environments
     }
     total = {field: sum(row[field] for row in counts.values()) for field in _COUNTS}
-    total["misses"] += reply.unknown_environment_misses
+    total["misses"] += (unknown := reply.unknown_environment_misses)
     if as_json:
-        output.print_json(
-            {
-                "namespace": cache.namespace,
-                **total,
-                "unknown_environment_misses": reply.unknown_environment_misses,
-                "environments": [output.environment_json(e) | row for e, row in counts.items()],
-            }
-        )
+        facts = {"namespace": cache.namespace, **total, "unknown_environment_misses": unknown}
+        listing = [output.environment_json(each) | row for each, row in counts.items()]
+        output.print_json(facts | {"environments": listing})
         return
 
     rows = [(str(environment), row) for environment, row in counts.items()]
-    if unknown := reply.unknown_environment_misses:
+    if unknown:
         rows.append(("(unknown environments)", dict.fromkeys(_COUNTS, 0) | {"misses": unknown}))
-    output.print_table(
-        [
-            "environment",
-            *map(number_column, ("entries", "hits", "misses", "hit rate", "time saved")),
-        ],
-        (_stats_row(label, **row) for label, row in [*rows, ("total", total)]),
-    )
+    rows.append(("total", total))
+    numbers = map(number_column, ("entries", "hits", "misses", "hit rate", "time saved"))
+    output.print_table(["environment", *numbers], (_stats_row(label, **row) for label, row in rows))
     output.say(
         "What XLA reads under `convcache run` counts as neither hits nor misses."
         " Time saved counts only tunings that a process skipped without waiting.",

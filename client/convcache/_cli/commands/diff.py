@@ -7,7 +7,13 @@ import click
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.options import EnvironmentFilter, environment_options, open_cache, pair_type
+from convcache._cli.options import (
+    EnvironmentFilter,
+    Pairs,
+    environment_options,
+    open_cache,
+    pair_type,
+)
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
@@ -43,7 +49,7 @@ class _Side(NamedTuple):
 def diff(
     where: EnvironmentFilter,
     to_namespace: str | None,
-    to_tags: tuple[tuple[str, str], ...],
+    to_tags: Pairs,
     winners: bool,
     limit: int,
     as_json: bool,
@@ -62,7 +68,7 @@ def diff(
     cache = open_cache()
     other = open_cache(namespace=to_namespace) if to_namespace else cache
     before, after = _Side(cache), _Side(other)
-    if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
+    if changes or to_tags or not where.is_empty:
         first = where.one(cache)
         before = _Side(cache, first)
         after = _Side(other, _second_side(other, first, changes, dict(to_tags)))
@@ -154,12 +160,8 @@ def _row(row: rpc.Difference) -> list[output.Cell]:
             is_absent = row.only_after if side == "before" else row.only_before
             cells += "(no entry)" if is_absent else "(nothing is served)", ""
     slowdown = f"{format_ratio(row.slowdown)}x" if row.slowdown else ""
-    return [
-        *cells,
-        slowdown,
-        "; ".join(other_changes(row)),
-        str(environment_from_proto(row.environment)),
-    ]
+    environment = environment_from_proto(row.environment)
+    return [*cells, slowdown, "; ".join(other_changes(row)), str(environment)]
 
 
 def _as_json(
