@@ -7,7 +7,6 @@ import click
 from convcache import Client
 from convcache._arguments import record_item
 from convcache._cli import output
-from convcache._cli.commands import trust
 from convcache._cli.options import (
     AlgorithmArgument,
     EnvironmentFilter,
@@ -37,12 +36,14 @@ from convcache._display.trust import describe_removal
 from convcache._errors import refusals
 from convcache._formats.miopen.names import LIBRARY as MIOPEN
 from convcache._session import Session
+from convcache.v1.service_pb2 import Removal
 
 # Older than any entry, and still within what a timedelta holds.
 _MAX_AGE = timedelta(days=10**8)
+_REMOVED = [field.name for field in Removal.DESCRIPTOR.fields]
 
 # It has no short form, since a driver line has a -y of its own.
-yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
+_yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
 
 
 @problem_command()
@@ -156,7 +157,7 @@ def block(
     removes that source's samples from the whole namespace, and keeps them out.
     """
     if algorithm is None:
-        trust.block_source(where, source, as_json)
+        _block_source(where, source, as_json)
         return
     cache = open_cache()
     environment = where.one_or_new(cache)
@@ -187,7 +188,7 @@ def unblock(
 ) -> None:
     """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
     if algorithm is None:
-        trust.unblock_source(where, source, as_json)
+        _unblock_source(where, source, as_json)
         return
     cache = open_cache()
     environment = where.one(cache)
@@ -223,7 +224,7 @@ def freeze(name: str, as_json: bool) -> None:
     "--source", help="In place of a PROBLEM: only this source's samples, wherever they are."
 )
 @click.option("--dry-run", is_flag=True, help="Only count.")
-@yes_option
+@_yes_option
 @optional_problem_options
 def forget(
     named: ProblemArgument | None,
@@ -272,7 +273,7 @@ def forget(
 )
 @click.option("--dry-run", is_flag=True, help="Only count.")
 @environment_options
-@yes_option
+@_yes_option
 @output.json_option
 def prune(
     where: EnvironmentFilter,
@@ -300,7 +301,7 @@ def prune(
 
 @click.command("delete-namespace")
 @click.argument("name")
-@yes_option
+@_yes_option
 @output.json_option
 def delete_namespace(name: str, yes: bool, as_json: bool) -> None:
     """Delete the namespace NAME with all that it holds, even if it is frozen."""
@@ -319,16 +320,46 @@ def delete_namespace(name: str, yes: bool, as_json: bool) -> None:
 def _forget_source(
     cache: Client, where: EnvironmentFilter, name: str, dry_run: bool, yes: bool, as_json: bool
 ) -> None:
-    environments = None if where.is_empty else where.all(cache)
-    removal = trust.forget_source(cache, environments, name, dry_run=True)
+    environments = [None] if where.is_empty else where.all(cache)
+
+    def remove(*, dry_run: bool) -> Removal:
+        parts = [cache.forget_source(name, env=each, dry_run=dry_run) for each in environments]
+        return Removal(**{count: sum(getattr(p, count) for p in parts) for count in _REMOVED})
+
+    removal = remove(dry_run=True)
     if not removal.samples:
         output.warn(f"{name!r} has no samples; `convcache sources` lists those that do.")
     elif not dry_run:
         _confirm(f"Remove {describe_removal(removal)}?", yes)
-        removal = trust.forget_source(cache, environments, name, dry_run=False)
-    trust.report_removal(
-        "Would remove" if dry_run else "Removed", removal, as_json, dry_run=dry_run
-    )
+        removal = remove(dry_run=False)
+    _report_removal("Would remove" if dry_run else "Removed", removal, as_json, dry_run=dry_run)
+
+
+def _report_removal(lead: str, removal: Removal, as_json: bool, **more: object) -> None:
+    facts = {count: getattr(removal, count) for count in _REMOVED}
+    output.report(f"{lead} {describe_removal(removal)}.", facts | more, as_json)
+
+
+def _block_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+    _refuse_environment(where)
+    removal = open_cache().block_source(name)
+    if not removal.samples:
+        output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
+    _report_removal(f"Blocked the source {name!r}, and removed", removal, as_json)
+
+
+def _unblock_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+    _refuse_environment(where)
+    cache = open_cache()
+    if not cache.unblock_source(name):
+        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
+        raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
+    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True}, as_json)
+
+
+def _refuse_environment(where: EnvironmentFilter) -> None:
+    if not where.is_empty:
+        raise click.UsageError("--source covers the whole namespace, so it takes no environment")
 
 
 def _confirm(question: str, yes: bool) -> None:

@@ -192,15 +192,11 @@ def _export_xla(selection: Selection, path: Path, format_: str | None) -> tuple[
 
     if format_ == "directory":
         count = _write_directory(selection, path)
-    elif format_ == "legacy":
-        writing.write_file(path, selection.legacy, None)
-        count = len(selection.legacy)
-    elif format_ == "new":
-        writing.write_file(path, None, selection.new)
-        count = len(selection.new)
     else:
-        writing.write_file(path, selection.legacy, selection.new)
-        count = len(selection)
+        legacy = None if format_ == "new" else selection.legacy
+        new = None if format_ == "legacy" else selection.new
+        writing.write_file(path, legacy, new)
+        count = len(selection) if format_ == "both" else len(legacy or new or ())
     return Counter({path: count}), total - count
 
 

@@ -1,4 +1,4 @@
-"""`convcache history` and `sources`, and the `--source` of `forget`, `block` and `unblock`."""
+"""`convcache history` and `sources`, which tell who changed what."""
 
 import heapq
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from convcache import Client, Environment
+from convcache import Client
 from convcache._cli import output
 from convcache._cli.options import (
     EnvironmentFilter,
@@ -19,13 +19,12 @@ from convcache._cli.options import (
     optional_problem_options,
     problem_command,
 )
-from convcache._core.checks import InvalidInputError
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
 from convcache._display import trust
 from convcache._display.units import format_seconds
 from convcache._session import Session
-from convcache.v1.service_pb2 import Event, Removal
+from convcache.v1.service_pb2 import Event
 
 
 @problem_command()
@@ -130,42 +129,3 @@ def sources(where: EnvironmentFilter, as_json: bool) -> None:
             for each in found
         )
         output.print_table(["source", *map(output.number_column, numbers)], rows)
-
-
-def forget_source(
-    cache: Client, environments: list[Environment] | None, name: str, dry_run: bool
-) -> Removal:
-    """Forgets a source in some environments, or with None in all."""
-    total = Removal()
-    for environment in [None] if environments is None else environments:
-        removal = cache.forget_source(name, env=environment, dry_run=dry_run)
-        for field, count in removal.ListFields():
-            setattr(total, field.name, getattr(total, field.name) + count)
-    return total
-
-
-def report_removal(lead: str, removal: Removal, as_json: bool, **more: object) -> None:
-    facts = {field.name: getattr(removal, field.name) for field in removal.DESCRIPTOR.fields}
-    output.report(f"{lead} {trust.describe_removal(removal)}.", facts | more, as_json)
-
-
-def block_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
-    _refuse_environment(where)
-    removal = open_cache().block_source(name)
-    if not removal.samples:
-        output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
-    report_removal(f"Blocked the source {name!r}, and removed", removal, as_json)
-
-
-def unblock_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
-    _refuse_environment(where)
-    cache = open_cache()
-    if not cache.unblock_source(name):
-        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
-        raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
-    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True}, as_json)
-
-
-def _refuse_environment(where: EnvironmentFilter) -> None:
-    if not where.is_empty:
-        raise click.UsageError("--source covers the whole namespace, so it takes no environment")

@@ -4,8 +4,6 @@ import shlex
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -87,8 +85,9 @@ def tune(
             unused = "--program" if library == "torch" else "--torch-device or --max-workspace"
             raise click.UsageError(f"--library {library} takes no {unused}")
         cache = open_cache()
-        searching = _searcher(cache, library, program, torch_device, max_workspace)
-        _tune_wanted(cache, searching, max_workspace, follow, as_json)
+        _exit_on_sigterm()
+        searcher = _searcher(cache, library, program, torch_device, max_workspace)
+        _tune_wanted(cache, searcher, max_workspace, follow, as_json)
         return
     if follow or library or program:
         raise click.UsageError("--follow, --library and --program need --wanted")
@@ -164,33 +163,30 @@ def _default_library() -> str:
     return "cudnn" if Path("/dev/nvidiactl").exists() else "torch"
 
 
+def _exit_on_sigterm() -> None:
+    """Makes a scheduler's SIGTERM release the lease and end the child, until the command ends."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+
+
 def _tune_wanted(
-    cache: Client,
-    searching: AbstractContextManager[Searcher],
-    limit: int | None,
-    follow: bool,
-    as_json: bool,
+    cache: Client, searcher: Searcher, limit: int | None, follow: bool, as_json: bool
 ) -> None:
     skipped: set[Problem] = set()
-    # So that a scheduler's SIGTERM releases the lease, and ends the child.
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    with ExitStack() as cleanup:
-        cleanup.callback(signal.signal, signal.SIGTERM, before)
-        searcher = cleanup.enter_context(searching)
-        output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
+    output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
 
-        def search(problem: Problem) -> list[Measurement] | None:
-            try:
-                results = searcher.search(problem)
-            except CannotTuneError as error:
-                if problem not in skipped:
-                    output.warn(f"Skipped {problem}: {error}")
-                skipped.add(problem)
-                return None
-            output.say(f"Timed {plural(len(results), 'candidate')} of {problem}", stderr=True)
-            return results
+    def search(problem: Problem) -> list[Measurement] | None:
+        try:
+            results = searcher.search(problem)
+        except CannotTuneError as error:
+            if problem not in skipped:
+                output.warn(f"Skipped {problem}: {error}")
+            skipped.add(problem)
+            return None
+        output.say(f"Timed {plural(len(results), 'candidate')} of {problem}", stderr=True)
+        return results
 
-        tuned = cache.tune_wanted(searcher.environment, search, max_workspace=limit, follow=follow)
+    tuned = cache.tune_wanted(searcher.environment, search, max_workspace=limit, follow=follow)
     facts = {"tuned": tuned, "skipped": len(skipped)}
     output.report(
         f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
@@ -199,10 +195,9 @@ def _tune_wanted(
     )
 
 
-@contextmanager
 def _searcher(
     cache: Client, library: str, program: str | None, torch_device: str | None, limit: int | None
-) -> Iterator[Searcher]:
+) -> Searcher:
     try:
         command = shlex.split(program or "")
     except ValueError as error:
@@ -212,10 +207,8 @@ def _searcher(
         from convcache._run.libraries import LIBRARIES
 
         [kind] = (each for each in LIBRARIES if each.name.lower() == library)
-        with kind.searcher(Session.of(cache), command) as searcher:
-            yield searcher
-    else:
-        _require_torch()
-        from convcache.torch._serving import TorchSearcher
+        return click.get_current_context().with_resource(kind.searcher(Session.of(cache), command))
+    _require_torch()
+    from convcache.torch._serving import TorchSearcher
 
-        yield TorchSearcher(torch_device, limit)
+    return TorchSearcher(torch_device, limit)
