@@ -1,6 +1,5 @@
 """Prints tables, progress bars and JSON. Users' text is never interpreted as markup."""
 
-import functools
 import itertools
 import json
 import sys
@@ -20,8 +19,7 @@ from convcache._display.text import printable
 from convcache._display.units import plural
 from convcache._progress import new_progress
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-
+_JSON = "convcache.json"
 # rich lays out about 700 rows a second, and prints nothing until it has them all.
 _MAX_RICH_ROWS = 100
 
@@ -30,23 +28,30 @@ Header = str | Column
 Cell = str | int | RenderableType | None
 
 
+def json_option(command: Command) -> Command:
+    """Adds --json to a command. `wants_json` then tells whether it was given."""
+    return click.option(
+        "--json",
+        is_flag=True,
+        help="Print JSON.",
+        expose_value=False,
+        is_eager=True,  # The default of --limit depends on it.
+        callback=lambda context, _, is_given: context.meta.update({_JSON: is_given}),
+    )(command)
+
+
+def wants_json() -> bool:
+    return bool(click.get_current_context().meta[_JSON])
+
+
 def limit_option(*, table_rows: int) -> Callable[[Command], Command]:
     """Adds --limit to a command that has `json_option`. The command gets 0 for no limit."""
 
-    def add(command: Command) -> Command:
-        @click.option(
-            "--limit",
-            type=click.IntRange(0, 2**31),
-            help=f"0 for all. The default is {table_rows} in a table, and all in JSON.",
-        )
-        @functools.wraps(command)
-        def wrapper(limit: int | None, as_json: bool, **kwargs: Any) -> None:
-            default = 0 if as_json else table_rows
-            command(limit=default if limit is None else limit, as_json=as_json, **kwargs)
+    def or_default(_context: click.Context, _option: click.Parameter, limit: int | None) -> int:
+        return (0 if wants_json() else table_rows) if limit is None else limit
 
-        return wrapper
-
-    return add
+    usage = f"0 for all. The default is {table_rows} in a table, and all in JSON."
+    return click.option("--limit", type=click.IntRange(0, 2**31), callback=or_default, help=usage)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -114,9 +119,9 @@ def print_json(value: object) -> None:
     click.echo(json.dumps(value, indent=2))
 
 
-def report(text: str, facts: object, as_json: bool) -> None:
-    """Prints `facts` as JSON if `as_json`, and otherwise `text`."""
-    if as_json:
+def report(text: str, facts: object) -> None:
+    """Prints `facts` as JSON under --json, and otherwise `text`."""
+    if wants_json():
         print_json(facts)
     else:
         say(text)

@@ -43,15 +43,13 @@ _NEIGHBOURS_SHOWN = 5
 @problem_command()
 @max_workspace_option
 @problem_options
-def lookup(
-    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
-) -> None:
+def lookup(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None) -> None:
     """Print the algorithm to run, or why there is none. A miss exits with 1."""
     cache = open_cache()
     try:
         environment = where.one(cache)
     except NoEnvironmentError as error:
-        if not as_json or not named.problems:
+        if not output.wants_json() or not named.problems:
             raise InvalidInputError(f"unknown environment: {error}") from None
         miss = Explanation(None, "unknown_environment", str(error), wants_tuning=True, entry=None)
         output.print_json([_answer_json(None, problem, miss) for problem in named.problems])
@@ -61,7 +59,7 @@ def lookup(
         (problem, cache.explain(environment, problem, max_workspace=max_workspace))
         for problem in named.all(cache, environment)
     ]
-    if as_json:
+    if output.wants_json():
         output.print_json([_answer_json(environment, *result) for result in results])
     else:
         for result in results:
@@ -111,16 +109,14 @@ def _answer_json(
 @problem_command()
 @max_workspace_option
 @problem_options
-def show(
-    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
-) -> None:
+def show(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None) -> None:
     """Draw an entry's candidates, and say why each is served or not."""
     cache = open_cache()
     environment = where.one(cache)
     problems = named.all(cache, environment)
     entries = {problem: find_entry(cache, environment, problem) for problem in problems}
     found = {problem: entry for problem, entry in entries.items() if entry is not None}
-    if as_json:
+    if output.wants_json():
         output.print_json(
             [_entry_json(environment, *pair, max_workspace) for pair in found.items()]
         )
@@ -202,9 +198,7 @@ def _entry_json(
 @problem_command()
 @max_workspace_option
 @problem_options
-def suggest(
-    named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None, as_json: bool
-) -> None:
+def suggest(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int | None) -> None:
     """Guess algorithms for a problem from similar ones. Take the first that applies.
 
     --version may name one that has no entries yet. With no guess, it exits with 1.
@@ -213,7 +207,7 @@ def suggest(
     environment = where.one_or_unknown(cache)
     problems = named.problems or named.all(cache, environment)
     found = {p: cache.suggest(environment, p, max_workspace=max_workspace) for p in problems}
-    if as_json:
+    if output.wants_json():
         output.print_json([_suggestions_json(environment, *pair) for pair in found.items()])
     else:
         for problem, suggestions in found.items():

@@ -58,7 +58,6 @@ def list_(
     pinned: bool,
     source: str,
     limit: int,
-    as_json: bool,
 ) -> None:
     """List an environment's entries, with what each serves."""
     cache = open_cache()
@@ -73,7 +72,7 @@ def list_(
         environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned, source=source
     )
     rows = map(_entry_json, itertools.islice(entries, limit or None))
-    if as_json:
+    if output.wants_json():
         output.print_json_rows(rows)
         return
 
@@ -89,7 +88,7 @@ def list_(
 
 @click.command()
 @output.json_option
-def environments(as_json: bool) -> None:
+def environments() -> None:
     """List the namespace's environments, with their blocks."""
     cache = open_cache()
     found: list[dict[str, Any]] = []
@@ -100,7 +99,7 @@ def environments(as_json: bool) -> None:
         found.append(
             output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
         )
-    if as_json:
+    if output.wants_json():
         output.print_json(found)
     elif not found:
         text = describe_empty(cache)
@@ -115,11 +114,11 @@ def environments(as_json: bool) -> None:
 
 @click.command()
 @output.json_option
-def namespaces(as_json: bool) -> None:
+def namespaces() -> None:
     """List the server's namespaces."""
     cache = open_cache()
     found = cache.namespaces()
-    if as_json:
+    if output.wants_json():
         output.print_json(
             [{"name": n.name, "entries": n.entries, "frozen": n.frozen} for n in found]
         )
@@ -130,7 +129,7 @@ def namespaces(as_json: bool) -> None:
 
 @click.command()
 @output.json_option
-def stats(as_json: bool) -> None:
+def stats() -> None:
     """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
     cache = open_cache()
     reply = cache.namespace_stats()
@@ -140,7 +139,7 @@ def stats(as_json: bool) -> None:
     }
     total = {field: sum(row[field] for row in counts.values()) for field in _COUNTS}
     total["misses"] += (unknown := reply.unknown_environment_misses)
-    if as_json:
+    if output.wants_json():
         facts = {"namespace": cache.namespace, **total, "unknown_environment_misses": unknown}
         listing = [output.environment_json(each) | row for each, row in counts.items()]
         output.print_json(facts | {"environments": listing})
@@ -215,7 +214,6 @@ def wanted(
     queue: bool,
     driver_lines: bool,
     limit: int | None,
-    as_json: bool,
 ) -> None:
     """List what jobs asked for and missed, and then what wants a second opinion.
 
@@ -225,10 +223,11 @@ def wanted(
         raise click.UsageError("--queue needs --like-version")
     if like_version is not None and where.version is None:
         raise click.UsageError("--like-version needs --version, the new one")
-    if driver_lines and (as_json or queue):
+    if driver_lines and (output.wants_json() or queue):
         raise click.UsageError("--driver-lines goes with neither --json nor --queue")
     cache = open_cache()
-    limit = limit or (limits.WANTED_PROBLEMS if as_json or queue or driver_lines else _WANTED_ROWS)
+    is_table = not (output.wants_json() or queue or driver_lines)
+    limit = limit or (_WANTED_ROWS if is_table else limits.WANTED_PROBLEMS)
     matching = _environments_wanting(cache, where, like_version)
     more = min(limit + 1, limits.WANTED_PROBLEMS)
     rows = [
@@ -241,8 +240,8 @@ def wanted(
         [environment] = matching
         cache.want(environment, {Problem(each.problem): max(each.asks, 1) for _, each in rows})
         text = f"Queued {plural(len(rows), 'problem')} for {environment}."
-        output.report(text, {"queued": len(rows)}, as_json)
-    elif as_json:
+        output.report(text, {"queued": len(rows)})
+    elif output.wants_json():
         output.print_json_rows(_wanted_json(*row) for row in rows)
     elif driver_lines:
         lines = [line for _, each in rows if (line := format_line(Problem(each.problem)))]

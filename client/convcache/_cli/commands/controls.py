@@ -69,7 +69,6 @@ def record(
     failed: bool,
     max_workspace: int | None,
     source: str,
-    as_json: bool,
 ) -> None:
     """Record one run of one algorithm or, with --failed, report that it failed."""
     cache = open_cache()
@@ -98,7 +97,7 @@ def record(
     text = f"{verb} {problem} in {environment}. It is served {served or 'nothing'}."
     if best and environment.library == MIOPEN and not best.HasField("workspace"):
         output.warn(f"MIOpen cannot be given {served} until you record it with its --workspace.")
-    output.report(text, facts, as_json)
+    output.report(text, facts)
 
 
 @problem_command()
@@ -112,7 +111,6 @@ def pin(
     where: EnvironmentFilter,
     algorithm: AlgorithmArgument,
     workspace: int | None,
-    as_json: bool,
 ) -> None:
     """Serve one candidate ahead of the others, wherever it fits and is not withheld."""
     cache = open_cache()
@@ -129,35 +127,33 @@ def pin(
     text = f"Pinned {describe_selector(selector)} for {problem}."
     if not pin_is_served:
         text += f" It is withheld, so {served or 'nothing'} is served."
-    output.report(text, {"served": served, "pin_is_served": pin_is_served}, as_json)
+    output.report(text, {"served": served, "pin_is_served": pin_is_served})
 
 
 @problem_command()
 @problem_options
-def unpin(named: ProblemArgument, where: EnvironmentFilter, as_json: bool) -> None:
+def unpin(named: ProblemArgument, where: EnvironmentFilter) -> None:
     """Remove an entry's pin."""
     cache = open_cache()
     environment = where.one(cache)
     problem = named.one(cache, environment)
     was = cache.unpin(environment, problem)
     text = f"Unpinned {problem}." if was else f"{problem} had no pin."
-    output.report(text, {"was_pinned": was}, as_json)
+    output.report(text, {"was_pinned": was})
 
 
 @click.command()
 @algorithm_or_source_options
 @environment_options
 @output.json_option
-def block(
-    where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str, as_json: bool
-) -> None:
+def block(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
     """Withhold an algorithm in a whole environment, now and in later entries.
 
     It matches by name, or by number together with any knobs that you give. With --source, it
     removes that source's samples from the whole namespace, and keeps them out.
     """
     if algorithm is None:
-        _block_source(where, source, as_json)
+        _block_source(where, source)
         return
     cache = open_cache()
     environment = where.one_or_new(cache)
@@ -175,7 +171,6 @@ def block(
         f"Blocked {describe_selector(selector)} in {environment}. It is a candidate in"
         f" {output.entries(matching)}, and leaves {stranded:,} with no alternative.",
         {"matching_entries": matching, "entries_with_no_alternative": stranded},
-        as_json,
     )
 
 
@@ -183,12 +178,10 @@ def block(
 @algorithm_or_source_options
 @environment_options
 @output.json_option
-def unblock(
-    where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str, as_json: bool
-) -> None:
+def unblock(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
     """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
     if algorithm is None:
-        _unblock_source(where, source, as_json)
+        _unblock_source(where, source)
         return
     cache = open_cache()
     environment = where.one(cache)
@@ -201,20 +194,19 @@ def unblock(
             f"{environment} has no block on {describe_selector(selector)}. Its blocks: {blocks}"
         )
     text = f"Unblocked {describe_selector(selector)} in {environment}."
-    output.report(text, {"was_blocked": True}, as_json)
+    output.report(text, {"was_blocked": True})
 
 
 @click.command()
 @click.argument("name")
 @output.json_option
-def freeze(name: str, as_json: bool) -> None:
+def freeze(name: str) -> None:
     """Copy the namespace into a new one, NAME, that never changes."""
     cache = open_cache()
     count = cache.freeze(name)
     output.report(
         f"Froze {output.entries(count)} of {cache.namespace!r} as {name!r}.",
         {"namespace": name, "entries": count},
-        as_json,
     )
 
 
@@ -233,7 +225,6 @@ def forget(
     dry_run: bool,
     where: EnvironmentFilter,
     yes: bool,
-    as_json: bool,
 ) -> None:
     """Delete one entry, or all of an environment's, so that they are tuned again. Blocks stay.
 
@@ -244,7 +235,7 @@ def forget(
     if everything + (named is not None) + (source is not None) != 1:
         raise click.UsageError("give either a PROBLEM or --all or --source")
     if source is not None:
-        _forget_source(cache, where, source, dry_run, yes, as_json)
+        _forget_source(cache, where, source, dry_run, yes)
         return
     environment = where.one(cache)
     if named:
@@ -254,12 +245,12 @@ def forget(
     else:
         stored, count = None, count_entries(cache, [environment])
     if dry_run:
-        output.report(f"Would delete {output.entries(count)}.", {"entries": count}, as_json)
+        output.report(f"Would delete {output.entries(count)}.", {"entries": count})
         return
     if count:
         _confirm(f"Delete {'' if named else 'all '}{output.entries(count)} of {environment}?", yes)
     count = cache.forget(environment, stored) if count or not named else 0
-    output.report(f"Deleted {output.entries(count)}.", {"entries": count}, as_json)
+    output.report(f"Deleted {output.entries(count)}.", {"entries": count})
 
 
 @click.command()
@@ -275,13 +266,7 @@ def forget(
 @environment_options
 @_yes_option
 @output.json_option
-def prune(
-    where: EnvironmentFilter,
-    seconds: float,
-    dry_run: bool,
-    yes: bool,
-    as_json: bool,
-) -> None:
+def prune(where: EnvironmentFilter, seconds: float, dry_run: bool, yes: bool) -> None:
     """Delete the entries that were not looked up or changed recently. Pinned ones stay.
 
     It covers every matching environment of this namespace.
@@ -296,14 +281,14 @@ def prune(
         _confirm(f"Delete {output.entries(count)} of {cache.namespace!r}?", yes)
         count = sum(cache.prune(age, env=each) for each in environments)
     text = f"{'Would delete' if dry_run else 'Deleted'} {output.entries(count)}."
-    output.report(text, {"entries": count, "dry_run": dry_run}, as_json)
+    output.report(text, {"entries": count, "dry_run": dry_run})
 
 
 @click.command("delete-namespace")
 @click.argument("name")
 @_yes_option
 @output.json_option
-def delete_namespace(name: str, yes: bool, as_json: bool) -> None:
+def delete_namespace(name: str, yes: bool) -> None:
     """Delete the namespace NAME with all that it holds, even if it is frozen."""
     cache = open_cache()
     found = next((info for info in cache.namespaces() if info.name == name), None)
@@ -314,11 +299,11 @@ def delete_namespace(name: str, yes: bool, as_json: bool) -> None:
     kind = "frozen namespace" if found.frozen else "namespace"
     _confirm(f"Delete the {kind} {name!r} and its {output.entries(found.entries)}?", yes)
     count = cache.delete_namespace(name)
-    output.report(f"Deleted {name!r} and {output.entries(count)}.", {"entries": count}, as_json)
+    output.report(f"Deleted {name!r} and {output.entries(count)}.", {"entries": count})
 
 
 def _forget_source(
-    cache: Client, where: EnvironmentFilter, name: str, dry_run: bool, yes: bool, as_json: bool
+    cache: Client, where: EnvironmentFilter, name: str, dry_run: bool, yes: bool
 ) -> None:
     environments = [None] if where.is_empty else where.all(cache)
 
@@ -332,29 +317,29 @@ def _forget_source(
     elif not dry_run:
         _confirm(f"Remove {describe_removal(removal)}?", yes)
         removal = remove(dry_run=False)
-    _report_removal("Would remove" if dry_run else "Removed", removal, as_json, dry_run=dry_run)
+    _report_removal("Would remove" if dry_run else "Removed", removal, dry_run=dry_run)
 
 
-def _report_removal(lead: str, removal: Removal, as_json: bool, **more: object) -> None:
+def _report_removal(lead: str, removal: Removal, **more: object) -> None:
     facts = {count: getattr(removal, count) for count in _REMOVED}
-    output.report(f"{lead} {describe_removal(removal)}.", facts | more, as_json)
+    output.report(f"{lead} {describe_removal(removal)}.", facts | more)
 
 
-def _block_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+def _block_source(where: EnvironmentFilter, name: str) -> None:
     _refuse_environment(where)
     removal = open_cache().block_source(name)
     if not removal.samples:
         output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
-    _report_removal(f"Blocked the source {name!r}, and removed", removal, as_json)
+    _report_removal(f"Blocked the source {name!r}, and removed", removal)
 
 
-def _unblock_source(where: EnvironmentFilter, name: str, as_json: bool) -> None:
+def _unblock_source(where: EnvironmentFilter, name: str) -> None:
     _refuse_environment(where)
     cache = open_cache()
     if not cache.unblock_source(name):
         blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
         raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
-    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True}, as_json)
+    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True})
 
 
 def _refuse_environment(where: EnvironmentFilter) -> None:

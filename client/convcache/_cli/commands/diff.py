@@ -52,7 +52,6 @@ def diff(
     to_tags: Pairs,
     winners: bool,
     limit: int,
-    as_json: bool,
     **to: str | None,
 ) -> None:
     """Compare two environments or namespaces, largest slowdowns first.
@@ -83,7 +82,7 @@ def diff(
         limit=limit or None,
     )
     blocks = _block_changes(before, after)
-    if as_json:
+    if output.wants_json():
         output.print_json(_as_json(before, after, result, blocks))
     else:
         _print(before, after, result, blocks)

@@ -60,12 +60,7 @@ _XLA_FORMATS = ("legacy", "new", "directory")
 @environment_options
 @output.json_option
 def export(
-    where: EnvironmentFilter,
-    format_: str,
-    given_path: str,
-    xla_format: str | None,
-    force: bool,
-    as_json: bool,
+    where: EnvironmentFilter, format_: str, given_path: str, xla_format: str | None, force: bool
 ) -> None:
     """Export every environment that matches.
 
@@ -74,7 +69,7 @@ def export(
     """
     cache = open_cache()
     path = Path(given_path)
-    if path == _STDOUT and (as_json or format_ != "native"):
+    if path == _STDOUT and (output.wants_json() or format_ != "native"):
         raise click.UsageError("--output - goes with --format native alone, and not with --json")
     if xla_format and format_ != "xla":
         raise click.UsageError("--xla-format needs --format xla")
@@ -118,7 +113,7 @@ def export(
         except OSError as error:
             raise InvalidInputError(f"cannot write {path}: {error.strerror}") from None
 
-    if as_json:
+    if output.wants_json():
         listing = [{"file": str(file), "entries": count} for file, count in written.items()]
         output.print_json({"files": listing, "skipped": skipped})
     elif path != _STDOUT:

@@ -89,12 +89,7 @@ class Report:
 @click.option("--device", help="For a MIOpen file whose name does not say it.")
 @click.option("--version", help="MIOpen's version for such a file, as in 3_5_2_9d056e8e328.")
 @output.json_option
-def import_(
-    paths: tuple[Path, ...],
-    device: str | None,
-    version: str | None,
-    as_json: bool,
-) -> None:
+def import_(paths: tuple[Path, ...], device: str | None, version: str | None) -> None:
     """Import XLA's dumps and cache directories, MIOpen's databases, and native exports.
 
     A file may be plain, .bz2 or .gz. Bad lines are reported, the good ones are imported, and the
@@ -113,9 +108,9 @@ def import_(
             except MemoryError:
                 report.error("does not fit in this process's memory")
         reports.append(report)
-        if not as_json and (report.entries or report.bad_lines or not report.errors):
+        if not output.wants_json() and (report.entries or report.bad_lines or not report.errors):
             output.say(report.summary())
-    if as_json:
+    if output.wants_json():
         output.print_json([report.as_json() for report in reports])
     if any(report.errors for report in reports):
         raise SystemExit(1)

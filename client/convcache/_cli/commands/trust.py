@@ -30,9 +30,7 @@ from convcache.v1.service_pb2 import Event
 @problem_command()
 @output.limit_option(table_rows=50)
 @optional_problem_options
-def history(
-    named: ProblemArgument | None, where: EnvironmentFilter, limit: int, as_json: bool
-) -> None:
+def history(named: ProblemArgument | None, where: EnvironmentFilter, limit: int) -> None:
     """List who changed an answer or used a control, newest first.
 
     With a PROBLEM, it lists that problem's changes, and the controls used on its whole environment.
@@ -40,7 +38,7 @@ def history(
     cache = open_cache()
     events = _events_of(cache, named, where) if named else _matching(cache.history(), where)
     shown = islice(events, limit or None)
-    if as_json:
+    if output.wants_json():
         output.print_json_rows(map(_event_json, shown))
     elif rows := list(map(_event_row, shown)):
         headers = "who", "action", "what", "change", "environment"
@@ -103,14 +101,14 @@ def _event_json(event: Event) -> dict[str, Any]:
 @click.command()
 @environment_options
 @output.json_option
-def sources(where: EnvironmentFilter, as_json: bool) -> None:
+def sources(where: EnvironmentFilter) -> None:
     """List who has recorded, and how far their times lie from the others'. Suspects come first.
 
     It reads every entry of every matching environment.
     """
     cache = open_cache()
     found = Session.of(cache).bulk().sources(None if where.is_empty else where.all(cache))
-    if as_json:
+    if output.wants_json():
         output.print_json_rows(map(asdict, found))
     elif not found:
         output.say("No source has recorded anything.")

@@ -67,7 +67,6 @@ def tune(
     follow: bool,
     library: str | None,
     program: str | None,
-    as_json: bool,
 ) -> None:
     """Tune convolutions on this machine: a list of them with PyTorch, or those that are wanted.
 
@@ -87,7 +86,7 @@ def tune(
         cache = open_cache()
         _exit_on_sigterm()
         searcher = _searcher(cache, library, program, torch_device, max_workspace)
-        _tune_wanted(cache, searcher, max_workspace, follow, as_json)
+        _tune_wanted(cache, searcher, max_workspace, follow)
         return
     if follow or library or program:
         raise click.UsageError("--follow, --library and --program need --wanted")
@@ -106,7 +105,7 @@ def tune(
         {"problem": str(report.problem)} | {name: getattr(report, name) for name in _REPORTED}
         for report in reports
     ]
-    if as_json:
+    if output.wants_json():
         output.print_json({"environment": output.environment_json(environment), "problems": rows})
     else:
         output.say(str(environment), "dim")
@@ -169,9 +168,7 @@ def _exit_on_sigterm() -> None:
     click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
 
 
-def _tune_wanted(
-    cache: Client, searcher: Searcher, limit: int | None, follow: bool, as_json: bool
-) -> None:
+def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: bool) -> None:
     skipped: set[Problem] = set()
     output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
 
@@ -191,7 +188,6 @@ def _tune_wanted(
     output.report(
         f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
         {"environment": output.environment_json(searcher.environment), **facts},
-        as_json,
     )
 
 
