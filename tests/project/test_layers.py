@@ -18,7 +18,7 @@ CLIENT = {
     "_display": "_core",
     "_formats": "_core _xla",
     "_transport": "_core _errors _forks _signals _stats",
-    "_tuning": "_core _arguments _errors _forks _memory _progress _session _transport",
+    "_tuning": "_core _arguments _errors _memory _progress _session _transport",
     "_run": "Client _bulk _client _core _display _errors _formats _session torch._tuning",
     "_cli": "Client _arguments _client _core _display _errors _formats _progress _run _session"
     " torch._serving",

@@ -7,7 +7,6 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.fingerprint import ID_DIGITS
 from convcache._core.problem import Problem
-from convcache._formats import torch_repro
 from convcache._formats.miopen import driver, keys
 from convcache._formats.xla import environments as xla_environments
 from convcache._formats.xla import hashes, instructions
@@ -21,6 +20,19 @@ Use the first that the environment has, or else the last.
 """
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+
+# The parts of PyTorch's repro.
+_DATA = re.compile(r"torch\.randn\( ?\[(?P<shape>[\d, ]+)\] ?, ?dtype ?= ?torch\.(?P<dtype>\w+)")
+_LAYER = re.compile(
+    r"nn\.Conv[123]d\( ?\d+ ?, ?(?P<filters>\d{1,18}) ?,(?P<options>(?:[^()]|\([^()]*\))*)\)"
+)
+_OPTION = re.compile(r"(\w+) ?= ?([\[(][^\])]*.|[^,]*)")
+_DTYPES = {
+    **dict.fromkeys(("half", "float16"), "f16"),
+    **dict.fromkeys(("float", "float32"), "f32"),
+    **dict.fromkeys(("double", "float64"), "f64"),
+    "bfloat16": "bf16",
+}
 
 
 def is_id(text: str) -> bool:
@@ -67,8 +79,8 @@ def _readings_in(text: str, environment: Environment | None) -> list[Readings]:
     text = " ".join(re.sub(r"\\\s", " ", text).split()).strip("'\"`")
     if is_driver_line(text):
         return driver.parse_line(text)
-    if torch_repro.is_in(text):
-        return [[problem] for problem in torch_repro.parse(text)]
+    if "nn.Conv" in text:
+        return [[problem] for problem in _parse_repro(text)]
     for word in re.findall(r"[\w.+-]*\w", text, re.ASCII):
         word = keys.from_network_config(word) or word
         if keys.FIND_KEY.fullmatch(word):
@@ -134,3 +146,56 @@ def _with_xla_key(
         ids = ", ".join(problem.fingerprint.hex()[:ID_DIGITS] for problem in found)
         raise InvalidInputError(f"several of XLA's keys have those shapes; choose an id: {ids}")
     return found[0]
+
+
+def _parse_repro(text: str) -> list[Problem]:
+    """Parses the code that PyTorch prints after "You can try to repro this exception", as one line.
+
+    Returns the forward pass, and both gradients if the code runs them.
+    """
+    data, layer = _DATA.search(text), _LAYER.search(text)
+    options = dict(_OPTION.findall(layer["options"])) if layer else {}
+    if not (data and layer and "kernel_size" in options):
+        raise InvalidInputError(
+            "PyTorch's repro needs its lines `data = torch.randn(...)` and `net = torch.nn.Conv...`"
+        )
+    if data["dtype"] not in _DTYPES:
+        raise InvalidInputError(
+            f"the repro's type is torch.{data['dtype'][:40]}. Replace it with the real one, such as"
+            " torch.bfloat16"
+        )
+    input = _numbers(data["shape"])
+    if len(input) < 3:
+        raise InvalidInputError("the repro's data needs a batch, channels and a spatial size")
+
+    def option(name: str, default: str) -> list[int]:
+        value = options.get(name, default)
+        if not re.fullmatch(r"[\[( ]*\d[\d, ]*[\])]?", value):
+            raise InvalidInputError(f"the repro's {name} must be in numbers, not {value[:40]}")
+        return _numbers(value)
+
+    def spatial(name: str, default: str) -> list[int]:
+        # Older releases print three numbers, whatever the rank.
+        numbers, rank = option(name, default), len(input) - 2
+        return numbers * rank if len(numbers) == 1 else numbers[:rank]
+
+    [groups, *_] = option("groups", "1")
+    kinds = ["forward", "backward_data", "backward_filter"] if ".backward(" in text else ["forward"]
+    return [
+        Problem.convolution(
+            input,
+            [int(layer["filters"]), input[1] // max(groups, 1), *spatial("kernel_size", "")],
+            kind=kind,
+            padding=spatial("padding", "0"),
+            stride=spatial("stride", "1"),
+            dilation=spatial("dilation", "1"),
+            groups=groups,
+            dtype=_DTYPES[data["dtype"]],
+            layout="NHWC" if "torch.channels_last" in text else "NCHW",
+        )
+        for kind in kinds
+    ]
+
+
+def _numbers(text: str) -> list[int]:
+    return [int(number[:30]) for number in re.findall(r"\d+", text)]
