@@ -29,13 +29,11 @@ class EntryLine(NamedTuple):
 
 
 class BlockLine(NamedTuple):
-    number: int
     environment: Environment
     block: pb.Selector
 
 
 class BlockedSourceLine(NamedTuple):
-    number: int
     source: str
 
 
@@ -137,16 +135,14 @@ def _parse_content(
     number: int, fields: dict[str, Any]
 ) -> EntryLine | BlockLine | BlockedSourceLine:
     if fields.keys() == {_BLOCKED_SOURCE}:
-        return BlockedSourceLine(
-            number, checks.required_text(_BLOCKED_SOURCE, fields[_BLOCKED_SOURCE])
-        )
+        return BlockedSourceLine(checks.required_text(_BLOCKED_SOURCE, fields[_BLOCKED_SOURCE]))
     if fields.keys() not in ({"environment", "entry"}, {"environment", "block"}):
         raise InvalidInputError('a line must have "environment", and either "entry" or "block"')
     environment = environment_from_proto(_parse_message(fields, "environment", pb.Environment()))
     if "block" in fields:
         block = _parse_message(fields, "block", pb.Selector())
         with checks.within("block"):
-            return BlockLine(number, environment, as_block(block))
+            return BlockLine(environment, as_block(block))
     entry = _parse_message(fields, "entry", pb.Entry())
     with checks.within("entry"):
         normalize_entry(entry)

@@ -25,9 +25,6 @@ from convcache._transport.rpc_client import RpcClient
 from convcache._transport.write_queue import MemoryQueue, Write, WriteQueue, results_in
 from convcache.v1 import service_pb2 as rpc
 
-_FIRST_SECONDS, _EVERY_SECONDS = 0.1, 5.0
-_MAX_WAITING = limits.WANTED_PROBLEMS
-
 log = logging.getLogger("convcache")
 
 T = TypeVar("T")
@@ -39,6 +36,7 @@ _PROBE_EVERY = 1.0
 _OPTIONAL_CALL_PAUSE = 30.0
 _FORK_SECONDS = 0.1
 _MAX_WARNINGS = 100
+_FIRST_REPORT_SECONDS, _REPORT_EVERY_SECONDS = 0.1, 5.0
 
 _instances: weakref.WeakSet["FailOpen"] = weakref.WeakSet()
 
@@ -61,10 +59,10 @@ class MissReporter(_forks.ForkAware):
 
     def add(self, environment: Environment, problems: Iterable[Problem]) -> None:
         with self._lock:
-            if sum(map(len, self._waiting.values())) < _MAX_WAITING:
+            if sum(map(len, self._waiting.values())) < limits.WANTED_PROBLEMS:
                 self._waiting[environment].update(problems)
             if self._timer is None:
-                wait = max(self._next_at - time.monotonic(), _FIRST_SECONDS)
+                wait = max(self._next_at - time.monotonic(), _FIRST_REPORT_SECONDS)
                 self._timer = threading.Timer(wait, self.flush)
                 self._timer.name, self._timer.daemon = "convcache-misses", True
                 try_to_start(self._timer)  # If it cannot, `close` flushes.
@@ -76,7 +74,7 @@ class MissReporter(_forks.ForkAware):
                 batch, self._waiting = self._waiting, defaultdict(Counter)
                 if self._timer:
                     self._timer.cancel()
-                self._timer, self._next_at = None, time.monotonic() + _EVERY_SECONDS
+                self._timer, self._next_at = None, time.monotonic() + _REPORT_EVERY_SECONDS
             with suppress(Error):  # A lost report only delays a tuning.
                 for environment, asks in batch.items() if send else ():
                     self._server.want(environment, asks.items(), durable=False)

@@ -69,7 +69,8 @@ class TuningBatch:
             for key in self._answers:
                 del self._pending[key]
         if self._pending:
-            with progress_bar("tuning", len(self._pending), shown=progress) as self._on_answer:
+            with progress_bar("tuning", len(self._pending), shown=progress) as advance:
+                self._on_answer = advance
                 how(self)
         return self._answers
 
