@@ -58,7 +58,11 @@ _OPTIONS = [
 ]
 # How long we make only unary calls, once this process or the server had no room for a stream.
 _NO_THREAD_SECONDS, _CROWDED_SECONDS = 60, 5
-_STREAMS = "LookupStream", "AwaitLeases", "Follow"
+_STREAMS = {
+    "LookupStream": "stream_stream",
+    "AwaitLeases": "unary_stream",
+    "Follow": "unary_stream",
+}
 _SERVICE = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
 _ONE_SERVER = r"unix(-abstract)?:.*|(ipv[46]:|dns:///)?(localhost|[0-9.]+|\[.*\])(:[0-9]+)?"
@@ -69,7 +73,7 @@ Stub = dict[str, Callable[..., Any]]
 """The service's methods, by name."""
 
 
-class Channel:
+class Channel(_forks.ForkAware):
     """A thread-safe gRPC channel that connects at its first call."""
 
     def __init__(self, address: str, credentials: Credentials, compression: str | None) -> None:
@@ -78,14 +82,12 @@ class Channel:
         self._address = address
         self._credentials = credentials
         self._compression = _COMPRESSIONS[compression]
-        self._lock = threading.Lock()
         self._open: tuple[grpc.Channel, Stub] | None = None
         self._replaced: grpc.Channel | None = None
         self._replaced_at = 0.0
         self._lookups: LookupStream | None = None
-        self._looking_up = threading.Lock()
         self._unary_until = self.crowded_until = 0.0
-        _forks.watch(self)
+        super().__init__()
 
     def send(self, request: Message, timeout: float, *, wait_for_ready: bool = False) -> Any:
         """Calls the RPC that takes this type of request, and returns its response.
@@ -165,9 +167,8 @@ class Channel:
                     return lookups.exchange(request, timeout)
                 except Exception:
                     lookups.close()
-                    self._lookups = (
-                        None  # The call is also the error, which holds the job's frames.
-                    )
+                    # The call is also the error, which holds the job's frames.
+                    self._lookups = None
                     raise
         finally:
             self._looking_up.release()
@@ -242,7 +243,7 @@ class Channel:
                 self._replaced, self._replaced_at = self._open[0], time.monotonic()
                 self._open, self._lookups = (channel, _stub_of(channel)), None
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._lock, self._looking_up = threading.Lock(), threading.Lock()
         if self._open or self._replaced:
             # Their sockets are the parent's too.
@@ -332,13 +333,8 @@ def _start_grpc() -> None:
 
 def _stub_of(channel: grpc.Channel) -> Stub:
     """Returns a stub like the generated one, except that look-ups return a `Reply`."""
-    streams: Stub = {
-        "LookupStream": channel.stream_stream,
-        "AwaitLeases": channel.unary_stream,
-        "Follow": channel.unary_stream,
-    }
     return {
-        method.name: streams.get(method.name, channel.unary_unary)(
+        method.name: getattr(channel, _STREAMS.get(method.name, "unary_unary"))(
             f"/{_SERVICE.full_name}/{method.name}",
             getattr(rpc, method.input_type.name).SerializeToString,
             Reply

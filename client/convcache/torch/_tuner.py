@@ -10,17 +10,18 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from convcache import _forks
+from convcache._core.answer import Answer
 from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
 from convcache._core.problem import Problem
+from convcache._forks import ForkAware
 from convcache._signals import SignalHandlers
-from convcache.torch._cache import TuningCache
+from convcache._tuning.batch import Tune
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, is_reproducible, settings
 from convcache.torch._faults import FAULTS, HostBusyError, warn_once, why_host_cannot_race
@@ -39,8 +40,41 @@ _MAX_ATTEMPTS = 3
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 60.0
 
 
-class Tuner:
-    """An `_override.Chooser`. `on_event` hears of each hit, miss, late hit, search and change."""
+class TuningCache(Protocol):
+    """What `Tuner` asks of a cache. No method waits for another worker.
+
+    The defaults are those of a read-only cache, which never tunes and keeps no misses.
+    """
+
+    def is_reachable(self) -> bool:
+        """Returns whether this process may call the other methods. A forked one may not."""
+        return True
+
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        """Returns the answer for a job that will not tune. A miss does not become wanted.
+
+        A job that `is_reproducible` gets only what no tuning can change: a pin, or a frozen answer.
+        """
+
+    def get_or_tune_some(
+        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
+    ) -> dict[Problem, Answer | None]:
+        """Returns the answers of the problems that want no more tuning, and leaves out the rest.
+
+        Given `tune`, it first tunes one problem: the first whose lease is free. None stands for a
+        tuning that found nothing to serve. An exception from `tune` frees the lease, and is raised.
+        """
+        return {}
+
+    def want(self, env: Environment, problem: Problem) -> None:
+        """Puts a problem that missed on the wanted list."""
+        return
+
+
+class Tuner(ForkAware):
+    """Picks what a call runs. `on_event` hears of each hit, miss, late hit, search and change."""
 
     def __init__(
         self,
@@ -59,10 +93,9 @@ class Tuner:
         self._queue: set[Shape] = set()
         self._began = self._last_news = self._ask_at = time.monotonic()
         self._spent = self._spent_on_misses = 0.0
-        self.after_fork()
-        _forks.watch(self)
+        super().__init__()
 
-    def after_fork(self) -> None:
+    def reset_for_process(self) -> None:
         self._meeting, self._tuning = threading.RLock(), threading.Lock()
 
     def choose(
@@ -73,6 +106,7 @@ class Tuner:
         arguments: Sequence[Any],
         gradient: str | None = None,
     ) -> Shape | None:
+        """Takes the arguments of `Conv.from_call`. None leaves the call to PyTorch."""
         weight_is_constant = not gradient and is_constant(weight)
         is_fixed = is_reproducible(input.is_cpu)
         place = input.device, settings(input.is_cpu)

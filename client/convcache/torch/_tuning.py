@@ -1,17 +1,22 @@
-"""`tuning`, which serves whatever convolutions run inside it."""
+"""`tuning`, which serves whatever convolutions run inside it, from a server or a snapshot."""
 
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 
+from convcache import _forks
 from convcache._client import Client, connect
 from convcache._core import checks
+from convcache._core.answer import Answer
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
+from convcache._core.problem import Problem
 from convcache._session import Session
 from convcache._snapshot import Snapshot
+from convcache._tuning.batch import Tune, TuningBatch
 from convcache.torch import _override
-from convcache.torch._cache import ServerCache, SnapshotCache
 from convcache.torch._report import LiveReport, Report
 from convcache.torch._serving import check_options
-from convcache.torch._tuner import Tuner
+from convcache.torch._tuner import Tuner, TuningCache
 from convcache.torch._unseen import Advisor
 
 
@@ -44,19 +49,14 @@ def tuning(
         convcache.Error: Raised by a convolution, if the server failed and `cache` is strict.
     """
     limit = check_options(cache, max_workspace, suggest=suggest)
-    budget = _checked(budget)
-    if isinstance(cache, Snapshot):
-        return _Tuning(Tuner(SnapshotCache(cache), 0, limit), None)
-    client = connect() if cache is None else cache
-    advisor = Advisor(client, limit) if suggest else None
-    tuner = Tuner(ServerCache(Session.of(client)), budget, limit, advisor)
-    return _Tuning(tuner, client if cache is None else None)
-
-
-def _checked(budget: float) -> float:
     if not 0 <= checks.finite("budget", budget) <= 1:
         raise InvalidInputError(f"budget is a share of the time, from 0 to 1; got {budget}")
-    return budget
+    if isinstance(cache, Snapshot):
+        return _Tuning(Tuner(_SnapshotCache(cache), 0, limit), None)
+    client = connect() if cache is None else cache
+    advisor = Advisor(client, limit) if suggest else None
+    tuner = Tuner(_ServerCache(Session.of(client)), budget, limit, advisor)
+    return _Tuning(tuner, client if cache is None else None)
 
 
 class _Tuning(AbstractContextManager[Report]):
@@ -71,3 +71,48 @@ class _Tuning(AbstractContextManager[Report]):
         _override.remove(self._tuner)
         if self._own_client:
             self._own_client.close()
+
+
+class _ServerCache:
+    """A `TuningCache` that calls the server."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._is_frozen: bool | None = None
+
+    def is_reachable(self) -> bool:
+        return not _forks.grpc_is_inherited()
+
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        [answer] = self._session.look_up(env, [problem], limit, want_misses=False)
+        if answer and is_reproducible and not answer.pinned:
+            if self._is_frozen is None:  # After a failed call it stays None, and is asked again.
+                self._is_frozen = self._session.fail_open.call(self._ask_if_frozen, problems=0)
+            return answer if self._is_frozen else None
+        return answer
+
+    def get_or_tune_some(
+        self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
+    ) -> dict[Problem, Answer | None]:
+        how = TuningBatch.step if tune else TuningBatch.look_up
+        found = TuningBatch(self._session, env, limit, tune or (lambda _: None)).run(problems, how)
+        return {each: found[each.fingerprint] for each in problems if each.fingerprint in found}
+
+    def want(self, env: Environment, problem: Problem) -> None:
+        self._session.fail_open.misses.add(env, [problem])
+
+    def _ask_if_frozen(self) -> bool:
+        namespaces = self._session.bulk().namespaces(without_counts=True)
+        return self._session.server.namespace in (each.name for each in namespaces if each.frozen)
+
+
+@dataclass
+class _SnapshotCache(TuningCache):
+    snapshot: Snapshot
+
+    def look_up(
+        self, env: Environment, problem: Problem, limit: int | None, *, is_reproducible: bool
+    ) -> Answer | None:
+        return self.snapshot.lookup(env, problem, max_workspace=limit)

@@ -1,22 +1,24 @@
-"""`convcache list`, `environments`, `namespaces` and `stats`."""
+"""`convcache list`, `environments`, `namespaces`, `stats` and `wanted`: the listings."""
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import click
 
+from convcache import Client, Environment, Problem
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.algorithm import parse_numbered
-from convcache._cli.options.environment import (
+from convcache._cli.options import (
     EnvironmentFilter,
     describe_empty,
     environment_options,
+    open_cache,
+    parse_numbered,
 )
 from convcache._cli.output import fixed_column, number_column
-from convcache._core import checks
+from convcache._core import checks, limits
 from convcache._core.answer import served_candidate, workspace_of
-from convcache._core.environment import environment_from_proto
+from convcache._core.environment import environment_from_proto, environment_order
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.summary import (
     DTYPES,
@@ -28,11 +30,16 @@ from convcache._core.summary import (
     describe_selector,
     summarize,
 )
-from convcache._display.units import format_age, format_seconds, format_size
+from convcache._display.explanation import REASONS, describe_want
+from convcache._display.units import format_age, format_seconds, format_size, plural
+from convcache._formats.miopen.driver_lines import format_line
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import Wanted
 
 _COUNTS = ("entries", "hits", "misses", "seconds_saved")
+
+_WANTED_ROWS = 50
 
 
 @click.command("list")
@@ -52,7 +59,6 @@ def list_(
     pinned: bool,
     source: str,
     limit: int,
-    as_json: bool,
 ) -> None:
     """List an environment's entries, with what each serves."""
     cache = open_cache()
@@ -67,16 +73,12 @@ def list_(
         environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned, source=source
     )
     rows = map(_entry_json, itertools.islice(entries, limit or None))
-    if as_json:
+    if output.wants_json():
         output.print_json_rows(rows)
         return
 
-    headers: list[output.Header] = [
-        fixed_column("id"),
-        "problem",
-        "algorithm",
-        *map(number_column, ("time", "workspace")),
-    ]
+    numbers = map(number_column, ("time", "workspace"))
+    headers: list[output.Header] = [fixed_column("id"), "problem", "algorithm", *numbers]
     if first := next(rows, None):
         output.print_table(headers, map(_entry_row, itertools.chain([first], rows)))
     else:
@@ -87,7 +89,7 @@ def list_(
 
 @click.command()
 @output.json_option
-def environments(as_json: bool) -> None:
+def environments() -> None:
     """List the namespace's environments, with their blocks."""
     cache = open_cache()
     found: list[dict[str, Any]] = []
@@ -98,7 +100,7 @@ def environments(as_json: bool) -> None:
         found.append(
             output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
         )
-    if as_json:
+    if output.wants_json():
         output.print_json(found)
     elif not found:
         text = describe_empty(cache)
@@ -107,24 +109,17 @@ def environments(as_json: bool) -> None:
         for facts in found:
             facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
             facts["blocks"] = " ".join(facts["blocks"])
-        headers: list[output.Header] = [
-            "device",
-            "library",
-            "version",
-            "tags",
-            number_column("entries"),
-            "blocks",
-        ]
+        headers = "device", "library", "version", "tags", number_column("entries"), "blocks"
         output.print_table(headers, (list(facts.values()) for facts in found))
 
 
 @click.command()
 @output.json_option
-def namespaces(as_json: bool) -> None:
+def namespaces() -> None:
     """List the server's namespaces."""
     cache = open_cache()
     found = cache.namespaces()
-    if as_json:
+    if output.wants_json():
         output.print_json(
             [{"name": n.name, "entries": n.entries, "frozen": n.frozen} for n in found]
         )
@@ -135,7 +130,7 @@ def namespaces(as_json: bool) -> None:
 
 @click.command()
 @output.json_option
-def stats(as_json: bool) -> None:
+def stats() -> None:
     """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
     cache = open_cache()
     reply = cache.namespace_stats()
@@ -144,28 +139,19 @@ def stats(as_json: bool) -> None:
         for row in reply.environments
     }
     total = {field: sum(row[field] for row in counts.values()) for field in _COUNTS}
-    total["misses"] += reply.unknown_environment_misses
-    if as_json:
-        output.print_json(
-            {
-                "namespace": cache.namespace,
-                **total,
-                "unknown_environment_misses": reply.unknown_environment_misses,
-                "environments": [output.environment_json(e) | row for e, row in counts.items()],
-            }
-        )
+    total["misses"] += (unknown := reply.unknown_environment_misses)
+    if output.wants_json():
+        facts = {"namespace": cache.namespace, **total, "unknown_environment_misses": unknown}
+        listing = [output.environment_json(each) | row for each, row in counts.items()]
+        output.print_json(facts | {"environments": listing})
         return
 
     rows = [(str(environment), row) for environment, row in counts.items()]
-    if unknown := reply.unknown_environment_misses:
+    if unknown:
         rows.append(("(unknown environments)", dict.fromkeys(_COUNTS, 0) | {"misses": unknown}))
-    output.print_table(
-        [
-            "environment",
-            *map(number_column, ("entries", "hits", "misses", "hit rate", "time saved")),
-        ],
-        (_stats_row(label, **row) for label, row in [*rows, ("total", total)]),
-    )
+    rows.append(("total", total))
+    numbers = map(number_column, ("entries", "hits", "misses", "hit rate", "time saved"))
+    output.print_table(["environment", *numbers], (_stats_row(label, **row) for label, row in rows))
     output.say(
         "What XLA reads under `convcache run` counts as neither hits nor misses."
         " Time saved counts only tunings that a process skipped without waiting.",
@@ -204,3 +190,92 @@ def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
         return [*row, "(nothing is served)"]
     time, workspace = format_seconds(entry["seconds"]), format_size(entry["workspace"])
     return [*row, entry["algorithm"] + " (pinned)" * entry["pinned"], time, workspace]
+
+
+@click.command()
+@environment_options
+@click.option(
+    "--like-version",
+    metavar="OLD",
+    help="List instead what this version has and --version lacks, the most used first.",
+)
+@click.option(
+    "--queue", is_flag=True, help="Add those to the list, for `tune --wanted` to work off."
+)
+@click.option("--driver-lines", is_flag=True, help="Print a MIOpenDriver line for each.")
+@click.option(
+    "--limit",
+    type=click.IntRange(1, limits.WANTED_PROBLEMS),
+    help=f"The default is {_WANTED_ROWS} in a table, and otherwise the most.",
+)
+@output.json_option
+def wanted(
+    where: EnvironmentFilter,
+    like_version: str | None,
+    queue: bool,
+    driver_lines: bool,
+    limit: int | None,
+) -> None:
+    """List what jobs asked for and missed, and then what wants a second opinion.
+
+    It covers every matching environment, even one that has no entry yet.
+    """
+    if queue and like_version is None:
+        raise click.UsageError("--queue needs --like-version")
+    if like_version is not None and where.version is None:
+        raise click.UsageError("--like-version needs --version, the new one")
+    if driver_lines and (output.wants_json() or queue):
+        raise click.UsageError("--driver-lines goes with neither --json nor --queue")
+    cache = open_cache()
+    is_table = not (output.wants_json() or queue or driver_lines)
+    limit = limit or (_WANTED_ROWS if is_table else limits.WANTED_PROBLEMS)
+    matching = _environments_wanting(cache, where, like_version)
+    more = min(limit + 1, limits.WANTED_PROBLEMS)
+    rows = [
+        (e, w) for e in matching for w in cache.wanted(e, like_version=like_version, limit=more)
+    ]
+    rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
+    rows, is_cut = rows[:limit], len(rows) > limit or len(rows) == limits.WANTED_PROBLEMS
+
+    if queue:
+        [environment] = matching
+        cache.want(environment, {Problem(each.problem): max(each.asks, 1) for _, each in rows})
+        text = f"Queued {plural(len(rows), 'problem')} for {environment}."
+        output.report(text, {"queued": len(rows)})
+    elif output.wants_json():
+        output.print_json_rows(_wanted_json(*row) for row in rows)
+    elif driver_lines:
+        lines = [line for _, each in rows if (line := format_line(Problem(each.problem)))]
+        click.echo("".join(f"{line}\n" for line in dict.fromkeys(lines)), nl=False)
+        if left_out := len(rows) - len(lines):
+            output.warn(f"Left out {plural(left_out, 'problem')} that MIOpenDriver cannot run.")
+    elif rows:
+        cells = ((str(Problem(w.problem)), describe_want(w), w.asks, str(e)) for e, w in rows)
+        output.print_table(["problem", "why", output.number_column("asks"), "environment"], cells)
+    else:
+        output.say("Nothing is wanted." if matching else "No environment matches.")
+    if is_cut:
+        output.warn(f"These are the first {limit:,}. There may be more.")
+
+
+def _environments_wanting(
+    cache: Client, where: EnvironmentFilter, like_version: str | None
+) -> list[Environment]:
+    if like_version is not None:
+        # A --tag that the old version never had describes only the new one.
+        older = replace(where, version=like_version, tags={})
+        had = {tag for each in older.all(cache) for tag in each.tags.items()}
+        old = replace(older, tags=dict(where.tags.items() & had)).one(cache)
+        return [replace(old, version=where.version or "", tags={**old.tags, **where.tags})]
+    known = {*cache.environments(), *Session.of(cache).bulk().environments_with_misses()}
+    return sorted(filter(where.matches, known), key=environment_order)
+
+
+def _wanted_json(environment: Environment, each: Wanted) -> dict[str, Any]:
+    problem = Problem(each.problem)
+    return output.problem_json(environment, problem) | {
+        "reason": REASONS[each.reason],
+        "asks": each.asks,
+        "sources": each.sources,
+        "driver_line": format_line(problem),
+    }

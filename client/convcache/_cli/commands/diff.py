@@ -7,9 +7,13 @@ import click
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options import units
-from convcache._cli.options.environment import EnvironmentFilter, environment_options
+from convcache._cli.options import (
+    EnvironmentFilter,
+    Pairs,
+    environment_options,
+    open_cache,
+    pair_type,
+)
 from convcache._core.answer import scratch_size_of
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
@@ -38,17 +42,16 @@ class _Side(NamedTuple):
 @click.option("--to-device")
 @click.option("--to-library")
 @click.option("--to-version")
-@click.option("--to-tag", "to_tags", metavar="KEY=VALUE", type=units.pair, multiple=True)
+@click.option("--to-tag", "to_tags", metavar="KEY=VALUE", type=pair_type, multiple=True)
 @click.option("--winners", is_flag=True, help="List only the problems whose winner changed.")
 @output.limit_option(table_rows=20)
 @output.json_option
 def diff(
     where: EnvironmentFilter,
     to_namespace: str | None,
-    to_tags: tuple[tuple[str, str], ...],
+    to_tags: Pairs,
     winners: bool,
     limit: int,
-    as_json: bool,
     **to: str | None,
 ) -> None:
     """Compare two environments or namespaces, largest slowdowns first.
@@ -64,7 +67,7 @@ def diff(
     cache = open_cache()
     other = open_cache(namespace=to_namespace) if to_namespace else cache
     before, after = _Side(cache), _Side(other)
-    if changes or to_tags or where != EnvironmentFilter(None, None, None, {}):
+    if changes or to_tags or not where.is_empty:
         first = where.one(cache)
         before = _Side(cache, first)
         after = _Side(other, _second_side(other, first, changes, dict(to_tags)))
@@ -79,7 +82,7 @@ def diff(
         limit=limit or None,
     )
     blocks = _block_changes(before, after)
-    if as_json:
+    if output.wants_json():
         output.print_json(_as_json(before, after, result, blocks))
     else:
         _print(before, after, result, blocks)
@@ -156,12 +159,8 @@ def _row(row: rpc.Difference) -> list[output.Cell]:
             is_absent = row.only_after if side == "before" else row.only_before
             cells += "(no entry)" if is_absent else "(nothing is served)", ""
     slowdown = f"{format_ratio(row.slowdown)}x" if row.slowdown else ""
-    return [
-        *cells,
-        slowdown,
-        "; ".join(other_changes(row)),
-        str(environment_from_proto(row.environment)),
-    ]
+    environment = environment_from_proto(row.environment)
+    return [*cells, slowdown, "; ".join(other_changes(row)), str(environment)]
 
 
 def _as_json(

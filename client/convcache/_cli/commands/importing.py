@@ -4,22 +4,23 @@ import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import click
-from rich.progress import TaskID
+from rich.progress import Progress, TaskID
+from rich.text import Text
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.commands.import_report import Report
-from convcache._cli.connection import open_cache
+from convcache._cli.options import open_cache
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.sources import file_source, has_source
 from convcache._display.explanation import describe_removal
-from convcache._display.units import printable
+from convcache._display.units import plural, printable
 from convcache._formats import files, native
 from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
@@ -29,8 +30,57 @@ from convcache._session import Session
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem, WriteResult
 
+_MAX_REPORTED = 100
+
 Line = TypeVar("Line", RecordLine, native.EntryLine)
 Lines = Iterable[tuple[int, str]]
+
+
+@dataclass
+class Report:
+    path: Path
+    progress: Progress
+    environments: dict[Environment, None] = field(default_factory=dict)
+    entries: int = 0
+    changed: int = 0
+    opaque: int = 0
+    repeated: int = 0
+    bad_lines: int = 0
+    errors: list[dict[str, Any]] = field(default_factory=list)
+    units: tuple[str, str] = ("bad line", "bad lines")
+
+    def bad_line(self, number: int, cause: str) -> None:
+        self.bad_lines += 1
+        if self.bad_lines <= _MAX_REPORTED:
+            self.error(cause, number)
+
+    def error(self, cause: str, number: int | None = None) -> None:
+        self.errors.append({"line": number, "cause": cause})
+        place = f"{self.path}:{number}" if number else self.path
+        message = printable(f"{place}: {cause}")
+        self.progress.console.print(Text(message, style="red"), soft_wrap=True)
+
+    def summary(self) -> str:
+        count = len(self.environments)
+        where = next(iter(self.environments)) if count == 1 else f"{count} environments"
+        notes = [f"{self.changed:,} new or changed"]
+        if self.opaque:
+            notes.append(f"{self.opaque:,} opaque")
+        if self.repeated:
+            notes.append(f"{plural(self.repeated, 'repeated key')} skipped")
+        if self.bad_lines:
+            notes.append(plural(self.bad_lines, *self.units))
+        if self.bad_lines > _MAX_REPORTED:
+            notes.append(f"the first {_MAX_REPORTED} shown")
+        return f"{self.path}: {output.entries(self.entries)} into {where} ({', '.join(notes)})"
+
+    def as_json(self) -> dict[str, Any]:
+        counts = ("entries", "changed", "opaque", "repeated", "bad_lines", "errors")
+        return {
+            "file": str(self.path),
+            "environments": list(map(output.environment_json, self.environments)),
+            **{name: getattr(self, name) for name in counts},
+        }
 
 
 @click.command("import")
@@ -38,12 +88,7 @@ Lines = Iterable[tuple[int, str]]
 @click.option("--device", help="For a MIOpen file whose name does not say it.")
 @click.option("--version", help="MIOpen's version for such a file, as in 3_5_2_9d056e8e328.")
 @output.json_option
-def import_(
-    paths: tuple[Path, ...],
-    device: str | None,
-    version: str | None,
-    as_json: bool,
-) -> None:
+def import_(paths: tuple[Path, ...], device: str | None, version: str | None) -> None:
     """Import XLA's dumps and cache directories, MIOpen's databases, and native exports.
 
     A file may be plain, .bz2 or .gz. Bad lines are reported, the good ones are imported, and the
@@ -62,9 +107,9 @@ def import_(
             except MemoryError:
                 report.error("does not fit in this process's memory")
         reports.append(report)
-        if not as_json and (report.entries or report.bad_lines or not report.errors):
+        if not output.wants_json() and (report.entries or report.bad_lines or not report.errors):
             output.say(report.summary())
-    if as_json:
+    if output.wants_json():
         output.print_json([report.as_json() for report in reports])
     if any(report.errors for report in reports):
         raise SystemExit(1)

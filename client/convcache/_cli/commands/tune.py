@@ -1,24 +1,27 @@
-"""`convcache tune`."""
+"""`convcache tune`, for a list of shapes or for what is wanted."""
 
+import shlex
+import shutil
+import signal
 import sys
-from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
+from convcache import Client, Measurement, Problem
 from convcache._cli import output
-from convcache._cli.commands.tune_wanted import LIBRARIES, default_library, tune_wanted
-from convcache._cli.connection import open_cache
-from convcache._cli.options.units import max_workspace_option
+from convcache._cli.options import max_workspace_option, open_cache
 from convcache._core.checks import InvalidInputError
-from convcache._core.problem import Problem
 from convcache._core.summary import DTYPES
 from convcache._display.units import format_seconds, plural
+from convcache._errors import CannotTuneError
 from convcache._formats import files
 from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.pasted import problems_in
+from convcache._run.searcher import Searcher
+from convcache._session import Session
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -28,11 +31,8 @@ _EXAMPLE = (
     Problem.convolution((1, 32, 64, 64), (32, 1, 31, 31), padding=15, groups=32),
 )
 
-
-@dataclass
-class _Shapes:
-    problems: list[Problem] = field(default_factory=list)
-    bad_lines: int = 0
+_REPORTED = "algorithm", "seconds", "speedup", "status", "note"
+_LIBRARIES = "miopen", "cudnn", "torch"
 
 
 @click.command()
@@ -46,7 +46,7 @@ class _Shapes:
 @click.option("--follow", is_flag=True, help="With --wanted: wait for more, until stopped.")
 @click.option(
     "--library",
-    type=click.Choice(LIBRARIES),
+    type=click.Choice(_LIBRARIES),
     help="With --wanted: what searches. The default is miopen if MIOpenDriver is installed, cudnn"
     " on an NVIDIA GPU, and otherwise torch.",
 )
@@ -67,7 +67,6 @@ def tune(
     follow: bool,
     library: str | None,
     program: str | None,
-    as_json: bool,
 ) -> None:
     """Tune convolutions on this machine: a list of them with PyTorch, or those that are wanted.
 
@@ -78,54 +77,52 @@ def tune(
     Any number of workers share that, and any may be killed.
     """
     if wanted:
-        library = library or default_library()
+        library = library or _default_library()
         if path or batch or dtype or retune:
             raise click.UsageError("--wanted takes no FILE, --batch, --dtype or --retune")
         if program if library == "torch" else (torch_device or max_workspace is not None):
             unused = "--program" if library == "torch" else "--torch-device or --max-workspace"
             raise click.UsageError(f"--library {library} takes no {unused}")
-        tune_wanted(open_cache(), library, program, torch_device, max_workspace, follow, as_json)
+        cache = open_cache()
+        _exit_on_sigterm()
+        searcher = _searcher(cache, library, program, torch_device, max_workspace)
+        _tune_wanted(cache, searcher, max_workspace, follow)
         return
     if follow or library or program:
         raise click.UsageError("--follow, --library and --program need --wanted")
-    if find_spec("torch") is None:
-        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
-    shapes = _read(path) if path else _Shapes(list(_EXAMPLE))
-    from convcache.torch._serving import serve_problems  # It takes seconds to load.
+    _require_torch()
+    shapes, has_bad_lines = _read(path) if path else (list(_EXAMPLE), False)
+    from convcache.torch._serving import Finder  # It takes seconds to load.
 
-    problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes.problems))
-    environment, reports = serve_problems(
-        problems,
-        torch_device,
-        open_cache(),
-        max_workspace,
-        retune=retune,
-        progress=sys.stderr.isatty(),
-    )
+    problems = list(dict.fromkeys(_override(p, batch, dtype) for p in shapes))
+    finder = Finder(open_cache(), max_workspace, retune, progress=sys.stderr.isatty())
+    environment, reports = finder.serve_problems(problems, torch_device)
     if skipped := len(problems) - len(reports):
         count = plural(skipped, "problem")
         output.warn(f"Skipped {count}: only plain convolutions in floating point are tuned.")
 
-    rows: list[dict[str, Any]] = [
-        {"problem": str(report.problem)}
-        | {
-            name: getattr(report, name)
-            for name in ("algorithm", "seconds", "speedup", "status", "note")
-        }
+    rows = [
+        {"problem": str(report.problem)} | {name: getattr(report, name) for name in _REPORTED}
         for report in reports
     ]
-    if as_json:
+    if output.wants_json():
         output.print_json({"environment": output.environment_json(environment), "problems": rows})
     else:
         output.say(str(environment), "dim")
         numbers = map(output.number_column, ("time", "vs default"))
         output.print_table(["problem", "algorithm", *numbers, "status"], map(_cells, rows))
-    if shapes.bad_lines or not reports or any(row["status"] == "not tuned" for row in rows):
+    if has_bad_lines or not reports or any(row["status"] == "not tuned" for row in rows):
         raise SystemExit(1)
 
 
-def _read(path: Path) -> _Shapes:
-    shapes = _Shapes()
+def _require_torch() -> None:
+    if find_spec("torch") is None:
+        raise InvalidInputError("tune needs PyTorch: install convcache with its extra 'torch'")
+
+
+def _read(path: Path) -> tuple[list[Problem], bool]:
+    """Returns the problems in a file, and whether it had a bad line."""
+    problems, has_bad_lines = [], False
     try:
         lines = list(files.read_lines(path))
     except InvalidInputError as error:
@@ -134,13 +131,13 @@ def _read(path: Path) -> _Shapes:
         if line.startswith("#") or is_other_operation(line):
             continue
         try:
-            shapes.problems += problems_in(line)
+            problems += problems_in(line)
         except InvalidInputError as error:
-            shapes.bad_lines += 1
+            has_bad_lines = True
             output.say(f"{path}:{number}: {error}", "red", stderr=True)
-    if not shapes.problems:
+    if not problems:
         raise InvalidInputError(f"{path} has no MIOpenDriver line for a convolution")
-    return shapes
+    return problems, has_bad_lines
 
 
 def _override(problem: Problem, batch: int | None, dtype: str | None) -> Problem:
@@ -157,3 +154,57 @@ def _cells(row: dict[str, Any]) -> list[output.Cell]:
     speedup = f"{row['speedup']:.2f}x" if row["speedup"] else ""
     status = ": ".join(filter(None, (row["status"], row["note"])))
     return [row["problem"], row["algorithm"], format_seconds(row["seconds"]), speedup, status]
+
+
+def _default_library() -> str:
+    if shutil.which("MIOpenDriver") or shutil.which("/opt/rocm/bin/MIOpenDriver"):
+        return "miopen"
+    return "cudnn" if Path("/dev/nvidiactl").exists() else "torch"
+
+
+def _exit_on_sigterm() -> None:
+    """Makes a scheduler's SIGTERM release the lease and end the child, until the command ends."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    click.get_current_context().call_on_close(lambda: signal.signal(signal.SIGTERM, before))
+
+
+def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: bool) -> None:
+    skipped: set[Problem] = set()
+    output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
+
+    def search(problem: Problem) -> list[Measurement] | None:
+        try:
+            results = searcher.search(problem)
+        except CannotTuneError as error:
+            if problem not in skipped:
+                output.warn(f"Skipped {problem}: {error}")
+            skipped.add(problem)
+            return None
+        output.say(f"Timed {plural(len(results), 'candidate')} of {problem}", stderr=True)
+        return results
+
+    tuned = cache.tune_wanted(searcher.environment, search, max_workspace=limit, follow=follow)
+    facts = {"tuned": tuned, "skipped": len(skipped)}
+    output.report(
+        f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
+        {"environment": output.environment_json(searcher.environment), **facts},
+    )
+
+
+def _searcher(
+    cache: Client, library: str, program: str | None, torch_device: str | None, limit: int | None
+) -> Searcher:
+    try:
+        command = shlex.split(program or "")
+    except ValueError as error:
+        raise InvalidInputError(f"--program is no command: {error}") from None
+    # Each is imported late, since it needs Linux or takes seconds to load.
+    if library != "torch":
+        from convcache._run.libraries import LIBRARIES
+
+        [kind] = (each for each in LIBRARIES if each.name.lower() == library)
+        return click.get_current_context().with_resource(kind.searcher(Session.of(cache), command))
+    _require_torch()
+    from convcache.torch._serving import TorchSearcher
+
+    return TorchSearcher(torch_device, limit)

@@ -1,38 +1,36 @@
-"""`convcache history`."""
+"""`convcache history` and `sources`, which tell who changed what."""
 
 import heapq
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import groupby, islice
 from typing import Any
 
+import click
+
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.connection import open_cache
-from convcache._cli.options.environment import (
+from convcache._cli.options import (
     EnvironmentFilter,
     NoEnvironmentError,
-    environment_options,
-)
-from convcache._cli.options.problem import (
     ProblemArgument,
+    environment_options,
+    open_cache,
     optional_problem_options,
     problem_command,
 )
 from convcache._core.environment import environment_from_proto
 from convcache._core.summary import describe_answer
 from convcache._display import explanation
+from convcache._display.units import format_seconds
 from convcache._session import Session
 from convcache.v1.service_pb2 import Event
 
 
 @problem_command()
-@optional_problem_options
-@environment_options
 @output.limit_option(table_rows=50)
-@output.json_option
-def history(
-    named: ProblemArgument | None, where: EnvironmentFilter, limit: int, as_json: bool
-) -> None:
+@optional_problem_options
+def history(named: ProblemArgument | None, where: EnvironmentFilter, limit: int) -> None:
     """List who changed an answer or used a control, newest first.
 
     With a PROBLEM, it lists that problem's changes, and the controls used on its whole environment.
@@ -40,9 +38,9 @@ def history(
     cache = open_cache()
     events = _events_of(cache, named, where) if named else _matching(cache.history(), where)
     shown = islice(events, limit or None)
-    if as_json:
-        output.print_json_rows(map(_as_json, shown))
-    elif rows := list(map(_cells, shown)):
+    if output.wants_json():
+        output.print_json_rows(map(_event_json, shown))
+    elif rows := list(map(_event_row, shown)):
         headers = "who", "action", "what", "change", "environment"
         output.print_table([output.fixed_column("time (UTC)"), *headers], rows)
         if next(events, None):
@@ -76,7 +74,7 @@ def _matching(events: Iterator[Event], where: EnvironmentFilter) -> Iterator[Eve
     )
 
 
-def _cells(event: Event) -> list[output.Cell]:
+def _event_row(event: Event) -> list[output.Cell]:
     return [
         f"{event.time.ToDatetime():%Y-%m-%d %H:%M:%S}",
         explanation.describe_caller(event),
@@ -87,7 +85,7 @@ def _cells(event: Event) -> list[output.Cell]:
     ]
 
 
-def _as_json(event: Event) -> dict[str, Any]:
+def _event_json(event: Event) -> dict[str, Any]:
     facts: dict[str, Any] = {"time": event.time.ToJsonString()}
     for name in ("action", "argument", "token", "address", "source", "problem", "entries"):
         facts[name] = getattr(event, name)
@@ -98,3 +96,34 @@ def _as_json(event: Event) -> dict[str, Any]:
         side = {"algorithm": describe_answer(answer), "seconds": answer.seconds or None}
         facts[name] = side | {"pinned": answer.pinned} if answer.HasField("config") else None
     return facts
+
+
+@click.command()
+@environment_options
+@output.json_option
+def sources(where: EnvironmentFilter) -> None:
+    """List who has recorded, and how far their times lie from the others'. Suspects come first.
+
+    It reads every entry of every matching environment.
+    """
+    cache = open_cache()
+    found = Session.of(cache).bulk().sources(None if where.is_empty else where.all(cache))
+    if output.wants_json():
+        output.print_json_rows(map(asdict, found))
+    elif not found:
+        output.say("No source has recorded anything.")
+    else:
+        numbers = "samples", "failures", "sole answers", "compared", "off by", "fastest"
+        rows = (
+            (
+                each.name + " (blocked)" * each.blocked,
+                each.samples,
+                each.failures,
+                each.sole_answers,
+                each.compared,
+                explanation.describe_deviation(each.deviation),
+                format_seconds(each.fastest) if each.fastest else "-",
+            )
+            for each in found
+        )
+        output.print_table(["source", *map(output.number_column, numbers)], rows)

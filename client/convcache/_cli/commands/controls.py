@@ -1,0 +1,356 @@
+"""The commands that change the cache by hand: they record, override, freeze or delete."""
+
+from datetime import timedelta
+
+import click
+
+from convcache import Client
+from convcache._arguments import record_item
+from convcache._cli import output
+from convcache._cli.options import (
+    AlgorithmArgument,
+    EnvironmentFilter,
+    ProblemArgument,
+    age_type,
+    algorithm_options,
+    algorithm_or_source_options,
+    count_entries,
+    environment_options,
+    find_entry,
+    open_cache,
+    optional_problem_options,
+    parse_numbered,
+    problem_command,
+    problem_options,
+    seconds_type,
+    size_type,
+)
+from convcache._client import default_source
+from convcache._core.answer import served_candidate
+from convcache._core.checks import InvalidInputError
+from convcache._core.measurement import Measurement
+from convcache._core.summary import describe_algorithm, describe_candidate, describe_selector
+from convcache._core.withholding import as_block, check_numbered
+from convcache._display.explanation import describe_removal
+from convcache._display.units import printable
+from convcache._errors import refusals
+from convcache._formats.miopen.names import LIBRARY as MIOPEN
+from convcache._session import Session
+from convcache.v1.service_pb2 import Removal
+
+# Older than any entry, and still within what a timedelta holds.
+_MAX_AGE = timedelta(days=10**8)
+_REMOVED = [field.name for field in Removal.DESCRIPTOR.fields]
+
+# It has no short form, since a driver line has a -y of its own.
+_yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
+
+
+@problem_command()
+@algorithm_options
+@click.option("--time", "seconds", metavar="TIME", type=seconds_type, help="For example 41us.")
+@click.option("--workspace", metavar="SIZE", type=size_type, help="For example 25MiB, or 0.")
+@click.option("--failed", is_flag=True, help="It gave a wrong result, or crashed.")
+@click.option(
+    "--max-workspace", metavar="SIZE", type=size_type, help="The limit that it was tuned under."
+)
+@click.option(
+    "--source",
+    default=default_source,
+    help="Who measured. Defaults to $CONVCACHE_SOURCE, then the host name.",
+)
+@problem_options
+def record(
+    named: ProblemArgument,
+    where: EnvironmentFilter,
+    algorithm: AlgorithmArgument,
+    seconds: float | None,
+    workspace: int | None,
+    failed: bool,
+    max_workspace: int | None,
+    source: str,
+) -> None:
+    """Record one run of one algorithm or, with --failed, report that it failed."""
+    cache = open_cache()
+    environment = where.one_or_new(cache)
+    algorithm = algorithm.within(cache, environment)
+    run = Measurement(
+        algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
+    )
+    problem = named.one(cache, environment)
+    results = Session.of(cache).record_batch(
+        environment, [record_item(problem, [run])], source, max_workspace
+    )
+    for refusal in refusals(results):
+        raise refusal
+
+    changed, entry = results[0].changed, find_entry(cache, environment, problem)
+    best = served_candidate(entry) if entry else None
+    served = describe_candidate(best) if best else None
+    verb = "Recorded" if changed else "Nothing new for"
+    facts = {
+        "environment": output.environment_json(environment),
+        "fingerprint": problem.fingerprint.hex(),
+        "changed": changed,
+        "served": served,
+    }
+    text = f"{verb} {problem} in {environment}. It is served {served or 'nothing'}."
+    if best and environment.library == MIOPEN and not best.HasField("workspace"):
+        output.warn(f"MIOpen cannot be given {served} until you record it with its --workspace.")
+    output.report(text, facts)
+
+
+@problem_command()
+@algorithm_options
+@click.option(
+    "--workspace", metavar="SIZE", type=size_type, help="To pin an --algo-id that the entry lacks."
+)
+@problem_options
+def pin(
+    named: ProblemArgument,
+    where: EnvironmentFilter,
+    algorithm: AlgorithmArgument,
+    workspace: int | None,
+) -> None:
+    """Serve one candidate ahead of the others, wherever it fits and is not withheld."""
+    cache = open_cache()
+    environment = where.one_or_new(cache)
+    selector = algorithm.within(cache, environment).selector()
+    if workspace is not None:
+        if selector.name:
+            raise click.UsageError("--workspace needs --algo-id; to add a name, record it first")
+        selector.algorithm.workspace_size.value = workspace
+    problem = named.one(cache, environment)
+    answer = cache.pin(environment, problem, selector)
+    served = answer and (answer.name or describe_algorithm(answer.config.algorithm))
+    pin_is_served = bool(answer and answer.pinned)
+    text = f"Pinned {describe_selector(selector)} for {problem}."
+    if not pin_is_served:
+        text += f" It is withheld, so {served or 'nothing'} is served."
+    output.report(text, {"served": served, "pin_is_served": pin_is_served})
+
+
+@problem_command()
+@problem_options
+def unpin(named: ProblemArgument, where: EnvironmentFilter) -> None:
+    """Remove an entry's pin."""
+    cache = open_cache()
+    environment = where.one(cache)
+    problem = named.one(cache, environment)
+    was = cache.unpin(environment, problem)
+    text = f"Unpinned {problem}." if was else f"{problem} had no pin."
+    output.report(text, {"was_pinned": was})
+
+
+@click.command()
+@algorithm_or_source_options
+@environment_options
+@output.json_option
+def block(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
+    """Withhold an algorithm in a whole environment, now and in later entries.
+
+    It matches by name, or by number together with any knobs that you give. With --source, it
+    removes that source's samples from the whole namespace, and keeps them out.
+    """
+    if algorithm is None:
+        _block_source(where, source)
+        return
+    cache = open_cache()
+    environment = where.one_or_new(cache)
+    given = algorithm.within(cache, environment).selector()
+    check_numbered(given)
+    selector = as_block(given)
+    if given.algorithm.math_type:
+        output.warn(
+            f"A block ignores the math type, so this blocks {describe_selector(selector)} both with"
+            " and without tensor ops. To avoid only one of them, report it with `record --failed`."
+        )
+    response = Session.of(cache).block(environment, selector)
+    matching, stranded = response.matching_entries, response.entries_with_no_alternative
+    output.report(
+        f"Blocked {describe_selector(selector)} in {environment}. It is a candidate in"
+        f" {output.entries(matching)}, and leaves {stranded:,} with no alternative.",
+        {"matching_entries": matching, "entries_with_no_alternative": stranded},
+    )
+
+
+@click.command()
+@algorithm_or_source_options
+@environment_options
+@output.json_option
+def unblock(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
+    """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
+    if algorithm is None:
+        _unblock_source(where, source)
+        return
+    cache = open_cache()
+    environment = where.one(cache)
+    selector = as_block(algorithm.selector())
+    if selector not in cache.blocks(environment) and (numbered := parse_numbered(selector.name)):
+        selector = as_block(AlgorithmArgument("", numbered).selector())
+    if not cache.unblock(environment, selector):
+        blocks = ", ".join(map(describe_selector, cache.blocks(environment))) or "none"
+        raise InvalidInputError(
+            f"{environment} has no block on {describe_selector(selector)}. Its blocks: {blocks}"
+        )
+    text = f"Unblocked {describe_selector(selector)} in {environment}."
+    output.report(text, {"was_blocked": True})
+
+
+@click.command()
+@click.argument("name")
+@output.json_option
+def freeze(name: str) -> None:
+    """Copy the namespace into a new one, NAME, that never changes."""
+    cache = open_cache()
+    count = cache.freeze(name)
+    output.report(
+        f"Froze {output.entries(count)} of {cache.namespace!r} as {name!r}.",
+        {"namespace": name, "entries": count},
+    )
+
+
+@problem_command()
+@click.option("--all", "everything", is_flag=True, help="In place of a PROBLEM.")
+@click.option(
+    "--source", help="In place of a PROBLEM: only this source's samples, wherever they are."
+)
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@_yes_option
+@optional_problem_options
+def forget(
+    named: ProblemArgument | None,
+    everything: bool,
+    source: str | None,
+    dry_run: bool,
+    where: EnvironmentFilter,
+    yes: bool,
+) -> None:
+    """Delete one entry, or all of an environment's, so that they are tuned again. Blocks stay.
+
+    With --source it removes that source's samples from every matching environment, and ranks again.
+    """
+    cache = open_cache()
+    # An unset shell variable must not turn one entry into all.
+    if everything + (named is not None) + (source is not None) != 1:
+        raise click.UsageError("give either a PROBLEM or --all or --source")
+    if source is not None:
+        _forget_source(cache, where, source, dry_run, yes)
+        return
+    environment = where.one(cache)
+    if named:
+        problems = named.all(cache, environment)
+        stored = [p for p in problems if find_entry(cache, environment, p)]
+        count = len(stored)
+    else:
+        stored, count = None, count_entries(cache, [environment])
+    if dry_run:
+        output.report(f"Would delete {output.entries(count)}.", {"entries": count})
+        return
+    if count:
+        _confirm(f"Delete {'' if named else 'all '}{output.entries(count)} of {environment}?", yes)
+    count = cache.forget(environment, stored) if count or not named else 0
+    output.report(f"Deleted {output.entries(count)}.", {"entries": count})
+
+
+@click.command()
+@click.option(
+    "--unused-for",
+    "seconds",
+    metavar="AGE",
+    type=age_type,
+    required=True,
+    help="For example 90d or 12h.",
+)
+@click.option("--dry-run", is_flag=True, help="Only count.")
+@environment_options
+@_yes_option
+@output.json_option
+def prune(where: EnvironmentFilter, seconds: float, dry_run: bool, yes: bool) -> None:
+    """Delete the entries that were not looked up or changed recently. Pinned ones stay.
+
+    It covers every matching environment of this namespace.
+    """
+    cache = open_cache()
+    environments = cache.environments() if where.is_empty else where.all(cache)
+    if not environments:  # It is no error, since a scheduled prune may come before the first job.
+        output.warn(f"The namespace {cache.namespace!r} is empty.")
+    age = timedelta(seconds=min(seconds, _MAX_AGE.total_seconds()))
+    count = sum(cache.prune(age, env=each, dry_run=True) for each in environments)
+    if count and not dry_run:
+        _confirm(f"Delete {output.entries(count)} of {cache.namespace!r}?", yes)
+        count = sum(cache.prune(age, env=each) for each in environments)
+    text = f"{'Would delete' if dry_run else 'Deleted'} {output.entries(count)}."
+    output.report(text, {"entries": count, "dry_run": dry_run})
+
+
+@click.command("delete-namespace")
+@click.argument("name")
+@_yes_option
+@output.json_option
+def delete_namespace(name: str, yes: bool) -> None:
+    """Delete the namespace NAME with all that it holds, even if it is frozen."""
+    cache = open_cache()
+    found = next((info for info in cache.namespaces() if info.name == name), None)
+    if found is None:
+        raise InvalidInputError(
+            f"there is no namespace {name!r}; `convcache namespaces` lists them"
+        )
+    kind = "frozen namespace" if found.frozen else "namespace"
+    _confirm(f"Delete the {kind} {name!r} and its {output.entries(found.entries)}?", yes)
+    count = cache.delete_namespace(name)
+    output.report(f"Deleted {name!r} and {output.entries(count)}.", {"entries": count})
+
+
+def _forget_source(
+    cache: Client, where: EnvironmentFilter, name: str, dry_run: bool, yes: bool
+) -> None:
+    environments = [None] if where.is_empty else where.all(cache)
+
+    def remove(*, dry_run: bool) -> Removal:
+        parts = [cache.forget_source(name, env=each, dry_run=dry_run) for each in environments]
+        return Removal(**{count: sum(getattr(p, count) for p in parts) for count in _REMOVED})
+
+    removal = remove(dry_run=True)
+    if not removal.samples:
+        output.warn(f"{name!r} has no samples; `convcache sources` lists those that do.")
+    elif not dry_run:
+        _confirm(f"Remove {describe_removal(removal)}?", yes)
+        removal = remove(dry_run=False)
+    _report_removal("Would remove" if dry_run else "Removed", removal, dry_run=dry_run)
+
+
+def _report_removal(lead: str, removal: Removal, **more: object) -> None:
+    facts = {count: getattr(removal, count) for count in _REMOVED}
+    output.report(f"{lead} {describe_removal(removal)}.", facts | more)
+
+
+def _block_source(where: EnvironmentFilter, name: str) -> None:
+    _refuse_environment(where)
+    removal = open_cache().block_source(name)
+    if not removal.samples:
+        output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
+    _report_removal(f"Blocked the source {name!r}, and removed", removal)
+
+
+def _unblock_source(where: EnvironmentFilter, name: str) -> None:
+    _refuse_environment(where)
+    cache = open_cache()
+    if not cache.unblock_source(name):
+        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
+        raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
+    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True})
+
+
+def _refuse_environment(where: EnvironmentFilter) -> None:
+    if not where.is_empty:
+        raise click.UsageError("--source covers the whole namespace, so it takes no environment")
+
+
+def _confirm(question: str, yes: bool) -> None:
+    try:
+        if yes or click.confirm(printable(question), err=True):
+            return
+    except click.Abort:
+        click.echo(err=True)
+    raise click.ClickException("nothing was deleted. To delete without being asked, add --yes")
