@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from convcache._core.answer import look_up_serialized
-from convcache._core.environment import Environment, unrestricted
+from convcache._core.environment import Environment, blocked_by
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -30,7 +30,7 @@ class EntrySet:
 
     def look_up(self, key: Key, max_workspace: int | None) -> rpc.LookupResult:
         """Returns what a server with these entries and blocks would serve."""
-        blocks = [b for each in {key[0], unrestricted(key[0])} for b in self.blocks.get(each, ())]
+        blocks = [b for each in blocked_by(key[0]) for b in self.blocks.get(each, ())]
         return look_up_serialized(self._entries.get(key, b""), blocks, max_workspace)
 
     @contextmanager

@@ -74,6 +74,11 @@ def unrestricted(environment: Environment) -> Environment:
     return replace(environment, tags={k: v for k, v in environment.tags.items() if k != RESTRICTED})
 
 
+def blocked_by(environment: Environment) -> set[Environment]:
+    """Returns the environments whose blocks this one obeys: itself and its ordinary twin."""
+    return {environment, unrestricted(environment)}
+
+
 def environment_from_proto(message: pb.Environment) -> Environment:
     with checks.within("environment"):
         return Environment(message.device, message.library, message.version, dict(message.tags))

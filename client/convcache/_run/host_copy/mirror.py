@@ -15,7 +15,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._core import limits
 from convcache._core.answer import look_up, served_candidate
 from convcache._core.entry import record
-from convcache._core.environment import Environment, environment_from_proto, unrestricted
+from convcache._core.environment import (
+    Environment,
+    blocked_by,
+    environment_from_proto,
+    unrestricted,
+)
 from convcache._core.measurement import normalize_item
 from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
@@ -93,11 +98,7 @@ class Mirror:
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         """Returns an environment's blocks. A restricted one also has those of its ordinary twin."""
-        return [
-            block
-            for each in {environment, unrestricted(environment)}
-            for block in self._own_blocks(each)
-        ]
+        return [block for each in blocked_by(environment) for block in self._own_blocks(each)]
 
     def find(
         self,
