@@ -32,7 +32,7 @@ test-image: $(VENV)/.test
 	$(BIN)/pytest -m slow tests/project/test_image.py
 
 bench: $(VENV)/.bench
-	PYTHONPATH=benchmarks $(BIN)/python -m speed $(ARGS)
+	PYTHONPATH=benchmarks:tests $(BIN)/python -m speed $(ARGS)
 
 frameworks: $(VENV)/.frameworks $(JAX_RELEASES:%=$(FRAMEWORK_VENVS)/jax-%/.installed) \
 	$(FRAMEWORK_VENVS)/torch-cuda/.installed $(FRAMEWORK_VENVS)/miopen/.installed

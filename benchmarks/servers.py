@@ -20,10 +20,11 @@ class Running(NamedTuple):
 
 
 @contextmanager
-def convcache_server(database_url: str = "") -> Iterator[Running]:
+def convcache_server(database_url: str = "", http_port: int = 0) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as folder:
         url = database_url or f"sqlite:///{folder}/bench.db"
-        options = "--database", url, "--listen", "127.0.0.1:0", "--http", "off"
+        http = f"127.0.0.1:{http_port}" if http_port else "off"
+        options = "--database", url, "--listen", "127.0.0.1:0", "--http", http
         with announcing(sys.executable, "-m", "convcache_server", "serve", *options) as server:
             yield server
 
@@ -31,13 +32,17 @@ def convcache_server(database_url: str = "") -> Iterator[Running]:
 @contextmanager
 def redis_server() -> Iterator[Running]:
     """Runs a Redis that, like convcache, syncs each write to disk before acknowledging it."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:  # To Redis, port 0 means no TCP.
-        port = probe.getsockname()[1]
+    port = free_port()  # To Redis, port 0 means no TCP.
     with tempfile.TemporaryDirectory() as folder:
         place = "--bind", "127.0.0.1", "--port", str(port), "--dir", folder
         durable = "--save", "", "--appendonly", "yes", "--appendfsync", "always"
         with announcing("redis-server", *place, *durable, ready="(Ready) to accept") as server:
             yield server._replace(address=f"127.0.0.1:{port}")
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Starts Redis, PostgreSQL and two convcache servers, loads a find-db, and times each."""
+"""Times jobs under `convcache run`, and then servers on SQLite and PostgreSQL against Redis."""
 
 import argparse
 import gc
@@ -17,10 +17,10 @@ from pathlib import Path
 
 from convcache._processor import processor_name
 from servers import Postgres, convcache_server, find_postgres, redis_server
-from speed import crowds, data, fleet, growth, imports, lookups
+from speed import crowds, data, fleet, growth, imports, jobs, lookups
 from speed.sides import Ours, Redis
 
-_PARTS = ("module", "lookups", "cold", "fleet", "growth", "load")
+_PARTS = ("jobs", "module", "lookups", "cold", "fleet", "growth", "load")
 _AMD_FILE = Path(__file__).parents[3] / "shared" / "data" / "miopen" / data.NAME
 
 
@@ -29,7 +29,7 @@ def parse_options() -> argparse.Namespace:
     add = parser.add_argument
     add("--find-db", type=Path, help=f"AMD's {data.NAME}. Without it, keys are made up")
     add("--keys", type=int, help="make up so many keys, even where AMD's file is at hand")
-    add("--only", nargs="*", choices=_PARTS, default=_PARTS, help="what to time after the import")
+    add("--only", nargs="*", choices=_PARTS, default=_PARTS, help="the parts to time")
     add("--rounds", type=int, default=60)
     add("--workers", type=int, default=2000, help="of the fleet")
     add("--clients", type=int, default=64, help="of the mixed load")
@@ -47,6 +47,10 @@ def choose_file(options: argparse.Namespace, folder: Path) -> Path:
 
 def run(options: argparse.Namespace, folder: Path, stack: ExitStack) -> None:
     path = choose_file(options, folder)
+    if "jobs" in options.only:
+        jobs.run(path, folder / "jobs", options.rounds)
+    if options.only == ["jobs"]:
+        return
     new_url: dict[str, Callable[[], str]] = {"SQLite": lambda: f"sqlite:///{folder}/{uuid.uuid4()}"}
     if programs := find_postgres():
         new_url["PostgreSQL"] = stack.enter_context(closing(Postgres(programs))).new_database

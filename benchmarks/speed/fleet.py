@@ -4,14 +4,12 @@ A few asyncio processes play them, and make the calls that `get_or_tune_many` ma
 """
 
 import asyncio
-import os
 import resource
 import time
 import uuid
 from collections.abc import Awaitable, Sequence
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -24,7 +22,7 @@ from servers import Running, convcache_server
 from speed.crowds import Crowd, crowd_of
 from speed.data import ENVIRONMENT
 from speed.lookups import MODEL
-from speed.timing import megabytes
+from speed.timing import cpu_seconds, megabytes
 
 T = TypeVar("T")
 
@@ -112,11 +110,11 @@ def start_together(urls: dict[str, str], problems: Sequence[Problem], workers: i
 def _measure(
     title: str, crowd: Crowd, server: Running, problems: Sequence[Problem], workers: int
 ) -> None:
-    began, busy = time.perf_counter(), _cpu_seconds(server.pid)
+    began, busy = time.perf_counter(), cpu_seconds(server.pid)
     play = partial(_play, server.address, problems, workers // crowd.size)
     outcomes = chain(*crowd.run([play] * crowd.size))
     answers, tuned, calls, slowest = zip(*outcomes, strict=True)
-    seconds, busy = time.perf_counter() - began, _cpu_seconds(server.pid) - busy
+    seconds, busy = time.perf_counter() - began, cpu_seconds(server.pid) - busy
     print(
         f"  {title:18} {seconds:5.1f} s; tuned {sum(tuned)};"
         f" sets of answers {len({*answers} - {0})}; refused {answers.count(0)};"
@@ -133,8 +131,3 @@ def _play(address: str, problems: Sequence[Problem], count: int) -> list[Outcome
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     return asyncio.run(play())
-
-
-def _cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")

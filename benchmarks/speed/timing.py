@@ -46,6 +46,11 @@ def format_seconds(time: float) -> str:
     return f"{time * factor:.3g} {unit}"
 
 
+def cpu_seconds(pid: int) -> float:
+    """Returns the CPU time of all of a process's threads, by Linux's clock for that process."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def megabytes(pid: int) -> int:
     """Returns a process's peak resident memory, or 0 once it has exited."""
     status = Path(f"/proc/{pid}/status").read_text()

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from support import cuda, hip
 from support.processes import run
 from support.samples import ROOT, shared
 
@@ -16,7 +17,7 @@ def test_the_speed_benchmark_reports_every_row():
     if sys.platform != "linux" or not shutil.which("redis-server"):
         pytest.skip("needs Linux and redis-server")
     small = "--keys", 1600, "--rounds", 1, "--clients", 3, "--seconds", 1, "--workers", 200
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
+    environment = os.environ | {"PYTHONPATH": f"{ROOT / 'benchmarks'}:{ROOT / 'tests'}"}
     done = run(sys.executable, "-m", "speed", *small, env=environment)
     assert done.returncode == 0, done.stderr
     for title in (
@@ -32,6 +33,9 @@ def test_the_speed_benchmark_reports_every_row():
         "SQLite, during an import",
     ):
         assert title in done.stdout
+    if cuda.find_python().exists() and hip.find_library():
+        assert "A warm ResNet-50's first step" in done.stdout
+        assert "run's CPU for one search" in done.stdout
     assert done.stdout.count(" errors") == done.stdout.count(" 0 errors")
 
 

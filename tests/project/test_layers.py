@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import convcache
+from convcache._run.libraries import LIBRARIES
 from convcache._session import Session
 from support.processes import run
 from support.samples import ROOT
@@ -19,10 +20,13 @@ CLIENT = {
     "_formats": "_core _xla",
     "_transport": "_core _errors _forks _signals _stats",
     "_tuning": "_core _arguments _errors _memory _progress _session _transport",
-    "_run": "Client _bulk _client _core _display _errors _formats _session torch._tuning",
+    "_run": "Client _client _core _display _errors _formats _session _transport _tuning.leases"
+    " torch._under_run",
+    "_run.host_copy": "_core _errors _session _transport",
     "_cli": "Client _arguments _client _core _display _errors _formats _progress _run _session"
-    " torch._serving",
-    "torch": "_client _core _errors _forks _processor _session _signals _snapshot _tuning",
+    " _transport.credentials _transport.rpc_client.RpcClient torch._serving",
+    "torch": "_arguments _client _core _errors _forks _processor _session _signals _snapshot"
+    " _tuning",
     "torch._algorithms": "_core _signals torch._conv torch._faults",
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
@@ -37,13 +41,16 @@ SERVER = {
 SHARED = ["convcache._core", "convcache._display", "convcache._formats.pasted", "convcache.v1"]
 
 
+def imports_of(path):
+    """Yields the full name of everything that a module imports."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+            yield from (prefix + alias.name for alias in node.names)
+
+
 def imports(folder):
-    """Yields the full name of everything that a folder's modules import."""
-    for path in (ROOT / folder).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.Import | ast.ImportFrom):
-                prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                yield from (prefix + alias.name for alias in node.names)
+    return [name for path in (ROOT / folder).rglob("*.py") for name in imports_of(path)]
 
 
 def imports_beyond(folder, allowed):
@@ -92,14 +99,21 @@ def test_grpc_stays_in_the_transport_layers():
 
 
 def test_commands_build_no_requests():
-    paths = [
-        p for part in ("_cli", "_run") for p in (ROOT / "client/convcache" / part).rglob("*.py")
-    ]
-    building = {p.name for p in paths if re.search(r"Request\(|\._server\b", p.read_text())}
-    assert building == {"outbox.py"}  # Its files are serialized requests.
+    paths = (ROOT / "client/convcache/_cli").rglob("*.py")
+    assert [p.name for p in paths if re.search(r"Request\(|\._server\b", p.read_text())] == []
 
 
-@pytest.mark.parametrize("part", ["_cli", "torch", "tensorflow.py"])
+def test_only_the_list_of_libraries_imports_a_librarys_folder():
+    folders = {library.__module__.rpartition(".")[0] for library in LIBRARIES}
+    for path in (ROOT / "client/convcache").rglob("*.py"):
+        others = tuple(
+            f"{each}." for each in folders if each != f"convcache._run.{path.parent.name}"
+        )
+        imported = [name for name in imports_of(path) if name.startswith(others)]
+        assert bool(imported) == (path.name == "libraries.py"), path
+
+
+@pytest.mark.parametrize("part", ["_cli", "_run", "torch", "tensorflow.py"])
 def test_nothing_outside_the_sdk_uses_a_clients_private_names(part):
     client = convcache.connect()
     private = {name for each in (client, Session.of(client)) for name in dir(each)}

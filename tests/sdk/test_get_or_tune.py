@@ -3,6 +3,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
@@ -215,6 +216,10 @@ class TestInAFrozenNamespace:
     def test_retuning_applies_the_blocks(self, connect, frozen):
         cache = connect(namespace=frozen, strict=False)
         assert algo_id(cache.get_or_tune(ENV, conv(2), Tuner(), retune=True)) == 2
+
+    def test_a_restricted_environment_obeys_the_ordinary_ones_blocks(self, connect, frozen):
+        restricted = replace(ENV, tags={**ENV.tags, "restricted": "SWITCH=0"})
+        assert algo_id(connect(namespace=frozen).get_or_tune(restricted, conv(2), Tuner())) == 2
 
     def test_a_refused_write_is_not_queued_and_costs_no_look_ups(self, connect, frozen):
         cache = connect(namespace=frozen, strict=False)

@@ -1,4 +1,4 @@
-"""The libraries that `convcache run` serves. No other file beside this one names any."""
+"""The libraries that `convcache run` serves. No other file imports their folders."""
 
 import inspect
 from pathlib import Path

@@ -1,0 +1,228 @@
+"""Times what `convcache run` costs a job and the server, on the real libraries with no GPU."""
+
+import bz2
+import itertools
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import IO, cast
+
+import redis
+
+from servers import Running, convcache_server, free_port, redis_server
+from speed.imports import import_command
+from speed.lookups import MODEL
+from speed.timing import cpu_seconds, format_seconds, interleave, report
+from support import cuda, hip
+
+Command = Sequence[str | Path]
+
+_RANKS, _FLEET, _SMALL = 8, 10_000, 300
+_FIRST_STEP = """
+step = resnet(50, torch.bfloat16)
+began = time.perf_counter()
+step()
+say(time.perf_counter() - began)
+"""
+_LATER_CONVOLUTIONS = """
+import timeit
+x, w = torch.randn(8, 64, 28, 28).cuda(), torch.randn(64, 64, 3, 3).cuda()
+conv = lambda: nn.functional.conv2d(x, w, padding=1)
+conv()
+for _ in sys.stdin:
+    say(min(timeit.repeat(conv, number=200, repeat=10)) / 200)
+"""
+_ONE_MODEL = f"[Conv(batch).find() for batch in range(1, {MODEL + 1})]"
+_NEW_PROBLEMS = """
+import time
+for batch, _ in enumerate(sys.stdin, 1):
+    conv, began = Conv(batch), time.perf_counter()
+    conv.find()
+    say(time.perf_counter() - began)
+"""
+
+
+class Fleet:
+    """A server, and the commands that run jobs on it. Each host is a folder."""
+
+    def __init__(self, server: Running, metrics_port: int, folder: Path) -> None:
+        self.server, self.folder, self._metrics_port = server, folder, metrics_port
+
+    def run(self, namespace: str, *job: str | Path, host: str = "") -> Command:
+        place = "--server", self.server.address, "--namespace", namespace
+        folder = self.folder / (host or namespace)
+        wrapper = sys.executable, "-m", "convcache", *place, "run", "--folder", folder
+        return [*wrapper, "--cudnn", "--", *job]
+
+    def calls(self) -> float:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(f"http://127.0.0.1:{self._metrics_port}/metrics") as page:
+            counts = re.findall(r"^convcache_calls_total\S* (\S+)", page.read().decode(), re.M)
+        return sum(map(float, counts))
+
+
+def run(find_db: Path, folder: Path, rounds: int) -> None:
+    if not (cuda.find_python().exists() and hip.find_library()):
+        print("PyTorch's CUDA build or MIOpen is missing, so jobs are left out: `make frameworks`")
+        return
+    folder.mkdir(mode=0o711)
+    os.environ.update(TMPDIR=str(folder), MIOPEN_USER_DB_PATH=str(folder / "empty"))
+    with convcache_server(http_port=(port := free_port())) as server:
+        fleet, job = Fleet(server, port, folder), hip.build(folder)
+        _time_cudnn(fleet, rounds)
+        _time_hits(fleet, job, rounds)
+        _count_warm_hosts(fleet, job, rounds // 6 + 1)
+        _time_beside(find_db, fleet, job, rounds)
+    del os.environ["TMPDIR"], os.environ["MIOPEN_USER_DB_PATH"]
+
+
+def _time_cudnn(fleet: Fleet, rounds: int) -> None:
+    python = cuda.find_python()
+    job, stand_in = (python, cuda.SOURCES / "job.py"), cuda.build_stand_in(python, fleet.folder)
+    # The spy makes up the times of the one search, and is left out of what is timed.
+    spy = {
+        "LD_PRELOAD": f"{cuda.build_spy(python, fleet.folder)} {stand_in}",
+        "SPY_NO_COMPILE": "1",
+    }
+    _output(fleet.run("nvidia", *job, _FIRST_STEP), **spy)
+
+    on, off = ((*job, f"cudnn.benchmark = {is_on}", _FIRST_STEP) for is_on in (True, False))
+    commands = {
+        "on, under run": fleet.run("nvidia", *on),
+        "off, under run": fleet.run("nvidia", *off),
+        "off, alone": off,
+    }
+    sides = {
+        name: partial(lambda each: float(_output(each, LD_PRELOAD=str(stand_in))), command)
+        for name, command in commands.items()
+    }
+    laps = _alternate(sides, rounds // 6 + 1)
+    report("A warm ResNet-50's first step, by cudnn.benchmark", laps, "off, alone")
+
+    later = *job, _LATER_CONVOLUTIONS
+    with (
+        _timer(fleet.run("nvidia", *later), LD_PRELOAD=str(stand_in)) as (ours, _),
+        _timer(later, LD_PRELOAD=str(stand_in)) as (alone, _),
+    ):
+        laps = _alternate({"under run": ours, "alone": alone}, rounds)
+    report("A later convolution in cuDNN", laps, "alone")
+
+
+def _time_hits(fleet: Fleet, job: Command, rounds: int) -> None:
+    own = str(fleet.folder / "own")
+    _output([*job, _ONE_MODEL], MIOPEN_USER_DB_PATH=own)
+    _output(fleet.run("amd", *job, _ONE_MODEL, host="first"))
+    with (
+        _timer(fleet.run("amd", *job, _NEW_PROBLEMS)) as (ours, _),
+        _timer([*job, _NEW_PROBLEMS], MIOPEN_USER_DB_PATH=own) as (alone, _),
+    ):
+        laps = _alternate({"under run": ours, "alone": alone}, min(rounds, MODEL - 1))
+    report("A process's first hit of a problem in MIOpen's Find", laps, "alone")
+
+
+def _count_warm_hosts(fleet: Fleet, job: Command, hosts: int) -> None:
+    """Starts hosts one after another, whose ranks each have a `run` of their own, as under srun."""
+    command, calls = fleet.run("amd", *job, _ONE_MODEL), []
+
+    def start_ours() -> float:
+        before, busy = fleet.calls(), cpu_seconds(fleet.server.pid)
+        ranks = [subprocess.Popen(command, stderr=subprocess.PIPE) for _ in range(_RANKS)]
+        for rank in ranks:
+            if f"{MODEL} hits, 0 searches".encode() not in (said := rank.communicate()[1]):
+                raise RuntimeError(f"a warm rank said {said!r}")
+        busy = cpu_seconds(fleet.server.pid) - busy
+        calls.append(fleet.calls() - before)
+        return busy * _FLEET / _RANKS
+
+    def start_theirs(server: Running) -> float:
+        busy = cpu_seconds(server.pid)
+        for _ in range(_RANKS):
+            with closing(redis.Redis.from_url(f"redis://{server.address}")) as client:
+                for problem in range(MODEL):
+                    client.get(f"{problem:016}")
+        return (cpu_seconds(server.pid) - busy) * _FLEET / _RANKS
+
+    with redis_server() as server:
+        with closing(redis.Redis.from_url(f"redis://{server.address}")) as client:
+            client.mset({f"{problem:016}": bytes(16) for problem in range(MODEL)})
+        laps = _alternate({"convcache": start_ours, "Redis": partial(start_theirs, server)}, hosts)
+    print(f"\nCalls from a warm host with {_RANKS} ranks and {MODEL} problems")
+    print(f"  {statistics.median(calls):g} ({min(calls):g}-{max(calls):g})")
+    report(f"The server's CPU for {_FLEET:,} such ranks, scaled from one host", laps, "Redis")
+
+
+def _time_beside(find_db: Path, fleet: Fleet, job: Command, rounds: int) -> None:
+    """Times jobs in a namespace where the stand-in's own environment has all of a find-db."""
+    [name] = (path.name for path in (fleet.folder / "own").glob("*.ufdb.txt"))
+    path, keys = fleet.folder / name, {}
+    for namespace, limit in (("large", None), ("small", _SMALL)):
+        with bz2.open(find_db) as file:
+            path.write_bytes(b"".join(lines := list(itertools.islice(file, limit))))
+        keys[namespace] = f"beside {len(lines):,}"
+        _output(import_command(fleet.server.address, path, namespace))
+
+    ways = {
+        title: partial(partial, _output, fleet.run(namespace, "true"))
+        for namespace, title in (("large", keys["large"]), ("empty", "beside none"))
+    }
+    report("Starting run for an NVIDIA job", interleave(ways, rounds // 3 + 1), "beside none")
+
+    with ExitStack() as jobs:
+        sides, firsts = {}, []
+        for namespace, title in keys.items():
+            search, pid = jobs.enter_context(_timer(fleet.run(namespace, *job, _NEW_PROBLEMS)))
+            firsts.append(f"{format_seconds(search())} {title}")
+            while _cpu_of(pid, partial(time.sleep, 1)) > 0.05:  # It fills the host copy.
+                pass
+            sides[title] = partial(_cpu_of, pid, search)
+        laps = _alternate(sides, rounds)
+    report("run's CPU for one search in MIOpen", laps, keys["small"])
+    print(f"  A new host's first search takes {', and '.join(firsts)}")
+
+
+def _alternate(sides: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Does as `interleave`, for sides that measure themselves."""
+    laps: dict[str, list[float]] = {name: [] for name in sides}
+
+    def measure(name: str) -> None:
+        laps[name].append(sides[name]())
+
+    interleave({name: partial(partial, measure, name) for name in sides}, rounds)
+    return {name: values[1:] for name, values in laps.items()}
+
+
+def _cpu_of(pid: int, work: Callable[[], object]) -> float:
+    before = cpu_seconds(pid)
+    work()
+    return cpu_seconds(pid) - before
+
+
+def _output(command: Command, **variables: str) -> str:
+    done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    if done.returncode or "convcache: warning" in done.stderr:
+        raise RuntimeError(done.stderr)
+    return done.stdout
+
+
+@contextmanager
+def _timer(command: Command, **variables: str) -> Iterator[tuple[Callable[[], float], int]]:
+    """Starts a job that prints one time for each line that it reads. Yields its id too."""
+
+    def lap() -> float:
+        print(file=cast(IO[str], job.stdin), flush=True)
+        return float(json.loads(cast(IO[str], job.stdout).readline()))
+
+    pipe, merged = subprocess.PIPE, os.environ | variables
+    with subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True, env=merged
+    ) as job:
+        yield lap, job.pid
