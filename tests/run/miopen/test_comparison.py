@@ -29,8 +29,12 @@ def run_layer(given):
         elif way == "find_2":
             ran.append(conv.find_2()[1])
         else:
-            conv.find(int(os.environ["WORKSPACE"]))
+            how, _ = conv.find(room := int(os.environ["WORKSPACE"]))
             ran.append(picked[0])
+            # MIOpen stores no search that skipped a solver for lack of workspace, and Find does
+            # not name its solvers. So there is then no answer for the ranks to agree on.
+            if how == "searched" and conv.find(room)[0] == "searched":
+                ran[-1] = "not stored"
     return ran
 """
 
