@@ -122,6 +122,14 @@ def test_a_hit_falls_back_on_any_plan_that_a_search_would_have_found(job, search
     assert chosen(*done.said) == last
 
 
+def test_a_search_is_stored_if_its_last_plans_fail_but_not_if_the_gpu_has(job, stored, cache):
+    timed = names(*job("spy(forward)", CONVCACHE_CUDNN=0).said, "timed")
+    job("forward()", SPY_FAULT=timed[2], status=1)
+    assert not cache.environments()
+    job("forward()", SPY_NO_RUN=f"!({timed[0]}|{timed[1]})")
+    assert sorted(stored.engines()) == sorted(timed[:2])
+
+
 def test_a_served_engine_that_pytorchs_errata_name_is_reported(job, stored, cache):
     script = "train(nn.Conv3d(64, 64, 3, padding=1), 2, 64, 16, 32, 32, dtype=torch.bfloat16)"
     built = names(*job(f"spy(lambda: {script})").said, "built")

@@ -16,6 +16,7 @@
  *   SPY_NO_BUILD     a pattern of plans that fail to build
  *   SPY_NO_RUN       a pattern of plans that fail to run
  *   SPY_NO_REAL_RUN  a pattern of plans that fail to run once they have been timed
+ *   SPY_FAULT        a pattern of plans that break the context, so that every later call fails
  *   SPY_NO_COMPILE   if set, plans that compile a kernel fail to build, which saves a second each
  *   SPY_PAUSE_WHILE  a file. While it exists, reading a time does not return
  */
@@ -46,6 +47,7 @@ static __thread struct unbuilt {
     char name[NAME_BYTES];
 } *unbuilt;
 static __thread char last_run[NAME_BYTES];
+static bool has_faulted;
 static __thread int packs_of_graph; /* A search times its plans with the first. */
 
 static void *next_function(const char *name) {
@@ -204,7 +206,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
     get(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &config);
     read_config(config, last_run);
     NEXT(cudnnBackendDestroyDescriptor)(config);
-    bool fails = matches("SPY_NO_RUN", last_run) || is_among("SPY_FLAKY", 2, last_run);
+    bool fails = has_faulted |= matches("SPY_FAULT", last_run);
+    fails |= matches("SPY_NO_RUN", last_run) || is_among("SPY_FLAKY", 2, last_run);
     if (packs_of_graph > 1)
         fails |= matches("SPY_NO_REAL_RUN", last_run) || is_among("SPY_FLAKY_LATER", 3, last_run);
     cudnnStatus_t status =
@@ -212,6 +215,10 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
     note(status ? "failed" : "ran", last_run);
     if (packs_of_graph > 1 && getenv("SPY_RELOADS")) reload_on_another_thread(handle, plan, pack);
     return status;
+}
+
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
+    return has_faulted ? cudaErrorIllegalAddress : NEXT(cudaMemGetInfo)(available, total);
 }
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t stop) {

@@ -133,3 +133,8 @@ int configure(const void *site, descriptor config, descriptor graph, const struc
     destroy(site, engine);
     return status;
 }
+
+bool has_gpu_faulted(const void *site) {
+    size_t available, total;
+    return CALL(cudaMemGetInfo, &available, &total);
+}

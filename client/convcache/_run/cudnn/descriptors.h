@@ -26,3 +26,6 @@ int finalize(const void *site, descriptor d);
 
 /* Makes an empty configuration that of `engine`. If that fails, it stays empty. */
 int configure(const void *site, descriptor config, descriptor graph, const struct engine *engine);
+
+/* Returns whether a kernel has broken the CUDA context, after which every call fails. */
+bool has_gpu_faulted(const void *site);

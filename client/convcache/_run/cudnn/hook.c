@@ -411,7 +411,10 @@ EXPORT int cudnnBackendExecute(void *handle, descriptor plan, descriptor pack) {
 
     int status = real(handle, plan, pack);
     /* A plan's second run in a row is being timed, and an event would add to its time. */
-    if (status || slot != s->running) note_status("ran", slot, status);
+    if (status || slot != s->running) {
+        bool has_faulted = status && has_gpu_faulted(t->site);
+        add(note_status("ran", slot, status), ",\"faulted\":%d", has_faulted);
+    }
     slot->has_worked = !status;
     if (is_timing()) {
         s->running = status ? NULL : slot;

@@ -21,7 +21,6 @@ from convcache.v1 import cache_pb2 as pb
 log = logging.getLogger("convcache")
 
 _ALLOCATION_FAILED = 4003, 4004
-_EXECUTION_FAILED = 5000
 # How many engines the hook can put in front of cuDNN's list, and behind it.
 _MAX_IN_FRONT, _MAX_BEHIND = 10, 64
 # Times for PyTorch, in milliseconds, that put a plan before or after all that were measured.
@@ -51,7 +50,7 @@ class Search:
         self._held: list[Slot] = []  # Those that PyTorch may time.
         self._passed_filters: list[Slot] = []
         self._limit: int | None = None
-        self._is_timing = False
+        self._is_timing = self._has_gpu_faulted = False
 
     def reply_to(self, event: Event) -> _Reply | None:
         slot = self._slots[event["slot"]] if "slot" in event else None
@@ -68,6 +67,7 @@ class Search:
                 return self._order_or_search(event["held"], event.get("passed_filters"))
             case "ran", Slot():
                 slot.run_status = event["status"]
+                self._has_gpu_faulted |= bool(event["faulted"])
                 if not (slot.run_status or self._is_timing):
                     self._conclude(slot)
                     return None
@@ -219,10 +219,7 @@ class Search:
 
     def _is_trustworthy(self) -> bool:
         """Returns whether the search ran to its end, and under the settings in the key."""
-        last = next(each for each in reversed(self._held) if each.run_status is not None)
-        if (
-            last.run_status or 0
-        ) >= _EXECUTION_FAILED:  # After a fault on the GPU, every run fails.
+        if self._has_gpu_faulted:
             return False
         # Operators such as `torch.cudnn_convolution` take settings of their own, as arguments.
         unwanted, offered = self.settings.unwanted, [s for s in self._slots if not s.is_blocked]
