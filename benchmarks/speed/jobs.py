@@ -18,6 +18,7 @@ from typing import IO, cast
 
 import redis
 
+from convcache_server.service.usage import SAVE_EVERY_SECONDS
 from servers import Running, convcache_server, free_port, redis_server
 from speed.imports import import_command
 from speed.lookups import MODEL
@@ -130,18 +131,23 @@ def _time_hits(fleet: Fleet, job: Command, rounds: int) -> None:
 
 
 def _count_warm_hosts(fleet: Fleet, job: Command, hosts: int) -> None:
-    """Starts hosts one after another, whose ranks each have a `run` of their own, as under srun."""
+    """Starts hosts one after another, whose ranks each have a `run` of their own, as under srun.
+
+    A server looks for changes once for all its followers, so that cost does not grow with the
+    hosts. One follower stays throughout, and what the server spends on it alone is taken off.
+    """
     command, calls = fleet.run("amd", *job, _ONE_MODEL), []
 
     def start_ours() -> float:
-        before, busy = fleet.calls(), cpu_seconds(fleet.server.pid)
+        before, busy, began = fleet.calls(), cpu_seconds(fleet.server.pid), time.monotonic()
         ranks = [subprocess.Popen(command, stderr=subprocess.PIPE) for _ in range(_RANKS)]
         for rank in ranks:
             if f"{MODEL} hits, 0 searches".encode() not in (said := rank.communicate()[1]):
                 raise RuntimeError(f"a warm rank said {said!r}")
-        busy = cpu_seconds(fleet.server.pid) - busy
+        time.sleep(SAVE_EVERY_SECONDS)  # The server saves the host's hits only later.
+        busy, seconds = cpu_seconds(fleet.server.pid) - busy, time.monotonic() - began
         calls.append(fleet.calls() - before)
-        return busy * _FLEET / _RANKS
+        return (busy - _cpu_of(fleet.server.pid, partial(time.sleep, seconds))) * _FLEET / _RANKS
 
     def start_theirs(server: Running) -> float:
         busy = cpu_seconds(server.pid)
@@ -151,7 +157,10 @@ def _count_warm_hosts(fleet: Fleet, job: Command, hosts: int) -> None:
                     client.get(f"{problem:016}")
         return (cpu_seconds(server.pid) - busy) * _FLEET / _RANKS
 
-    with redis_server() as server:
+    follower = fleet.run("amd", *job, _NEW_PROBLEMS, host="first")
+    with redis_server() as server, _timer(follower) as (look_up, _):
+        look_up()
+        time.sleep(3 * SAVE_EVERY_SECONDS)  # Its own hit is reported and saved.
         with closing(redis.Redis.from_url(f"redis://{server.address}")) as client:
             client.mset({f"{problem:016}": bytes(16) for problem in range(MODEL)})
         laps = _alternate({"convcache": start_ours, "Redis": partial(start_theirs, server)}, hosts)

@@ -131,7 +131,14 @@ def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, no
     load = "flag('load_autotune_results_from')"
     run = job("compile(1)", f"{load}.write_bytes({damage})", CONVCACHE_SERVER=nobody)
     assert run.summary == "ran on the last pull, of 0 entries, pushed 0, kept 1 for the next run"
-    assert job(f"say({load}.read_bytes().hex())", CONVCACHE_SERVER=nobody).said == [["0803"]]
+    assert job("compile(1, algo_id=9)", CONVCACHE_SERVER=nobody).said == [["hit", 5]]
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_an_outage_reuses_results_for_a_gpu_that_the_server_never_heard_of(job, nobody, is_new):
+    runs = [job(f"compile(1, {each}, {is_new})", CONVCACHE_SERVER=nobody) for each in (5, 9)]
+    assert [run.said for run in runs] == [[["tuned", 5]], [["hit", 5]]]
+    assert runs[1].summary.endswith("kept 1 for the next run")
 
 
 def test_a_folder_that_fills_fails_no_compile_and_loses_no_result(given, start, small_disk):

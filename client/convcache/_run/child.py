@@ -31,6 +31,8 @@ class Child:
 
     def __init__(self) -> None:
         """Takes over the signals. Until `start`, each ends this process, even as process 1."""
+        self.began = time.time()
+        """When `run` began, before its slow imports."""
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._is_starting = False
         self._witness: subprocess.Popen[bytes] | None = None

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NoReturn, Protocol
 
@@ -55,7 +55,7 @@ def wrap(
     with ExitStack() as cleanup:
         serving, variables = None, dict(os.environ)
         with _warn_on_error("the job runs without the cache"):
-            serving = _Serving(command, connect(), matcher, options, cleanup)
+            serving = _Serving(command, connect(), child.began, matcher, options, cleanup)
             variables = serving.job.variables.for_the_job()
         try:
             child.start(command, variables)
@@ -81,12 +81,14 @@ class _Serving:
         self,
         command: Sequence[str],
         server: RpcClient,
+        began: float,
         matcher: EnvironmentMatcher,
         options: Options,
         cleanup: ExitStack,
     ) -> None:
         root = folder.make(options.folder) if options.folder else folder.own_folder()
-        mirror = cleanup.enter_context(closing(Mirror(server, default_source(), root / "copy")))
+        mirror = Mirror(server, default_source(), root / "copy", began)
+        cleanup.callback(mirror.close)
         public = folder.reachable_by_the_job(root)
         settings = root.absolute(), server.address, server.namespace, matcher, _secrets(server)
         slot = folder.Slot(public, settings)

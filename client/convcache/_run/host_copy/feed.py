@@ -28,11 +28,11 @@ class Feed:
     """
 
     def __init__(
-        self, database: Database, entries: Entries, origin: str, fail_open: FailOpen
+        self, database: Database, entries: Entries, origin: str, fail_open: FailOpen, began: float
     ) -> None:
         self._database, self._entries, self._origin = database, entries, origin
         self._fail_open, self._server = fail_open, fail_open.server
-        self._began = time.time()
+        self._began = began
         self._turns: defaultdict[Environment, threading.RLock] = defaultdict(threading.RLock)
         self._followers: dict[Environment, threading.Thread] = {}
         self._too_large: set[Environment] = set()

@@ -59,15 +59,20 @@ class Listed(NamedTuple):
 class Mirror:
     """Thread-safe. No method raises because the server or the disk has failed."""
 
-    def __init__(self, server: RpcClient, source: str, folder: Path | None) -> None:
-        """Opens the copy in `folder`, or else a new one in memory."""
+    def __init__(
+        self, server: RpcClient, source: str, folder: Path | None, began: float | None = None
+    ) -> None:
+        """Opens the copy in `folder`, or else a new one in memory.
+
+        It shows every change that was made before the time `began`, which is now by default.
+        """
         self._origin = origin = ascii((server.address, server.namespace))
         self._database = database = Database(folder)
         self._entries, self.queue = Entries(database, origin), HostQueue(database, origin)
         self.session = Session(server, source, strict=False, queue=self.queue)
         self._fail_open = self.session.fail_open
         self._fail_open.outage_warning = "the job runs on this host's copy of the cache: %s"
-        self.feed = Feed(database, self._entries, origin, self._fail_open)
+        self.feed = Feed(database, self._entries, origin, self._fail_open, began or time.time())
         self.usage = Usage(database, origin, self._fail_open)
         self.is_up_to_date = False
         """Whether `environments` came from the server since the job began."""
@@ -91,10 +96,12 @@ class Mirror:
 
     @cached_property
     def environments(self) -> dict[Environment, Listed]:
-        """The namespace's environments, as they were when the job began."""
+        """The namespace's environments when the job began, with those of unsent results."""
+        unsent = dict.fromkeys(self.queue.environments(), Listed(has_blocks=False, cursor=""))
         listing, self.is_up_to_date = self.feed.listing()
         facts = map(Listed, listing.has_blocks, listing.cursors)
-        return dict(zip(map(environment_from_proto, listing.environments), facts, strict=True))
+        listed = zip(map(environment_from_proto, listing.environments), facts, strict=True)
+        return unsent | dict(listed)
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         """Returns an environment's blocks. A restricted one also has those of its ordinary twin."""

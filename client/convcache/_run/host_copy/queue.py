@@ -79,6 +79,16 @@ class HostQueue:
             self._database.read(lambda sql: sql.execute(query, [self._origin]).fetchone()[0])
         )
 
+    def environments(self) -> list[Environment]:
+        """Returns the environments that have results here. The server may not know them yet."""
+
+        def work(sql: sqlite3.Connection) -> list[Environment]:
+            query = "SELECT is_tuning, request FROM unsent WHERE origin = ? GROUP BY place"
+            writes = (_write_in(*row) for row in sql.execute(query, [self._origin]))
+            return [environment_from_proto(each.environment) for each in writes]
+
+        return self._database.read(work)
+
     def writes(
         self, environment: Environment, key: bytes | None = None
     ) -> dict[bytes, list[Write]]:
