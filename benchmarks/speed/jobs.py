@@ -18,6 +18,9 @@ from typing import IO, cast
 
 import redis
 
+from convcache import Problem, connect
+from convcache._run.host_copy.mirror import Mirror
+from convcache._transport.rpc_client import RpcClient
 from convcache_server.service.usage import SAVE_EVERY_SECONDS
 from servers import Running, convcache_server, free_port, redis_server
 from speed.imports import import_command
@@ -27,7 +30,7 @@ from support import cuda, hip
 
 Command = Sequence[str | Path]
 
-_RANKS, _FLEET, _SMALL = 8, 10_000, 300
+_RANKS, _HOSTS, _FLEET, _SMALL = 8, 50, 10_000, 300
 _FIRST_STEP = """
 step = resnet(50, torch.bfloat16)
 began = time.perf_counter()
@@ -81,7 +84,8 @@ def run(find_db: Path, folder: Path, rounds: int) -> None:
         fleet, job = Fleet(server, port, folder), hip.build(folder)
         _time_cudnn(fleet, rounds)
         _time_hits(fleet, job, rounds)
-        _count_warm_hosts(fleet, job, rounds // 6 + 1)
+        _count_calls(fleet, job, rounds // 6 + 1)
+        _time_the_server(fleet, rounds // 12 + 1)
         _time_beside(find_db, fleet, job, rounds)
     del os.environ["TMPDIR"], os.environ["MIOPEN_USER_DB_PATH"]
 
@@ -130,43 +134,62 @@ def _time_hits(fleet: Fleet, job: Command, rounds: int) -> None:
     report("A process's first hit of a problem in MIOpen's Find", laps, "alone")
 
 
-def _count_warm_hosts(fleet: Fleet, job: Command, hosts: int) -> None:
-    """Starts hosts one after another, whose ranks each have a `run` of their own, as under srun.
-
-    A server looks for changes once for all its followers, so that cost does not grow with the
-    hosts. One follower stays throughout, and what the server spends on it alone is taken off.
-    """
+def _count_calls(fleet: Fleet, job: Command, hosts: int) -> None:
+    """Starts hosts one after another, whose ranks each have a `run` of their own, as under srun."""
     command, calls = fleet.run("amd", *job, _ONE_MODEL), []
-
-    def start_ours() -> float:
-        before, busy, began = fleet.calls(), cpu_seconds(fleet.server.pid), time.monotonic()
+    for _ in range(hosts):
+        before = fleet.calls()
         ranks = [subprocess.Popen(command, stderr=subprocess.PIPE) for _ in range(_RANKS)]
         for rank in ranks:
             if f"{MODEL} hits, 0 searches".encode() not in (said := rank.communicate()[1]):
                 raise RuntimeError(f"a warm rank said {said!r}")
-        time.sleep(SAVE_EVERY_SECONDS)  # The server saves the host's hits only later.
-        busy, seconds = cpu_seconds(fleet.server.pid) - busy, time.monotonic() - began
         calls.append(fleet.calls() - before)
-        return (busy - _cpu_of(fleet.server.pid, partial(time.sleep, seconds))) * _FLEET / _RANKS
-
-    def start_theirs(server: Running) -> float:
-        busy = cpu_seconds(server.pid)
-        for _ in range(_RANKS):
-            with closing(redis.Redis.from_url(f"redis://{server.address}")) as client:
-                for problem in range(MODEL):
-                    client.get(f"{problem:016}")
-        return (cpu_seconds(server.pid) - busy) * _FLEET / _RANKS
-
-    follower = fleet.run("amd", *job, _NEW_PROBLEMS, host="first")
-    with redis_server() as server, _timer(follower) as (look_up, _):
-        look_up()
-        time.sleep(3 * SAVE_EVERY_SECONDS)  # Its own hit is reported and saved.
-        with closing(redis.Redis.from_url(f"redis://{server.address}")) as client:
-            client.mset({f"{problem:016}": bytes(16) for problem in range(MODEL)})
-        laps = _alternate({"convcache": start_ours, "Redis": partial(start_theirs, server)}, hosts)
     print(f"\nCalls from a warm host with {_RANKS} ranks and {MODEL} problems")
     print(f"  {statistics.median(calls):g} ({min(calls):g}-{max(calls):g})")
-    report(f"The server's CPU for {_FLEET:,} such ranks, scaled from one host", laps, "Redis")
+
+
+def _time_the_server(fleet: Fleet, rounds: int) -> None:
+    """Plays many warm hosts in quick succession, with no jobs, which would fill the cores.
+
+    A host's ranks share their calls, so one host copy with a new connection stands for them all.
+    """
+    with connect(fleet.server.address, namespace="amd", strict=True) as cache:
+        [environment] = cache.environments()
+        entries = [e for e in cache.entries(environment) if e.problem.kind]
+    problems, calls = [Problem(entry.problem) for entry in entries], []
+
+    def start_ours() -> None:
+        before = fleet.calls()
+        for _ in range(_HOSTS):
+            server = RpcClient(fleet.server.address, "amd", timeout=60)
+            with closing(Mirror(server, "host", fleet.folder / "amd" / "copy")) as mirror:
+                assert environment in mirror.environments
+                for problem in problems:
+                    assert mirror.find(environment, problem).entry.candidates
+                    mirror.usage.hit(environment, problem.fingerprint, 1)
+                mirror.finish()
+        time.sleep(SAVE_EVERY_SECONDS)  # The server saves the last hits only now.
+        calls.append((fleet.calls() - before) / _HOSTS)
+
+    def start_theirs() -> None:
+        for _ in range(_HOSTS * _RANKS):
+            with closing(redis.Redis.from_url(url)) as client:
+                for problem in problems:
+                    client.get(problem.fingerprint)
+
+    def scaled(pid: int, start: Callable[[], None]) -> float:
+        return _cpu_of(pid, start) * _FLEET / (_HOSTS * _RANKS)
+
+    with redis_server() as theirs:
+        with closing(redis.Redis.from_url(url := f"redis://{theirs.address}")) as client:
+            client.mset({problem.fingerprint: bytes(16) for problem in problems})
+        sides = {
+            "convcache": partial(scaled, fleet.server.pid, start_ours),
+            "Redis": partial(scaled, theirs.pid, start_theirs),
+        }
+        laps = _alternate(sides, rounds)
+    report(f"The server's CPU for {_FLEET:,} such ranks, scaled from {_HOSTS} hosts", laps, "Redis")
+    print(f"  Each of these hosts made {statistics.median(calls):.1f} calls")
 
 
 def _time_beside(find_db: Path, fleet: Fleet, job: Command, rounds: int) -> None:

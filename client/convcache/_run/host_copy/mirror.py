@@ -221,8 +221,9 @@ class Mirror:
         timer.start()
         self.poll(stop)
         timer.cancel()
-        for environment in self._written:  # In case the next job meets an outage.
+        for environment in self._written:  # The next job may find no server running.
             self.feed.catch_up(environment)
+            self.feed.complete(environment, lambda: True)
         self._database.try_lock(name := f"use {self._origin}", fcntl.LOCK_UN)
         if not self._database.is_shared or self._database.try_lock(name):
             self._database.try_lock(name, fcntl.LOCK_UN)
