@@ -1,4 +1,4 @@
-"""Starts a server on a scratch database, and runs job.py against it: three at once, then one."""
+"""Runs job.py twice under `convcache run`, with no server. It tunes only the first time."""
 
 import os
 import subprocess
@@ -6,41 +6,20 @@ import sys
 import tempfile
 from pathlib import Path
 
-JOB = Path(__file__).with_name("job.py")
+
+def convcache(*arguments: str) -> None:
+    print("\n$ convcache", *arguments, flush=True)
+    subprocess.run([sys.executable, "-m", "convcache", *arguments], cwd=EXAMPLES, check=True)
 
 
-def step(title: str, *arguments: str | Path, copies: int = 1) -> None:
-    print(f"\n== {title}", flush=True)
-    processes = [subprocess.Popen([sys.executable, *arguments]) for _ in range(copies)]
-    statuses = [process.wait() for process in processes]
-    if any(statuses):
-        sys.exit("the demo failed")
+EXAMPLES = Path(__file__).parent
+os.environ["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
 
-
-# One thread each, or workers that share a few cores would time one another.
-os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
-# Unbuffered, `print` writes a line in two parts, and workers that end together would mix theirs.
-os.environ.pop("PYTHONUNBUFFERED", None)
-
-with tempfile.TemporaryDirectory() as folder:
-    serve = [
-        "serve",
-        "--http=off",
-        "--database",
-        f"sqlite:///{folder}/demo.db",
-        "--listen",
-        "127.0.0.1:0",
-    ]
-    command = [sys.executable, "-m", "convcache_server", *serve]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout
-            os.environ["CONVCACHE_SERVER"] = server.stdout.readline().split()[-1]
-            step("Three workers find the cache empty, split the tuning, and agree", JOB, copies=3)
-            step("A later job gets the same answers at once", JOB)
-            step("convcache list", "-m", "convcache", "list")
-            shapes = ["--input", "1x4x64x64", "--filter", "4x4x21x21"]
-            step(f"convcache show {' '.join(shapes)}", "-m", "convcache", "show", *shapes)
-            step("convcache stats", "-m", "convcache", "stats")
-        finally:
-            server.terminate()
+# The demo leaves your own cache alone. Its server stops when this folder is deleted.
+with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    os.environ.update(XDG_CACHE_HOME=folder, CONVCACHE_SERVER="local")
+    convcache("run", "--", "python", "job.py")
+    convcache("run", "--", "python", "job.py")
+    convcache("list")
+    convcache("show", "--input", "1x4x64x64", "--filter", "4x4x21x21")
+    convcache("stats")

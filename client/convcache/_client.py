@@ -44,8 +44,9 @@ def connect(
     """Returns a client. It opens its connection at the first call, not here.
 
     Args:
-        address: HOST:PORT, or those of several replicas, as a list or separated by commas. Defaults
-            to $CONVCACHE_SERVER, then 127.0.0.1:7411.
+        address: HOST:PORT, or those of several replicas, as a list or separated by commas, or
+            "local" for this user's cache on this host. Defaults to $CONVCACHE_SERVER, then
+            127.0.0.1:7411.
         namespace: The set of entries to use. Defaults to $CONVCACHE_NAMESPACE, then "default".
         token: The token for a server with `--auth token`. Defaults to $CONVCACHE_TOKEN.
         source: The name under which measurements are stored. Each source has one vote on a

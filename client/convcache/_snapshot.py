@@ -36,13 +36,9 @@ class Snapshot:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._entries = EntrySet()
         if not isinstance(path, str | os.PathLike):
             raise InvalidInputError(f"path must be a file's path, not {type(path).__name__}")
-        try:
-            self._read(Path(path))
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{path}: {error}") from None
+        self._entries = read_export(Path(path))
 
     def lookup(
         self, env: Environment, problem: Problem, *, max_workspace: int | None = None
@@ -73,26 +69,37 @@ class Snapshot:
     def __exit__(self, *_: object) -> None:
         """Does nothing. It exists so that `load` can replace `connect` in a `with` statement."""
 
-    def _read(self, path: Path) -> None:
-        # Imported here, since most jobs read no file and all of them import this module.
-        from convcache._formats import files, native
 
-        environments: dict[Environment, Environment] = {}
-        blocks: defaultdict[Environment, list[pb.Selector]] = defaultdict(list)
-        blocked: set[str] = set()
-        for line in native.read(files.read_lines(path)):
-            if isinstance(line, files.BadLine):
-                raise InvalidInputError(f"line {line.number}: {line.cause}")
-            if isinstance(line, native.BlockedSourceLine):
-                blocked.add(line.source)
-                continue
-            environment = environments.setdefault(line.environment, line.environment)
-            if isinstance(line, native.BlockLine):
-                blocks[environment].append(line.block)
-                continue
-            with self._entries.editing((environment, fingerprint(line.entry.problem))) as entry:
-                merge(entry, line.entry)
-        self._entries.blocks.update(blocks)
-        for key in list(self._entries) if blocked else ():
-            with self._entries.editing(key) as entry:
-                remove_sources(entry, blocked)
+def read_export(path: Path) -> EntrySet:
+    """Returns the entries and blocks that a server would have after importing a native export."""
+    try:
+        _read(path, entries := EntrySet())
+    except InvalidInputError as error:
+        raise InvalidInputError(f"{path}: {error}") from None
+    return entries
+
+
+def _read(path: Path, entries: EntrySet) -> None:
+    # Imported here, since most jobs read no file and all of them import this module.
+    from convcache._formats import files, native
+
+    environments: dict[Environment, Environment] = {}
+    blocks: defaultdict[Environment, list[pb.Selector]] = defaultdict(list)
+    blocked: set[str] = set()
+    for line in native.read(files.read_lines(path)):
+        if isinstance(line, files.BadLine):
+            raise InvalidInputError(f"line {line.number}: {line.cause}")
+        if isinstance(line, native.BlockedSourceLine):
+            blocked.add(line.source)
+            continue
+        environment = environments.setdefault(line.environment, line.environment)
+        if isinstance(line, native.BlockLine):
+            blocks[environment].append(line.block)
+            continue
+        with entries.editing((environment, fingerprint(line.entry.problem))) as entry:
+            entry.problem.CopyFrom(line.entry.problem)
+            merge(entry, line.entry)
+    entries.blocks.update(blocks)
+    for key in list(entries) if blocked else ():
+        with entries.editing(key) as entry:
+            remove_sources(entry, blocked)

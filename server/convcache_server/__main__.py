@@ -2,27 +2,16 @@
 
 import sys
 
-_FROM_THE_EXTRA = {
-    "alembic",
-    "flask",
-    "prometheus_client",
-    "waitress",
-    "grpc_health",
-    "grpc_reflection",
-    "sqlalchemy",
-}
+from convcache._core.local_cache import INSTALL_SERVER, SERVER_MODULES
 
 
 def main() -> None:
     try:
         from convcache_server.cli import cli
     except ModuleNotFoundError as error:
-        if error.name not in _FROM_THE_EXTRA:
+        if error.name not in SERVER_MODULES:
             raise
-        sys.exit(
-            "Error: convcache-server needs the extra 'server'."
-            " In a checkout of convcache, run: pip install '.[server]'"
-        )
+        sys.exit(f"Error: convcache-server needs the extra 'server': {INSTALL_SERVER}")
     cli(prog_name="convcache-server")
 
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import grpc
@@ -128,16 +129,17 @@ class Readiness:
 
 
 class Settings(NamedTuple):
-    address: Address
-    credentials: grpc.ServerCredentials | None
-    needs_tokens: bool
-    terms: LeaseTerms
-    max_calls: int
-    max_streams: int
+    address: Address | Path
+    """A path is that of a Unix socket."""
+    credentials: grpc.ServerCredentials | None = None
+    needs_tokens: bool = False
+    terms: LeaseTerms = LeaseTerms()
+    max_calls: int = 1000
+    max_streams: int = 20_000
 
 
 class Running(NamedTuple):
-    address: Address
+    address: Address | Path
     readiness: Readiness
     services: Services
     authenticator: Authenticator
@@ -171,7 +173,7 @@ def serving(database: Database, settings: Settings) -> Iterator[Running]:
 
 
 @asynccontextmanager
-async def _listening(running: Running) -> AsyncIterator[Address]:
+async def _listening(running: Running) -> AsyncIterator[Address | Path]:
     settings, authenticator = running.settings, running.authenticator
     lanes = {name: CallPool(name, settings.max_calls) for name in THREADS}
     ours = OpenStreams(settings.max_streams, " (--max-streams)")
@@ -212,8 +214,10 @@ def _on_event_loop(manager: AbstractAsyncContextManager[T]) -> Iterator[T]:
             ended.result()
 
 
-def _bind(server: grpc.aio.Server, settings: Settings) -> Address:
-    address = settings.address
+def _bind(server: grpc.aio.Server, settings: Settings) -> Address | Path:
+    if isinstance(address := settings.address, Path):
+        server.add_insecure_port(f"unix:{address}")
+        return address
     address.check_free()
     try:
         if settings.credentials is None:

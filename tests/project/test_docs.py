@@ -96,7 +96,6 @@ def test_the_demo_tunes_once():
     counts, answers = zip(
         *re.findall(r"tuned (\d+) of 6 layers, .*: (.*)", done.stdout), strict=True
     )
-    *cold, warm = map(int, counts)
-    assert (len(cold), sum(cold), warm) == (3, 6, 0)
+    assert counts == ("6", "0")
     assert len(set(answers)) == 1
     assert "withheld" not in done.stdout

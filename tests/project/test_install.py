@@ -1,7 +1,12 @@
 """Installs as users do, into clean environments outside the checkout."""
 
+import os
 import shutil
+import stat
 import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +66,56 @@ def test_the_readme_installs_as_written_and_that_serves(tmp_path, sqlite_url):
     assert list(programs.parent.glob("lib/*/site-packages/convcache/py.typed"))
     without_driver = run(programs / "convcache-server", "migrate", "--database", "postgresql:///x")
     assert "the extra 'postgres'" in without_driver.stderr
+
+
+TRAIN = """
+import torch
+layer = torch.nn.Conv2d(8, 8, 15, padding=7, groups=8)
+for _ in range(3):
+    layer(torch.randn(2, 8, 24, 24)).sum().backward()
+"""
+# A new network has no interface but a loopback that is down.
+NO_NETWORK = "unshare", "--net"
+# As `docker run --read-only --user 12345`, under which only /dev/shm is writable. The user may
+# read any file, since Python may lie in root's home.
+READ_ONLY = """
+for each in / $(findmnt -no TARGET -T /tmp); do mount -o remount,bind,ro $each; done
+mount -t tmpfs -o noexec tmpfs /dev/shm
+reads=+dac_read_search
+exec setpriv --reuid 12345 --regid 12345 --clear-groups --inh-caps $reads --ambient-caps $reads "$@"
+"""
+
+
+def test_with_no_network_a_job_runs_cold_then_warm_and_so_does_a_read_only_image(wheel):
+    if not (torch := find_spec("torch")) or run(*NO_NETWORK, "true").returncode:
+        pytest.skip("needs PyTorch, and root to make a network")
+    with tempfile.TemporaryDirectory() as name:
+        (folder := Path(name)).chmod(0o755)
+        programs = install(folder, f"{wheel}[server]")
+        [packages] = programs.parent.glob("lib/*/site-packages")
+        (packages / "with_torch.pth").write_text(str(Path(torch.origin).parents[1]))
+        (folder / "train.py").write_text(TRAIN)
+        variables = {"PATH": f"{programs}:{os.environ['PATH']}", "HOME": str(folder / "home")}
+
+        def convcache(*arguments, under=()):
+            return run(*NO_NETWORK, *under, "convcache", *arguments, env=variables, cwd=folder)
+
+        job = "--tune-torch", "--tune-budget", 1, "--", "python", "train.py"
+        cold, warm = (convcache("run", *job) for _ in range(2))
+        assert "PyTorch: 0 hits, 2 searches" in cold.stderr
+        assert warm.stderr == "convcache: PyTorch: 2 hits, 0 searches\n"
+
+        assert convcache("export", "--output", "tuned.jsonl.gz").returncode == 0
+        assert convcache("build-preload").returncode == 0
+        for path in (folder / "tuned.jsonl.gz", *packages.glob("convcache/**/*.so")):
+            assert path.stat().st_mode & stat.S_IROTH
+        image = "--mount", "sh", "-ec", READ_ONLY, "sh"
+        offline = "run", "--snapshot", "tuned.jsonl.gz", "--require-hits", *job
+        variables["TORCHINDUCTOR_CACHE_DIR"] = "/dev/shm"
+        served = convcache(*offline, under=image)
+        assert (served.returncode, served.stderr) == (0, warm.stderr)
+        (folder / "train.py").write_text(TRAIN.replace("24", "25"))
+        assert convcache(*offline, under=image).returncode == 90
 
 
 def test_the_client_runs_on_the_oldest_versions_that_it_allows(wheel, server, tmp_path):

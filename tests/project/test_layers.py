@@ -18,13 +18,14 @@ CLIENT = {
     "_core": "",
     "_display": "_core",
     "_formats": "_core _xla",
-    "_transport": "_core _errors _forks _signals _stats",
+    "_local": "_core _errors _signals",
+    "_transport": "_core _errors _forks _local _signals _stats",
     "_tuning": "_core _arguments _errors _memory _progress _session _transport",
-    "_run": "Client _client _core _display _errors _formats _session _transport _tuning.leases"
-    " torch._under_run",
+    "_run": "Client _client _core _display _errors _formats _local _session _snapshot _transport"
+    " _tuning.leases torch._under_run",
     "_run.host_copy": "_core _errors _session _transport",
-    "_cli": "Client _arguments _client _core _display _errors _formats _progress _run _session"
-    " _transport.credentials _transport.rpc_client.RpcClient torch._serving",
+    "_cli": "Client _arguments _client _core _display _errors _formats _local _progress _run"
+    " _session _transport.credentials _transport.rpc_client.RpcClient torch._serving",
     "torch": "_arguments _client _core _errors _forks _processor _session _signals _snapshot"
     " _tuning",
     "torch._algorithms": "_core _signals torch._conv torch._faults",
@@ -36,7 +37,7 @@ SERVER = {
     "service": "errors metrics similarity store",
     "rpc": "access errors metrics readiness service store",
     "web": "access addresses errors server service store",
-    "cli": "access addresses errors logs server store tls web",
+    "cli": "access addresses errors logs server service store tls web",
 }
 SHARED = ["convcache._core", "convcache._display", "convcache._formats.pasted", "convcache.v1"]
 
@@ -92,7 +93,7 @@ def test_every_package_has_a_rule():
 
 
 def test_grpc_stays_in_the_transport_layers():
-    for folder in ("_cli", "_core", "_display", "_formats", "_run", "_tuning", "torch"):
+    for folder in ("_cli", "_core", "_display", "_formats", "_local", "_run", "_tuning", "torch"):
         assert "grpc" not in imports(f"client/convcache/{folder}")
     for folder in ("service", "similarity", "store"):
         assert "grpc" not in imports(f"server/convcache_server/{folder}")

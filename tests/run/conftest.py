@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -9,6 +10,7 @@ import pytest
 
 from support.faults import SmallDisk
 from support.forks import Fork
+from support.local import LocalCache
 from support.processes import CONVCACHE
 from support.samples import ROOT
 
@@ -58,6 +60,15 @@ def variables(server, namespace, tmp_path, tmp_path_factory):
         "CONVCACHE_SOURCE": "this-host",
         "CONVCACHE_PRELOAD": "0",  # It would take each test half a second to build.
     }
+
+
+@pytest.fixture
+def local_cache(variables, tmp_path):
+    """Gives the user no server but that of the local cache, which stops when its folder goes."""
+    variables["CONVCACHE_SERVER"] = "local"
+    yield LocalCache(variables, tmp_path)
+    for folder in tmp_path.glob("*/.cache"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture

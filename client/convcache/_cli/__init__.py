@@ -33,11 +33,11 @@ class _Group(click.Group):
 @click.group(cls=_Group)
 @click.option(
     "--server",
-    metavar="HOST:PORT[,...]",
-    default=DEFAULT_ADDRESS,
+    metavar="HOST:PORT[,...]|local",
     envvar="CONVCACHE_SERVER",
-    show_default=True,
     show_envvar=True,
+    help=f"The default is {DEFAULT_ADDRESS} on a host that has used a server there, and otherwise"
+    " this user's local cache.",
 )
 @click.option(
     "--namespace",
@@ -48,7 +48,7 @@ class _Group(click.Group):
     show_envvar=True,
 )
 @click.version_option(package_name="convcache")
-def main(server: str, namespace: str) -> None:
+def main(server: str | None, namespace: str) -> None:
     """Looks up, records and moves convolution autotuning results.
 
     A token comes from $CONVCACHE_TOKEN. For TLS set $CONVCACHE_TLS=1 or $CONVCACHE_TLS_CA, and for
@@ -56,7 +56,8 @@ def main(server: str, namespace: str) -> None:
     """
     # The SDK takes an empty string for the default, so an unset shell variable would point a
     # command such as `forget --all` at the wrong data.
-    checks.required_text("address", server, limit=limits.MiB)
+    if server is not None:
+        checks.required_text("address", server, limit=limits.MiB)
     checks.required_text("namespace", namespace)
 
 

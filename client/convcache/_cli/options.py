@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import click
 
-from convcache import Client, connect
+from convcache import Client
 from convcache._arguments import selector
 from convcache._cli.output import Command, json_option, warn
 from convcache._core import checks
@@ -32,7 +32,6 @@ from convcache.v1.dnn_pb2 import AlgorithmProto
 T = TypeVar("T")
 Pairs = tuple[tuple[str, str], ...]
 
-_TIMEOUT_SECONDS = 30
 _MAX_LISTED = 20
 
 
@@ -92,15 +91,6 @@ _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
 
 # As `convcache list` prints an algorithm with no name, or as XLA does: 28#TC{k2=4}, eng28{k2=4}.
 _NUMBERED = re.compile(r"(?:eng)?(?P<id>[0-9]{1,18})(?P<tc>#TC)?(?:\{(?P<knobs>[-k0-9=, ]*)\})?")
-
-
-def open_cache(*, namespace: str | None = None) -> Client:
-    """Returns a strict client for `--server` and `--namespace`. It closes when the command ends."""
-    context = click.get_current_context()
-    options = context.find_root().params
-    namespace = namespace or options["namespace"]
-    cache = connect(options["server"], namespace=namespace, timeout=_TIMEOUT_SECONDS, strict=True)
-    return context.with_resource(cache)
 
 
 class NoEnvironmentError(InvalidInputError):

@@ -28,6 +28,9 @@ class EntrySet:
     def __iter__(self) -> Iterator[Key]:
         return iter(self._entries)
 
+    def __getitem__(self, key: Key) -> pb.Entry:
+        return pb.Entry.FromString(self._entries[key])
+
     def look_up(self, key: Key, max_workspace: int | None) -> rpc.LookupResult:
         """Returns what a server with these entries and blocks would serve."""
         blocks = [b for each in blocked_by(key[0]) for b in self.blocks.get(each, ())]

@@ -58,6 +58,10 @@ class Child:
         if self._witness:
             self._witness.communicate()
 
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._job.returncode)
+
     def exit_with_same_status(self) -> NoReturn:
         """Exits with the job's status, or dies by the signal that killed the job."""
         if (status := self._job.returncode) < 0:

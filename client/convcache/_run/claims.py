@@ -12,7 +12,7 @@ from convcache._core.answer import look_up
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._run.host_copy.mirror import Found, Mirror
-from convcache._run.tally import Outcome
+from convcache._run.tally import Outcome, unserved
 from convcache._tuning.leases import Leases, LeasesRefusedError, Results
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -25,6 +25,7 @@ _WAITS_IN_ALL = 4
 _MAX_KEPT = 50_000
 # Enough for the calls to the server around one wait, each of which may run to its deadline.
 _CALLS_SECONDS = 20
+_VERBS = {Outcome.SEARCH: "searched", Outcome.MISS: "guessed", Outcome.FALLBACK: "fell back on"}
 
 
 @dataclass(eq=False)
@@ -161,15 +162,19 @@ class Claim:
             self._rank.counted.add(self._key)
         return is_first
 
-    def count(self, outcome: Outcome, *, would_search: bool) -> None:
-        """Counts the look-up for the server. A hit saves time only if the job `would_search`."""
+    def count(self, outcome: Outcome, *, would_search: bool, wants: bool = True) -> None:
+        """Counts the look-up for the server. A hit saves time only if the job `would_search`.
+
+        If the job `wants` that, a miss goes on the wanted list.
+        """
         usage = self._mirror.usage
         if outcome is Outcome.HIT:
             saved = self.entry.tuning_seconds if would_search and not self._has_waited else 0
             usage.hit(self.environment, self.problem.fingerprint, saved)
         else:
             usage.miss(self.environment)
-        if outcome is Outcome.MISS and not self.is_reproducible:
+            unserved.info("%s %s in %s", _VERBS[outcome], self.problem, self.environment)
+        if outcome is Outcome.MISS and wants and not self.is_reproducible:
             usage.want(self.environment, self.problem)
         elif outcome is Outcome.FALLBACK:
             usage.mark_used(self.environment, [self.problem.fingerprint])

@@ -2,6 +2,7 @@
 
 copy/               the host copy, which only this user can read
 libconvcache-*.so   the preloaded library
+server-HASH/        the socket of the local cache's server
 HASH/               the files of jobs with the same settings
 HASH/slot-N/        one job's own files. A job takes the first slot that is free
 
@@ -20,33 +21,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from convcache._local.folders import lock, make, own_folder
 from convcache._run.processes import Process, clock_ticks, started_since
 from convcache._run.variables import job_id_in
-
-# A job that was started with a standard stream closed must not find the lock in its place.
-_FIRST_FREE_DESCRIPTOR = 10
-
-
-def own_folder(parent: Path = Path("/tmp")) -> Path:
-    """Returns this user's folder in a shared one, after checking that nobody else can write to it.
-
-    The default is not in the home directory, which hosts often share, nor in $TMPDIR, which
-    schedulers set anew for each job.
-    """
-    folder = make(parent / f"convcache-{os.getuid()}")
-    found = folder.lstat()
-    if found.st_uid != os.getuid() or found.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise PermissionError(f"others can write to {folder}; remove it, or give --folder")
-    folder.chmod(_mode())
-    return folder
-
-
-def make(folder: Path) -> Path:
-    """Makes a folder that the job can enter, unless it exists."""
-    with suppress(FileExistsError):
-        folder.mkdir(mode=0o700, parents=True)
-        folder.chmod(_mode())
-    return folder
 
 
 def reachable_by_the_job(root: Path) -> Path:
@@ -102,27 +79,22 @@ class Slot:
         return survivors
 
     def _take(self) -> bool:
-        with (self.path / "lock").open("a") as lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+        if not (descriptor := lock(self.path / "lock", fcntl.LOCK_EX | fcntl.LOCK_NB)):
+            return False
+        # The job inherits the lock, but its children may close it. So the slot names its job too,
+        # in a link, which needs no room on the disk.
+        link = self.path / "job"
+        with suppress(FileNotFoundError):
+            if any(_processes_of(str(link.readlink()))):
+                os.close(descriptor)
                 return False
-            # The job inherits the lock, but its children may close it. So the slot names its job
-            # too, in a link, which needs no room on the disk.
-            link = self.path / "job"
-            with suppress(FileNotFoundError):
-                if any(_processes_of(str(link.readlink()))):
-                    return False
-                link.unlink()
-            link.symlink_to(self.job_id)
-            self._lock = fcntl.fcntl(lock, fcntl.F_DUPFD, _FIRST_FREE_DESCRIPTOR)
+            link.unlink()
+        link.symlink_to(self.job_id)
+        self._lock = descriptor
+        os.set_inheritable(descriptor, True)
         return True
 
 
 def _processes_of(job_id: str) -> Iterator[Process]:
     newer = started_since(int(job_id.partition("-")[0]))
     return (each for each in newer if job_id_in(each.read_variables()) == job_id)
-
-
-def _mode() -> int:
-    return 0o711 if os.geteuid() == 0 else 0o700

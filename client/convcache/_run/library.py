@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from convcache._core.environment import Environment
-from convcache._core.summary import describe_candidate
+from convcache._core.summary import describe_candidate, describe_problem
 from convcache._core.withholding import is_blocked
 from convcache._run.claims import Claim, Claims
 from convcache._run.folder import Slot
@@ -18,7 +18,7 @@ from convcache._run.host_copy.mirror import Mirror
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
-from convcache._run.tally import Outcome, Tally
+from convcache._run.tally import Outcome, Tally, unserved
 from convcache._run.variables import Variables
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
@@ -37,6 +37,8 @@ class Options(NamedTuple):
     tune_torch: bool | None = None
     tune_budget: float = 0.2
     max_wait: float = 120
+    snapshot: Path | None = None
+    require_hits: bool = False
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,15 @@ class Job:
     @property
     def environments(self) -> list[Environment]:
         return list(filter(self.is_wanted, self.mirror.environments))
+
+    def tell_the_sdk(self) -> None:
+        """Sets the variables by which the SDK, in the job, uses the cache that `run` does."""
+        server = self.mirror.session.server
+        if not self.mirror.is_offline:
+            # The job may have another installation of convcache, which could start no server.
+            address = f"unix:{server.local.socket}" if server.local else server.address
+            self.variables.set("CONVCACHE_SERVER", address)
+            self.variables.set("CONVCACHE_NAMESPACE", server.namespace)
 
 
 class Library:
@@ -105,6 +116,10 @@ class Library:
         """Returns this library's part of the last line, or an empty string."""
         return str(self.tally)
 
+    def has_served(self) -> bool:
+        """Returns whether the job has used any of the cache's results."""
+        return bool(self.tally.counts[Outcome.HIT])
+
     def advice(self) -> str:
         """Names an option that would have helped. It is shown if no library has a summary."""
         return ""
@@ -113,6 +128,12 @@ class Library:
         """Counts a look-up, for the last line and for the server's statistics."""
         self.tally.add(outcome)
         claim.count(outcome, would_search=would_search)
+
+
+def note_searches(environment: Environment, items: Iterable[rpc.RecordItem]) -> None:
+    """Notes the searches that a job's files show."""
+    for item in items if unserved.isEnabledFor(logging.INFO) else ():
+        unserved.info("searched %s in %s", describe_problem(item.problem), environment)
 
 
 def warn_of_blocked_picks(

@@ -1,10 +1,17 @@
 """Counts what became of the problems that a job asked about."""
 
+import logging
 import threading
 from collections import Counter
 from enum import Enum
 
 from convcache._display.units import plural
+
+unserved = logging.getLogger("convcache.unserved")
+"""Hears of whatever a job runs, or may run, that is no hit. `--require-hits` fails on any of it.
+
+The user sees its warnings like any others, and the rest only with that option.
+"""
 
 
 class Outcome(Enum):

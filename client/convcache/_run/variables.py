@@ -1,13 +1,12 @@
 """The job's environment variables: the user's, and what `run` adds to them."""
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-log = logging.getLogger("convcache")
+from convcache._run.tally import unserved
 
 MARK = "CONVCACHE_RUN"
 """Names the job that a process belongs to, and lists our changes so that they can be undone."""
@@ -54,7 +53,7 @@ class Variables:
     def warn_of_replaced(self, variables: Mapping[str, str]) -> None:
         for name in self._needed:
             if self.is_replaced(name, variables):
-                log.warning(
+                unserved.warning(
                     f"the job sets {name} itself, which turns the cache off. Set it before"
                     " `convcache run` instead"
                 )

@@ -6,14 +6,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn, Protocol
 
-from convcache._client import default_source
 from convcache._core.environment import Environment
 from convcache._display.units import plural
-from convcache._run import folder
+from convcache._local.folders import make, own_folder
+from convcache._run import folder, origin
 from convcache._run.child import Child
 from convcache._run.claims import Claims
 from convcache._run.host_copy.mirror import Mirror
@@ -22,7 +22,9 @@ from convcache._run.library import Job, Library, Options
 from convcache._run.preload import build
 from convcache._run.preload.channel import Channel, Connection, Event
 from convcache._run.processes import Descendants
+from convcache._run.tally import unserved
 from convcache._run.variables import MARK, Variables, assigned_in
+from convcache._run.verdict import NOT_ALL_HITS, Verdict
 from convcache._transport.rpc_client import RpcClient
 
 log = logging.getLogger("convcache")
@@ -34,6 +36,8 @@ _REMOTE_LAUNCHERS = "srun", "mpirun", "mpiexec"
 _GPU_LIBRARIES = "/libcuda.so", "/libamdhip64.so", "/libMIOpen.so"
 # A shell's exit statuses for a command that cannot be started.
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_FILES_ALONE = "the job runs on files alone, so ranks may each search the same problem in MIOpen"
+_NO_CUDNN = "--cudnn does nothing, so PyTorch searches as it would without convcache"
 
 
 class EnvironmentMatcher(Protocol):
@@ -52,11 +56,20 @@ def wrap(
 ) -> NoReturn:
     log.addHandler(_Warnings(say))
     log.propagate = False
+    verdict = Verdict(say) if options.require_hits else None
     with ExitStack() as cleanup:
         serving, variables = None, dict(os.environ)
         with _warn_on_error("the job runs without the cache"):
-            serving = _Serving(command, connect(), child.began, matcher, options, cleanup)
+            root = make(options.folder) if options.folder else own_folder()
+            if options.snapshot:
+                mirror = origin.open_snapshot(options.snapshot)
+            else:
+                mirror = origin.open_server(connect(), root, child.began, say)
+            cleanup.callback(mirror.close)
+            serving = _Serving(command, root, mirror, matcher, options, cleanup)
             variables = serving.job.variables.for_the_job()
+        if verdict and verdict.fails("the job was not started"):
+            raise SystemExit(NOT_ALL_HITS)
         try:
             child.start(command, variables)
         except OSError as error:
@@ -71,6 +84,10 @@ def wrap(
                 child.wait()
             with _warn_on_error("results not pushed"):
                 say(serving.finish())
+            if verdict and not (verdict.reasons or serving.has_served()):
+                unserved.info("no library was seen to use a result from the cache")
+    if verdict and verdict.fails("the job did not run on hits alone") and not child.has_failed:
+        raise SystemExit(NOT_ALL_HITS)
     child.exit_with_same_status()
 
 
@@ -80,21 +97,19 @@ class _Serving:
     def __init__(
         self,
         command: Sequence[str],
-        server: RpcClient,
-        began: float,
+        root: Path,
+        mirror: Mirror,
         matcher: EnvironmentMatcher,
         options: Options,
         cleanup: ExitStack,
     ) -> None:
-        root = folder.make(options.folder) if options.folder else folder.own_folder()
-        mirror = Mirror(server, default_source(), root / "copy", began)
-        cleanup.callback(mirror.close)
-        public = folder.reachable_by_the_job(root)
+        server, public = mirror.session.server, folder.reachable_by_the_job(root)
         settings = root.absolute(), server.address, server.namespace, matcher, _secrets(server)
         slot = folder.Slot(public, settings)
         variables, claims = Variables(os.environ, slot.job_id), Claims(mirror, options.max_wait)
         assigned, is_preloaded = list(assigned_in(command)), False
-        with _warn_on_error("the job runs on files alone, without the preloaded library"):
+        # cuDNN has no files to fall back on.
+        with _warn_on_error(*(_NO_CUDNN, unserved) if options.cudnn else (_FILES_ALONE, log)):
             if options.preload:
                 build.preload(build.library(public, hooks_for(options)), variables)
                 # A script that replaces the variable leaves the job with the files alone.
@@ -128,8 +143,20 @@ class _Serving:
                 "the job's files are on this host alone, and XLA fails where they are missing."
                 f" Put the launcher first: {launcher} convcache run -- ..."
             )
+        if not self.job.environments:
+            unserved.info("the cache has nothing to serve to this job")
+        # The job does not wait for this server. It is kept running, since the SDK may need it.
+        self._local = None if mirror.is_offline else server.local
+        if self._local:
+            with _warn_on_error("the SDK does not find the local cache"):
+                cleanup.enter_context(self._local.kept())
+                self.job.tell_the_sdk()
+                self._local.start()
 
     def poll(self, stop: threading.Event) -> None:
+        with suppress(OSError):  # The next call reports that.
+            if self._local:
+                self._local.start()
         variables = self.job.variables
         found = (each for each in self._descendants if each.read_variables())
         processes = [each for each in found if not variables.is_under_another_run(each.variables)]
@@ -152,7 +179,9 @@ class _Serving:
         mirror.finish()
         for process in self.job.slot.release():
             if any(map(process.has_mapped, _GPU_LIBRARIES)):
-                log.warning("process %d outlives the job. What it tunes is not stored", process.pid)
+                unserved.warning(
+                    "process %d outlives the job. What it tunes is not stored", process.pid
+                )
         summaries = "; ".join(filter(None, (each.summary() for each in self._libraries)))
         if mirror.environments and not (self.job.environments or summaries or mirror.pushed):
             log.warning("no environment matches; `convcache environments` lists them")
@@ -161,10 +190,19 @@ class _Serving:
             filter(None, [self._transfers(bool(summaries or advice)), summaries or advice])
         )
 
+    def has_served(self) -> bool:
+        return any(each.has_served() for each in self._libraries)
+
     def _transfers(self, says_more: bool) -> str:
         """Says what was pulled into files and pushed. If that is nothing, the rest stands alone."""
         mirror, pulled = self.job.mirror, sum(each.pulled for each in self._libraries)
         entries, kept = plural(pulled, "entry", "entries"), mirror.queue.waiting()
+        if mirror.is_offline:
+            said = [f"pulled {entries}"] if pulled or not says_more else []
+            said += (
+                [f"kept {kept:,} on this host"] if kept and not self.job.options.snapshot else []
+            )
+            return ", ".join(said)
         refused = mirror.session.counters.snapshot().lost - mirror.queue.lost
         parts = {
             f"pulled {entries}"
@@ -189,7 +227,7 @@ class _Serving:
 
     def _check_the_namespace(self) -> None:
         mirror = self.job.mirror
-        is_empty = not mirror.environments and mirror.is_up_to_date
+        is_empty = not mirror.environments and mirror.is_up_to_date and not mirror.is_offline
         if is_empty and (bulk := mirror.session.bulk()).similar_namespace:
             log.warning(bulk.describe_empty())
 
@@ -219,15 +257,19 @@ class _Warnings(logging.Handler):
 
 def _secrets(server: RpcClient) -> object:
     """Returns what keeps other users from working out the paths of root's job."""
-    return (server.credentials.token, server.credentials.pems()) if os.geteuid() == 0 else None
+    if os.geteuid() != 0:
+        return None
+    if local := server.local:
+        return local.folder.secret if local.is_ours else None
+    return server.credentials.token, server.credentials.pems()
 
 
 @contextmanager
-def _warn_on_error(consequence: str) -> Iterator[None]:
+def _warn_on_error(consequence: str, logger: logging.Logger = unserved) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        log.warning("%s: %s", consequence, error, extra={"kind": consequence})
+        logger.warning("%s: %s", consequence, error, extra={"kind": consequence})
 
 
 @contextmanager

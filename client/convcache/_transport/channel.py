@@ -65,6 +65,11 @@ _STREAMS = {
 }
 _SERVICE = rpc.DESCRIPTOR.services_by_name["ConvCacheService"]
 _HUNG_UP = "last error.*(Socket closed|reset by peer|Broken pipe|End of TCP|CERTIFICATE_REQUIRED)"
+_CAUSES = {
+    "Connection refused|No such file or directory": "nothing listens there",
+    "Network is unreachable|No route to host|Cannot assign": "this host has no route to it",
+    "DNS resolution failed|errors resolving|lookup failed": "its name cannot be resolved",
+}
 _ONE_SERVER = r"unix(-abstract)?:.*|(ipv[46]:|dns:///)?(localhost|[0-9.]+|\[.*\])(:[0-9]+)?"
 _CLOSED = "another thread closed the convcache client"
 _COMPRESSIONS = {None: None, "gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}
@@ -79,7 +84,7 @@ class Channel(_forks.ForkAware):
     def __init__(self, address: str, credentials: Credentials, compression: str | None) -> None:
         if compression not in _COMPRESSIONS:
             raise InvalidInputError("compression must be 'gzip', 'deflate' or None")
-        self._address = address
+        self._address, self._name = address, f"the convcache server at {address}"
         self._credentials = credentials
         self._compression = _COMPRESSIONS[compression]
         self._open: tuple[grpc.Channel, Stub] | None = None
@@ -267,10 +272,14 @@ class Channel(_forks.ForkAware):
                 self._open = channel, _stub_of(channel)
             return self._open[1]
 
+    def _target(self) -> str:
+        return self._address
+
     def _connect(self) -> grpc.Channel:
         # round_robin spreads calls over all addresses of a DNS name. For localhost it would keep
-        # retrying the IP version that the server does not listen on.
-        policy = "pick_first" if self._address.startswith("localhost:") else "round_robin"
+        # retrying the IP version that the server does not listen on, and likewise a closed socket.
+        target = self._target()
+        policy = "pick_first" if target.startswith(("localhost:", "unix:")) else "round_robin"
         config = {
             "methodConfig": [
                 {"name": [{}], "retryPolicy": _RETRY_POLICY},
@@ -280,14 +289,14 @@ class Channel(_forks.ForkAware):
         }
         options = [*_OPTIONS, ("grpc.service_config", json.dumps(config))]
         if (pems := self._credentials.pems()) is None:
-            return grpc.insecure_channel(self._address, options, self._compression)
+            return grpc.insecure_channel(target, options, self._compression)
         if name := self._credentials.tls_server_name:
             options.append(("grpc.ssl_target_name_override", name))
         tls = grpc.ssl_channel_credentials(*pems)
-        return grpc.secure_channel(self._address, tls, options, self._compression)
+        return grpc.secure_channel(target, tls, options, self._compression)
 
     def _translate(self, error: grpc.RpcError, timeout: float, was_closed: bool) -> Error:
-        server, code = f"the convcache server at {self._address}", error.code()
+        server, code = self._name, error.code()
         match code:
             case grpc.StatusCode.DEADLINE_EXCEEDED:
                 return self._late(timeout)
@@ -300,7 +309,9 @@ class Channel(_forks.ForkAware):
                 | grpc.StatusCode.UNKNOWN
             ):
                 kind = UnavailableError if was_closed else UnreachableError
-                return kind(f"{server} is unavailable: {error.details()}{self._hint(error)}")
+                details = error.details() or ""
+                plain = (text for sign, text in _CAUSES.items() if re.search(sign, details))
+                return kind(f"{server} is unavailable: {next(plain, details)}{self._hint(details)}")
             case grpc.StatusCode.INVALID_ARGUMENT:
                 return BadRequestError(error.details())
             case grpc.StatusCode.FAILED_PRECONDITION | grpc.StatusCode.PERMISSION_DENIED:
@@ -308,13 +319,17 @@ class Channel(_forks.ForkAware):
         return Error(f"{server} refused the call ({code.name}): {error.details()}")
 
     def _late(self, timeout: float) -> Error:
-        server = f"the convcache server at {self._address}"
-        return SilenceError(f"{server} did not answer within {timeout:g} s")
+        return SilenceError(f"{self._name} did not answer within {timeout:g} s")
 
-    def _hint(self, error: grpc.RpcError) -> str:
-        """Returns advice on TLS if the server hung up, which is all it does on a TLS mismatch."""
+    def _hint(self, details: str) -> str:
+        """Says what to do about an absent server, or one that hung up, as on a TLS mismatch."""
         credentials = self._credentials
-        if credentials.tls_cert or not re.search(_HUNG_UP, error.details() or ""):
+        if any(re.search(sign, details) for sign in _CAUSES):
+            return (
+                ". Start it (convcache-server serve), or set CONVCACHE_SERVER to another address,"
+                " or to 'local' for a cache on this host"
+            )
+        if credentials.tls_cert or not re.search(_HUNG_UP, details):
             return ""
         if credentials.tls:
             return ". If it wants mutual TLS, set CONVCACHE_TLS_CERT and CONVCACHE_TLS_KEY"

@@ -105,7 +105,7 @@ class FailOpen(_forks.ForkAware):
         self.strict = strict
         self.outage_warning = "carrying on without the cache: %s"
         self._given_queue = queue
-        self._is_offline = False
+        self.is_offline = False
         self.misses = MissReporter(server)
         self._counters = counters
         self._abandoned = False
@@ -125,15 +125,15 @@ class FailOpen(_forks.ForkAware):
 
     @property
     def can_read(self) -> bool:
-        return self._can_read and not self._is_offline
+        return self._can_read and not self.is_offline
 
     @property
     def can_write(self) -> bool:
-        return self._recovery is None and not self._is_offline
+        return self._recovery is None and not self.is_offline
 
     def go_offline(self) -> None:
         """Makes no call from now on, as in an outage that never ends."""
-        self._is_offline = True
+        self.is_offline = True
 
     def before_fork(self) -> None:
         """Ends our background calls. gRPC prints a line at each fork that finds one under way."""

@@ -1,13 +1,14 @@
 """Builds the service's requests, splits them into batches, and follows pages."""
 
 import functools
+import sys
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
-from convcache._core import checks, limits
+from convcache._core import checks, limits, local_cache
 from convcache._core.answer import Answer, Reply
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_to_proto
@@ -18,6 +19,9 @@ from convcache._transport.credentials import Credentials
 from convcache._transport.replicas import Replicas, StreamOptions, split_address
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+
+if TYPE_CHECKING:
+    from convcache._local.server import LocalServer
 
 M = TypeVar("M", bound=Message)
 
@@ -50,6 +54,15 @@ class RpcClient:
         if not (targets := split_address(address)):
             raise InvalidInputError("address must be HOST:PORT, or several with commas between")
         channels = [Channel(target, self.credentials, compression) for target in targets]
+        self.local: LocalServer | None = None
+        """The server, if the address is the local cache's."""
+        if local_cache.is_local(address):
+            if sys.platform != "linux":
+                raise InvalidInputError("the local cache needs Linux; use `convcache-server serve`")
+            from convcache._transport.local import LocalChannel
+
+            channels = [channel := LocalChannel(address, compression)]
+            self.local = channel.server
         self._replicas = Replicas(channels, self.probe())
 
     def request(self, kind: type[M], environment: Environment | None, **fields: Any) -> M:

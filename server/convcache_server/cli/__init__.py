@@ -9,7 +9,7 @@ import click
 
 from convcache._core import checks
 from convcache_server import access
-from convcache_server.cli import serve
+from convcache_server.cli import local, serve
 from convcache_server.cli.options import database_option, opened
 from convcache_server.store import (
     Grant,
@@ -30,6 +30,7 @@ def cli() -> None:
 
 
 cli.add_command(serve.serve)
+cli.add_command(local.local)
 
 
 @cli.command("migrate")

@@ -1,21 +1,16 @@
-"""`convcache-server serve`: checks its options, and sets up logging, TLS and the process."""
+"""`convcache-server serve`: checks its options, and sets up TLS and the pages."""
 
-import gc
-import json
 import logging
-import resource
-import signal
 import ssl
-import sys
 import time
 from contextlib import suppress
-from datetime import datetime, timezone
 from pathlib import Path
 
 import click
 import grpc
 
 from convcache_server.cli.options import database_option, opened, setting
+from convcache_server.cli.process import LOG_FORMATS, set_up_process, tune_python
 from convcache_server.errors import StartupError
 from convcache_server.server import Address, Running, Settings, serving
 from convcache_server.store import LeaseTerms, migrate
@@ -27,25 +22,6 @@ log = logging.getLogger(__name__)
 _DEFAULT_HTTP = Address("127.0.0.1", 7412)
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _SECONDS = click.FloatRange(0.1, 86400)
-
-
-class _JsonLines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        fields = {
-            "time": datetime.fromtimestamp(record.created, timezone.utc).isoformat(),
-            "level": record.levelname,
-            "logger": record.name,
-            "message": record.getMessage(),
-        }
-        if record.exc_info:
-            fields["exception"] = self.formatException(record.exc_info)
-        return json.dumps(fields)
-
-
-_LOG_FORMATS = {
-    "text": logging.Formatter("%(asctime)s %(levelname)s %(message)s"),
-    "json": _JsonLines(),
-}
 
 
 @click.command()
@@ -78,13 +54,13 @@ _LOG_FORMATS = {
 @setting(
     "--max-calls",
     type=click.IntRange(1, 1_000_000),
-    default=1000,
+    default=Settings._field_defaults["max_calls"],
     help="How many calls of one kind, such as reads, may be in flight before more are refused.",
 )
 @setting(
     "--max-streams",
     type=click.IntRange(1, 1_000_000),
-    default=20_000,
+    default=Settings._field_defaults["max_streams"],
     help="How many streams may be open: those of look-ups, of waiting workers and of followers.",
 )
 @setting(
@@ -99,7 +75,7 @@ _LOG_FORMATS = {
     default=LeaseTerms().max_seconds,
     help="How long others wait for a worker that hangs. Set it above your slowest tuning.",
 )
-@setting("--log-format", type=click.Choice(list(_LOG_FORMATS)), default="text")
+@setting("--log-format", type=click.Choice(list(LOG_FORMATS)), default="text")
 def serve(
     url: str,
     listen: str,
@@ -116,7 +92,7 @@ def serve(
     log_format: str,
 ) -> None:
     """Migrate the database, then serve until SIGTERM or Ctrl-C."""
-    _start_logging(log_format)
+    set_up_process(log_format)
     address = _address("--listen", listen, auth)
     http_address = None if http in (None, "off") else _address("--http", http or "", auth)
     if (cert or key or client_ca) and not (cert and key):
@@ -129,9 +105,6 @@ def serve(
     if auth == "token" and http_is_open and shown is not Pages.OFF:
         log.warning("the pages have no TLS; behind no proxy, their tokens travel in clear text")
 
-    # Both signals now raise KeyboardInterrupt, also in a background job, which ignores SIGINT.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
     with opened(url) as database:
         credentials = _credentials(cert, key, client_ca) if cert and key else None
         terms = LeaseTerms(lease_seconds, max_lease_seconds)
@@ -140,7 +113,7 @@ def serve(
         with serving(database, settings) as running, suppress(KeyboardInterrupt):
             if http != "off":
                 _serve_http(http_address, running, shown)
-            _tune_python()
+            tune_python()
             log.info("using %s, schema %s", database, revision)
             click.echo(f"listening on {running.address}")
             _sleep_until_interrupted()
@@ -179,30 +152,10 @@ def _serve_http(address: Address | None, running: Running, pages: Pages) -> None
         log.warning("serving no HTTP; --http chooses another port: %s", error)
 
 
-def _tune_python() -> None:
-    # Each worker has a connection, and the usual soft limit on open files is 1,024.
-    with suppress(ValueError):  # macOS may refuse.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    # A batch allocates thousands of objects and no cycles, so most collections would be wasted.
-    gc.freeze()
-    gc.set_threshold(50_000)
-    # A look-up takes the GIL several times. During a bulk import it waits this long each time.
-    sys.setswitchinterval(0.001)
-
-
 def _sleep_until_interrupted() -> None:
     # A signal that lands on one of gRPC's threads does not wake this one, so wake often.
     while True:
         time.sleep(0.2)
-
-
-def _start_logging(format_name: str) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_LOG_FORMATS[format_name])
-    logging.basicConfig(handlers=[handler])
-    logging.captureWarnings(True)
-    logging.getLogger("convcache_server").setLevel(logging.INFO)
 
 
 def _credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCredentials:

@@ -153,7 +153,7 @@ def authorization_of(context: Context) -> str:
 def _peer_host(context: Context) -> str:
     """Returns the caller's IP address: `10.0.0.7` for `ipv4:10.0.0.7:53012`."""
     address = unquote(context.peer()).partition(":")[2]
-    return address.rpartition(":")[0] or address or "unknown"
+    return address.rpartition(":")[0] or address or "local"
 
 
 def unary_handler(method: Method, answer: Callable[[Any], Awaitable[Message | bytes]]) -> Any:

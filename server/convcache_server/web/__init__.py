@@ -9,6 +9,8 @@ from urllib.parse import quote, unquote
 import flask
 import prometheus_client
 from waitress.server import create_server
+from werkzeug.exceptions import NotFound
+from werkzeug.middleware.dispatcher import DispatcherMiddleware
 
 from convcache_server.server import Address, Running
 from convcache_server.web import filters, guard, views
@@ -17,10 +19,11 @@ from convcache_server.web import filters, guard, views
 _THREADS = guard.MAX_ADMITTED + 4
 
 
-def start_http(address: Address, running: Running, pages: guard.Pages) -> Address:
+def start_http(address: Address, running: Running, pages: guard.Pages, secret: str = "") -> Address:
     """Starts the HTTP server, and returns its address.
 
-    It runs until the process ends, so that `/readyz` can still answer during shutdown.
+    It runs until the process ends, so that `/readyz` can still answer during shutdown. With a
+    `secret`, it serves only the paths that begin with that.
     """
     host = address.host.strip("[]")
     try:
@@ -28,7 +31,9 @@ def start_http(address: Address, running: Running, pages: guard.Pages) -> Addres
         listener = socket.create_server((host, address.port), family=family)
     except OSError:
         raise address.cannot_listen() from None
-    application = _application(running, pages)
+    application: Any = _application(running, pages)
+    hidden = DispatcherMiddleware(NotFound(), {f"/{secret}": application})
+    application = hidden if secret else _under_prefix(application)
     server = create_server(
         application, sockets=[listener], threads=_THREADS, max_request_body_size=1024
     )
@@ -41,7 +46,6 @@ def _application(running: Running, pages: guard.Pages) -> flask.Flask:
     app.jinja_options = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.finalize = filters.visible
     app.jinja_env.filters |= filters.FILTERS
-    app.wsgi_app = _under_prefix(app.wsgi_app)  # type: ignore[method-assign]
     blueprint = views.blueprint(running)
     guard.protect(app, blueprint, running.authenticator, pages)
     app.register_blueprint(blueprint)

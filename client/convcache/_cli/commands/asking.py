@@ -8,13 +8,13 @@ from rich.text import Text
 
 from convcache import Client, Explanation
 from convcache._cli import output
+from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
     EnvironmentFilter,
     NoEnvironmentError,
     ProblemArgument,
     find_entry,
     max_workspace_option,
-    open_cache,
     problem_command,
     problem_options,
 )

@@ -8,11 +8,11 @@ import click
 
 from convcache import Client, Environment, Problem
 from convcache._cli import output
+from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
     EnvironmentFilter,
     describe_empty,
     environment_options,
-    open_cache,
     parse_numbered,
 )
 from convcache._cli.output import fixed_column, number_column

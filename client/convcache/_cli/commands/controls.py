@@ -7,6 +7,7 @@ import click
 from convcache import Client
 from convcache._arguments import record_item
 from convcache._cli import output
+from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
     AlgorithmArgument,
     EnvironmentFilter,
@@ -17,7 +18,6 @@ from convcache._cli.options import (
     count_entries,
     environment_options,
     find_entry,
-    open_cache,
     optional_problem_options,
     parse_numbered,
     problem_command,

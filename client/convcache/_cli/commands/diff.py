@@ -7,11 +7,11 @@ import click
 
 from convcache import Client
 from convcache._cli import output
+from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
     EnvironmentFilter,
     Pairs,
     environment_options,
-    open_cache,
     pair_type,
 )
 from convcache._core.answer import scratch_size_of

@@ -12,7 +12,8 @@ import click
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.options import EnvironmentFilter, count_entries, environment_options, open_cache
+from convcache._cli.connecting import open_cache
+from convcache._cli.options import EnvironmentFilter, count_entries, environment_options
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import RESTRICTED, Environment
 from convcache._formats import files, native

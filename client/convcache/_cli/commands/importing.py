@@ -14,7 +14,7 @@ from rich.text import Text
 
 from convcache import Client
 from convcache._cli import output
-from convcache._cli.options import open_cache
+from convcache._cli.connecting import open_cache
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment

@@ -2,14 +2,15 @@
 
 import os
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 
+from convcache._cli.connecting import say, server_address
 from convcache._cli.options import EnvironmentFilter, environment_options
 from convcache._display.units import printable
+from convcache._run.verdict import NOT_ALL_HITS
 from convcache._transport.credentials import Credentials
 from convcache._transport.rpc_client import RpcClient
 
@@ -74,20 +75,38 @@ _TIMEOUT_SECONDS = 5
     help="How long a process may wait for other workers' searches, in all. One wait takes at most a"
     " quarter of that.",
 )
+@click.option(
+    "--snapshot",
+    metavar="FILE",
+    type=Path,
+    envvar="CONVCACHE_SNAPSHOT",
+    show_envvar=True,
+    help="Serve the job from this native export alone. No server is used, and nothing is stored.",
+)
+@click.option(
+    "--require-hits",
+    is_flag=True,
+    help=f"List each problem that was searched, guessed or fell back, and then exit with"
+    f" {NOT_ALL_HITS}. With nothing to serve from, do not start the job.",
+)
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> None:
     """Run a PyTorch, JAX or TensorFlow job on the cache's results, and record what it tunes.
 
     The job is served from a copy of the cache on this host, which `run` keeps up to date. So it
-    keeps its hits while the server is down. The exit status is the job's.
+    keeps its hits while the server is down. With no server set, results go into this user's local
+    cache. The exit status is the job's.
     """
     if options["cudnn"] and not options["preload"]:
-        _say("warning: --cudnn does nothing with --no-preload")
+        say("warning: --cudnn does nothing with --no-preload")
     given = click.get_current_context().get_parameter_source("tune_budget")
     if given != click.core.ParameterSource.DEFAULT and not options["tune_torch"]:
-        _say("warning: --tune-budget does nothing without --tune-torch")
+        say("warning: --tune-budget does nothing without --tune-torch")
     if sys.platform != "linux":
-        _say("warning: the job runs without the cache, which needs Linux")
+        if options["require_hits"]:
+            say("--require-hits: the job was not started, since the cache needs Linux")
+            sys.exit(NOT_ALL_HITS)
+        say("warning: the job runs without the cache, which needs Linux")
         os.execvp(command[0], command)
     # These are imported late, since they need Linux. The signals are taken before the slow part.
     from convcache._run.child import Child
@@ -96,12 +115,12 @@ def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> N
     from convcache._run.library import Options
     from convcache._run.wrapper import wrap
 
-    root = click.get_current_context().find_root().params
+    namespace = click.get_current_context().find_root().params["namespace"]
 
     def connect() -> RpcClient:
-        return RpcClient(root["server"], root["namespace"], _TIMEOUT_SECONDS, Credentials.resolve())
+        return RpcClient(server_address(), namespace, _TIMEOUT_SECONDS, Credentials.resolve())
 
-    wrap(child, command, connect, where, Options(**options), _say)
+    wrap(child, command, connect, where, Options(**options), say)
 
 
 @click.command("build-preload")
@@ -116,8 +135,3 @@ def build_preload() -> None:
 
     for with_cudnn in (False, True):
         click.echo(printable(str(build.build(build.PACKAGE, hooks_for(Options(cudnn=with_cudnn))))))
-
-
-def _say(message: str) -> None:
-    with suppress(OSError):  # As when the terminal has hung up.
-        click.echo(f"convcache: {printable(message)}", err=True)

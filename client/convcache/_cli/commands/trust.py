@@ -10,12 +10,12 @@ import click
 
 from convcache import Client
 from convcache._cli import output
+from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
     EnvironmentFilter,
     NoEnvironmentError,
     ProblemArgument,
     environment_options,
-    open_cache,
     optional_problem_options,
     problem_command,
 )

@@ -12,7 +12,8 @@ import click
 
 from convcache import Client, Measurement, Problem
 from convcache._cli import output
-from convcache._cli.options import max_workspace_option, open_cache
+from convcache._cli.connecting import open_cache
+from convcache._cli.options import max_workspace_option
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import DTYPES
 from convcache._display.units import format_seconds, plural

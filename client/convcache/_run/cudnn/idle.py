@@ -14,7 +14,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import blocked_by, environment_from_proto
 from convcache._core.summary import summarize
 from convcache._errors import CannotTuneError
-from convcache._run import folder
+from convcache._local.folders import own_folder
 from convcache._run.claims import Claims
 from convcache._run.cudnn import graphs
 from convcache._run.cudnn.search import Search
@@ -45,7 +45,7 @@ class CudnnSearcher:
         self._child: subprocess.Popen[str] | None = None
         self._running = ExitStack()
         try:
-            self._library = build.library(folder.own_folder(), [_REPLAY.parent])
+            self._library = build.library(own_folder(), [_REPLAY.parent])
             self.environment = environment_from_proto(self._replay(PROBE).environment)
         except (CannotTuneError, OSError) as error:
             self.close()

@@ -1,6 +1,5 @@
 """Serves a PyTorch job's searches in cuDNN, through the preloaded library."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import chain
@@ -11,10 +10,8 @@ from convcache._run.library import Job, Library, Options
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
-from convcache._run.tally import Outcome
+from convcache._run.tally import Outcome, unserved
 from convcache._session import Session
-
-log = logging.getLogger("convcache")
 
 # cuDNN loads the second when it is first asked for engines.
 _MAPPED = "/libtorch_cuda.so", "/libcudnn_heuristic.so"
@@ -40,8 +37,14 @@ class Cudnn(Library):
         return closing(CudnnSearcher(session, program))
 
     def poll(self, processes: Sequence[Process]) -> None:
-        if self.job.options.cudnn is None and not self._is_used_unserved:
-            self._is_used_unserved = any(all(map(each.has_mapped, _MAPPED)) for each in processes)
+        options = self.job.options
+        if self._is_used_unserved or (options.cudnn is not None and not options.require_hits):
+            return
+        for each in processes:
+            is_hooked = options.cudnn and each.has_mapped("/libconvcache-")
+            if all(map(each.has_mapped, _MAPPED)) and not is_hooked:
+                self._is_used_unserved = True
+                unserved.info("PyTorch uses cuDNN without the preloaded library of --cudnn")
 
     def handle(self, connection: Connection, first: Event) -> None:
         search: Search | None = None
@@ -57,19 +60,21 @@ class Cudnn(Library):
 
     def summary(self) -> str:
         advice = ". To fill the cache, run once with torch.backends.cudnn.benchmark = True"
-        only_missed = set(self.tally.counts) == {Outcome.MISS} and self.job.mirror.is_up_to_date
+        is_outage = not (self.job.mirror.is_up_to_date or self.job.mirror.is_offline)
+        only_missed = set(self.tally.counts) == {Outcome.MISS} and not is_outage
         return f"{self.tally}{advice if only_missed and self._could_search else ''}"
 
     def advice(self) -> str:
         advice = "the job uses cuDNN through PyTorch; add --cudnn to cache its engines"
-        return advice if self._is_used_unserved else ""
+        return advice if self._is_used_unserved and self.job.options.cudnn is None else ""
 
     def _begin(self, graph: Event, pid: int, cleanup: ExitStack) -> Search | None:
         if trouble := graphs.why_unreadable(graph):
-            log.warning("cuDNN runs without the cache: %s", trouble)
+            unserved.warning("cuDNN runs without the cache: %s", trouble)
             return None
         environment, problem = graphs.environment_of(graph, pid), graphs.problem_of(graph)
         if problem is None or not self.job.is_wanted(environment):
+            unserved.info("cuDNN chose for itself for %s in %s", problem or "a graph", environment)
             return None
         settings = graphs.settings_of(graph)
         self._could_search |= not settings.is_reproducible

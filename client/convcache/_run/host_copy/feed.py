@@ -40,18 +40,24 @@ class Feed:
 
     def listing(self) -> tuple[rpc.ListEnvironmentsResponse, bool]:
         """Returns the namespace's environments, and whether that list is up to date."""
+        with self._database.turn(self._origin, _PATIENCE_SECONDS):
+            if not self.is_recent(self._entries.listing()[1]):
+                self.list_again()
+        listing, synced_at = self._entries.listing()
+        return listing, self.is_recent(synced_at)
 
+    def list_again(self) -> None:
         def fetch() -> None:
             began, merged = time.time(), rpc.ListEnvironmentsResponse()
             for page in self._server.pages(self._server.request(rpc.ListEnvironmentsRequest, None)):
                 merged.MergeFrom(page)
             self._entries.set_listing(merged, began)
 
-        with self._database.turn(self._origin, _PATIENCE_SECONDS):
-            if not self.is_recent(self._entries.listing()[1]):
-                self._fail_open.call(fetch, problems=0)
-        listing, synced_at = self._entries.listing()
-        return listing, self.is_recent(synced_at)
+        self._fail_open.call(fetch, problems=0)
+
+    @property
+    def followed(self) -> set[Environment]:
+        return set(self._followers)
 
     def sync(self, environment: Environment, listed_cursor: str | None = None) -> State:
         """Returns an environment's state, with every change up to the job's start applied.

@@ -15,10 +15,12 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from convcache._core import limits
 from convcache._core.answer import look_up, served_candidate
 from convcache._core.entry import record
+from convcache._core.entry_set import EntrySet, Key
 from convcache._core.environment import (
     Environment,
     blocked_by,
     environment_from_proto,
+    environment_to_proto,
     unrestricted,
 )
 from convcache._core.measurement import normalize_item
@@ -71,7 +73,9 @@ class Mirror:
         self._entries, self.queue = Entries(database, origin), HostQueue(database, origin)
         self.session = Session(server, source, strict=False, queue=self.queue)
         self._fail_open = self.session.fail_open
-        self._fail_open.outage_warning = "the job runs on this host's copy of the cache: %s"
+        self._fail_open.outage_warning = (
+            "the job runs on this host's copy of the cache, where its results wait: %s"
+        )
         self.feed = Feed(database, self._entries, origin, self._fail_open, began or time.time())
         self.usage = Usage(database, origin, self._fail_open)
         self.is_up_to_date = False
@@ -83,11 +87,32 @@ class Mirror:
         database.try_lock(f"use {origin}", fcntl.LOCK_SH)
 
     @classmethod
-    def offline(cls) -> "Mirror":
+    def offline(cls, name: str = "offline") -> "Mirror":
         """Returns an empty copy in memory, which never calls a server."""
-        mirror = cls(RpcClient("offline", "offline", timeout=0), "offline", None)
+        mirror = cls(RpcClient(name, "offline", timeout=0), "offline", None)
         mirror.session.fail_open.go_offline()
         return mirror
+
+    def fill(self, entries: EntrySet) -> None:
+        """Gives an offline copy all that it will serve. It counts as frozen."""
+        keys: dict[Environment, list[Key]] = {each: [] for each in entries.blocks}
+        for key in entries:
+            keys.setdefault(key[0], []).append(key)
+        listing = rpc.ListEnvironmentsResponse()
+        for environment, its_keys in keys.items():
+            blocks = pb.Blocks(selectors=entries.blocks.get(environment))
+            changes = rpc.FollowResponse(blocks=blocks, frozen=True, cursor="whole")
+            changes.entries.extend(entries[key] for key in its_keys)
+            self._entries.apply(environment, "", changes, time.time())
+            listing.environments.append(environment_to_proto(environment))
+            listing.has_blocks.append(bool(blocks.selectors))
+            listing.cursors.append(changes.cursor)
+        self._entries.set_listing(listing, time.time())
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it has no server at all. That is no outage."""
+        return self._fail_open.is_offline
 
     @property
     def pushed(self) -> int:
@@ -221,8 +246,12 @@ class Mirror:
         timer.start()
         self.poll(stop)
         timer.cancel()
-        for environment in self._written:  # In case the next job meets an outage.
+        for environment in self._written:  # The next job may find no server running.
             self.feed.catch_up(environment)
+            self.feed.complete(environment, lambda: True)
+        listed = map(environment_from_proto, self._entries.listing()[0].environments)
+        if self.queue.stored or (self._written | self.feed.followed).difference(listed):
+            self.feed.list_again()
         self._database.try_lock(name := f"use {self._origin}", fcntl.LOCK_UN)
         if not self._database.is_shared or self._database.try_lock(name):
             self._database.try_lock(name, fcntl.LOCK_UN)

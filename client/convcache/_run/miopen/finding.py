@@ -19,7 +19,7 @@ from convcache._run.library import warn_of_blocked_picks
 from convcache._run.miopen import calls, settings, system
 from convcache._run.miopen.lines import Lines
 from convcache._run.preload.channel import Connection, Event
-from convcache._run.tally import Outcome
+from convcache._run.tally import Outcome, unserved
 
 if TYPE_CHECKING:
     from convcache._run.miopen.library import Miopen
@@ -130,7 +130,7 @@ class Call:
                 if is_find and not state.line:
                     self._database.mend(self._lines.name)
             except OSError as error:
-                log.warning(
+                unserved.warning(
                     "MIOpen gets no results while its database cannot be written: %s", error
                 )
                 state.line, state.entry = self._database.line(self._lines.name, key), None

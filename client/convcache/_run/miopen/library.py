@@ -16,7 +16,7 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import pairs
 from convcache._formats.miopen.switches import SWITCHES
-from convcache._run.library import Job, Library, Options, warn_of_blocked_picks
+from convcache._run.library import Job, Library, Options, note_searches, warn_of_blocked_picks
 from convcache._run.miopen import calls, finding, settings
 from convcache._run.miopen.database import Database
 from convcache._run.miopen.home import VARIABLE, Home
@@ -24,6 +24,7 @@ from convcache._run.miopen.lines import Lines, blocked_solvers, has_user_databas
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
+from convcache._run.tally import unserved
 from convcache._session import Session
 from convcache.v1.service_pb2 import RecordItem
 
@@ -114,6 +115,10 @@ class Miopen(Library):
             if lines := self._use(opened[0]):
                 environment = self._restricted(lines.environment, restrictions)
                 finding.Call(self, lines, connection, first, environment, problems).steer()
+            else:
+                unserved.info(
+                    "MIOpen chose for itself in %s, which the options leave out", opened[0]
+                )
         else:
             for name in opened:
                 self._serve_unsteered(process, name, restrictions)
@@ -140,6 +145,9 @@ class Miopen(Library):
         for lines in list(self._in_use):
             self._home.push(self.job.mirror, lines.environment, self.parse, waits=False)
 
+    def has_served(self) -> bool:
+        return super().has_served() or bool(self.pulled)
+
     def record_parameters(self, lines: Lines) -> None:
         """Records the parameters that MIOpen has tuned. They hold under any restriction."""
         with self._recording:
@@ -150,7 +158,7 @@ class Miopen(Library):
         parsed = list(records.read(lines))
         for line in parsed:
             if isinstance(line, BadLine):
-                log.warning("skipped %s:%d: %s", name, line.number, line.cause)
+                unserved.warning("skipped %s:%d: %s", name, line.number, line.cause)
         return [line.item for line in parsed if isinstance(line, RecordLine)]
 
     def _record_files(self) -> None:
@@ -168,8 +176,8 @@ class Miopen(Library):
                     " it do so in every process if torch.backends.cudnn.benchmark is on, unless the"
                     " preloaded library is there"
                 )
-            if news and (where := self._searched_in(environment)):
-                items = self.parse(lines.name, news)
+            note_searches(environment, items := self.parse(lines.name, news))
+            if items and (where := self._searched_in(environment)):
                 warn_of_blocked_picks(where, items, self.job.mirror.blocks(where))
                 self.job.mirror.record(where, items, DYNAMIC_ONLY)  # The find mode is unknown.
 
@@ -189,6 +197,7 @@ class Miopen(Library):
         self, process: Process, name: str, restrictions: frozenset[str], **how: bool
     ) -> None:
         self._suspects[process.pid].add(restrictions)
+        unserved.info("MIOpen was called past the preloaded library, where its guesses do not show")
         if lines := self._use(name):
             lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
             self.database.mend(name, **how)

@@ -7,7 +7,6 @@ hangs up, the thread carries on alone.
 
 import errno
 import json
-import logging
 import math
 import os
 import secrets
@@ -19,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-log = logging.getLogger("convcache")
+from convcache._run.tally import unserved
 
 Event = dict[str, Any]
 """It has the `library` that it is for, the name of the `event`, and that event's own fields."""
@@ -117,6 +116,6 @@ class Channel:
                 if is_ours and (first := next(iter(connection), None)):
                     self._handle(connection, first)
             except Exception as error:
-                log.warning("a convolution runs without the cache: %r", error)
+                unserved.warning("a convolution runs without the cache: %r", error)
             finally:
                 del self._open[threading.current_thread()]

@@ -7,7 +7,6 @@ lease    it wants to race a problem, if no other worker is doing so
 record   it has raced that problem
 """
 
-import logging
 import os
 import time
 from collections import Counter
@@ -24,10 +23,8 @@ from convcache._run.library import Job, Library
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.pytorch import autoload
-from convcache._run.tally import Outcome
+from convcache._run.tally import Outcome, unserved
 from convcache.v1 import service_pb2 as rpc
-
-log = logging.getLogger("convcache")
 
 _MODULE = "_convcache_autoload"
 _GPUS = "/dev/nvidia", "/dev/kfd", "/dev/dri/", "/libcudnn_heuristic.so"
@@ -59,13 +56,9 @@ class Pytorch(Library):
                 f"[torch.backends]\nconvcache = {_MODULE}:start\n"
             )
             (site / f"{_MODULE}.py").write_bytes(Path(autoload.__file__).read_bytes())
-        paths, server = (
-            (job.variables.users.get("PYTHONPATH"), str(site)),
-            job.mirror.session.server,
-        )
+        paths = job.variables.users.get("PYTHONPATH"), str(site)
         job.variables.set("PYTHONPATH", os.pathsep.join(filter(None, paths)))
-        job.variables.set("CONVCACHE_SERVER", server.address)
-        job.variables.set("CONVCACHE_NAMESPACE", server.namespace)
+        job.tell_the_sdk()
         job.variables.set(autoload.BUDGET, str(job.options.tune_budget))
 
     def poll(self, processes: Sequence[Process]) -> None:
@@ -86,7 +79,7 @@ class Pytorch(Library):
     def finish(self) -> None:
         notes = self._notes
         if self.job.options.tune_torch and not notes:
-            log.warning(
+            unserved.warning(
                 "--tune-torch did nothing: no process imported PyTorch with our folder on its"
                 " PYTHONPATH, and with TORCH_DEVICE_BACKEND_AUTOLOAD on"
             )
@@ -95,6 +88,8 @@ class Pytorch(Library):
             Outcome.SEARCH: notes["search"],
             Outcome.MISS: notes["miss"] - notes["late hit"] - notes["search"],
         }
+        if notes["miss"]:
+            unserved.info("PyTorch chose for itself in %s", plural(notes["miss"], "problem"))
 
     def summary(self) -> str:
         changes, seconds = self._notes["change"], self._last_change - self._began
@@ -110,7 +105,7 @@ class Pytorch(Library):
         if note == "change":
             self._last_change = time.monotonic()
         elif note.startswith("failed "):
-            log.warning("--tune-torch failed in the job: %s", note.removeprefix("failed "))
+            unserved.warning("--tune-torch failed in the job: %s", note.removeprefix("failed "))
 
     def _answer(self, connection: Connection, event: Event) -> None:
         asked = _request_in(event)
@@ -133,7 +128,7 @@ class Pytorch(Library):
             elif claim.look_up(limit).HasField("answer"):
                 _count(claim, Outcome.HIT, would_search=event.get("will_tune", True))
             elif not event.get("will_tune", True):
-                _count(claim, Outcome.SEARCH, would_search=False)  # The tuner says if it is wanted.
+                _count(claim, Outcome.MISS, would_search=False)
             _reply(connection, claim, limit, rpc.LEASE_NOT_NEEDED)
 
 
@@ -149,4 +144,4 @@ def _reply(
 
 def _count(claim: Claim, outcome: Outcome, *, would_search: bool) -> None:
     if claim.is_first_use():
-        claim.count(outcome, would_search=would_search)
+        claim.count(outcome, would_search=would_search, wants=False)  # The tuner says that itself.

@@ -16,9 +16,11 @@ from convcache._formats.xla import environments, reading, records, writing
 from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
 from convcache._formats.xla.records import LegacyEntry, XlaEntry
 from convcache._formats.xla.selection import select
+from convcache._local.folders import make, own_folder
 from convcache._run import folder
-from convcache._run.library import Job, Library, warn_of_blocked_picks
+from convcache._run.library import Job, Library, note_searches, warn_of_blocked_picks
 from convcache._run.processes import Process
+from convcache._run.tally import unserved
 from convcache._run.xla import flags
 from convcache._run.xla.installed import installed_xla
 
@@ -44,7 +46,7 @@ class Xla(Library):
         self._dump: Path | None = None
         self._stamp: tuple[int, ...] | None = None
         self._seen: set[str] = set()
-        self._is_unchecked = self._removes_dump = False
+        self._is_unchecked = self._removes_dump = self._has_dumped = False
         self._unreadable = ""
 
     def prepare(self) -> None:
@@ -75,7 +77,7 @@ class Xla(Library):
 
     def check(self, variables: Mapping[str, str]) -> None:
         for warning in flags.warnings(flags.read_if_possible(variables)):
-            log.warning(warning)
+            unserved.warning(warning)
 
     def poll(self, processes: Sequence[Process]) -> None:
         for process in processes:
@@ -92,9 +94,12 @@ class Xla(Library):
                 break
             time.sleep(_LAST_TRY_SECONDS)
         else:
-            log.warning("results not pushed: %s", self._unreadable)
+            unserved.warning("results not pushed: %s", self._unreadable)
         if self._dump and self._removes_dump:
             self._dump.unlink(missing_ok=True)
+
+    def has_served(self) -> bool:
+        return bool(self.pulled) and self._has_dumped
 
     def _pull(self) -> None:
         mirror = self.job.mirror
@@ -124,11 +129,11 @@ class Xla(Library):
             is_shared = _is_a_rank_of_jax(self.job.variables.users, self._installed.is_jax)
         parent = slot.shared / "xla-dumps"
         with suppress(OSError):
-            parent = folder.own_folder(_MEMORY) / slot.shared.name
-        folder.make(parent).chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
+            parent = own_folder(_MEMORY) / slot.shared.name
+        make(parent).chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
         repeated = self._load.stat().st_size if self.pulled else 0
         if shutil.disk_usage(parent).free < repeated + _DUMP_ROOM:
-            log.warning("%s has no room for XLA's results, so they are not stored", parent)
+            unserved.warning("%s has no room for XLA's results, so they are not stored", parent)
             return None
         dump = parent / f"{'shared' if is_shared else slot.path.name}-xla-dump.pb"
         self._removes_dump = not is_shared
@@ -147,7 +152,7 @@ class Xla(Library):
         except InvalidInputError as error:
             self._unreadable = f"{dump} {error}"
             return
-        self._stamp, self._unreadable = before, ""
+        self._stamp, self._unreadable, self._has_dumped = before, "", True
 
         # A dump repeats all that was loaded.
         self._seen.update((self.job.slot.path / _SERVED).read_text().split())
@@ -158,11 +163,12 @@ class Xla(Library):
                 environment, item = records.to_item(entry)
                 items[environment].append(item)
             except InvalidInputError as error:
-                log.warning("skipped an entry of %s: %s", dump, error)
+                unserved.warning("skipped an entry of %s: %s", dump, error)
         in_new_format = blocks_in_new_format(mirror.environments, mirror.blocks)
         for environment, tuned in items.items():
             blocks_of = in_new_format if environments.is_new(environment) else mirror.blocks
             warn_of_blocked_picks(environment, tuned, blocks_of(environment))
+            note_searches(environment, tuned)
             mirror.record(environment, tuned)
 
     def _can_load(self, environment: Environment) -> bool:
