@@ -70,10 +70,12 @@ $(addprefix $(VENV)/., demo test bench lint frameworks): $(VENV)/.%: $(VENV)/.ba
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@
 
+# JAX gets only ptxas and libdevice of its own. The stand-in supplies the rest of CUDA.
 $(FRAMEWORK_VENVS)/jax-%/.installed:
 	$(JAX_PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile \
-		jax==$* jaxlib==$* jax-cuda12-pjrt==$* jax-cuda12-plugin==$*
+		jax==$* jaxlib==$* jax-cuda13-pjrt==$* jax-cuda13-plugin==$*
+	$(@D)/bin/python -m pip install --quiet --no-deps nvidia-cuda-nvcc==13.0.88 nvidia-nvvm==13.0.88
 	touch $@
 
 $(FRAMEWORK_VENVS)/torch-cuda/.installed: $(VENV)/.base

@@ -14,7 +14,7 @@ from convcache._core.environment import (
     environment_to_proto,
 )
 from convcache._core.sources import Source, summarize_sources
-from convcache._core.summary import summarize
+from convcache._core.summary import filter_for
 from convcache._errors import Error
 from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
@@ -77,12 +77,9 @@ class Bulk:
         return summarize_sources((entry for _, entry in found), self.blocked_sources)
 
     def with_shapes(self, environment: Environment, problem: pb.Problem) -> list[pb.Problem]:
-        """Returns the stored problems that have the same input and filter shapes."""
-        ours = summarize(problem)
-        if not (ours.input_shape and ours.filter_shape):
-            return []
-        where = rpc.EntryFilter(input_shape=ours.input_shape, filter_shapes=[ours.filter_shape])
-        return [entry.problem for _, entry in self.entries([environment], where)]
+        """Returns the stored problems that have the same shapes or, if it has none, kind."""
+        found = self.entries([environment], filter_for(problem)) if problem.kind else ()
+        return [entry.problem for _, entry in found]
 
     def namespaces(self, *, without_counts: bool = False) -> list[rpc.NamespaceInfo]:
         """Returns every namespace that the token covers, sorted."""

@@ -300,7 +300,7 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Proble
         raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
     if pasted.is_id(text):
         return ProblemArgument([], entry_id=text.strip())
-    return ProblemArgument(pasted.problems_in(text), text=text)
+    return ProblemArgument([] if pasted.lacks_shapes(text) else pasted.problems_in(text), text=text)
 
 
 def _from_shapes(options: dict[str, Any]) -> ProblemArgument:

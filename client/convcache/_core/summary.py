@@ -9,6 +9,7 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.fingerprint import conv_scale
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1.service_pb2 import EntryFilter
 
 E = TypeVar("E", bound=int)
 
@@ -148,6 +149,14 @@ def summarize(problem: pb.Problem) -> Summary:
         dilation=format_shape(conv.dilations[:]),
         group_count=conv.group_count,
     )
+
+
+def filter_for(problem: pb.Problem) -> EntryFilter:
+    """Returns the filter for entries with a convolution's shapes or, if it has none, its kind."""
+    ours = summarize(problem)
+    if ours.input_shape and ours.filter_shape:
+        return EntryFilter(input_shape=ours.input_shape, filter_shapes=[ours.filter_shape])
+    return EntryFilter(kind=ours.kind)
 
 
 def format_shape(sizes: Iterable[int]) -> str:

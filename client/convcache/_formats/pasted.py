@@ -9,7 +9,7 @@ from convcache._core.fingerprint import ID_DIGITS
 from convcache._core.problem import Problem
 from convcache._formats.miopen import driver, keys
 from convcache._formats.xla import environments as xla_environments
-from convcache._formats.xla import hashes, instructions
+from convcache._formats.xla import hashes, instructions, operands
 from convcache._formats.xla.keys import parse_key
 from convcache.v1 import cache_pb2 as pb
 
@@ -43,6 +43,11 @@ def is_driver_line(text: str) -> bool:
     return "MIOpenDriver" in text or bool(re.match(r"(\w+=\S* +)*conv\w*( -|$)", text))
 
 
+def lacks_shapes(text: str) -> bool:
+    """Returns whether a text is a line of XLA's that only an environment's entries can complete."""
+    return instructions.is_in(text) and instructions.lacks_shapes(_plain(text))
+
+
 def problems_in(text: str) -> list[Problem]:
     """Returns the problems that a text names. A driver line can name one for each direction."""
     return [readings[-1] for readings in _readings_in(text, None)]
@@ -56,24 +61,38 @@ def resolve(
 ) -> list[Problem]:
     """Returns the problems that a text or a problem names, under an environment's own keys.
 
-    `with_shapes` returns the environment's problems that have the given one's shapes.
+    `with_shapes` returns the environment's problems that have the given one's shapes or, if it has
+    none, its kind.
     """
     is_xla = xla_environments.is_legacy(environment) or xla_environments.is_new(environment)
+    if is_xla and isinstance(given, str) and lacks_shapes(given):
+        return [_with_operands(_plain(given), environment, with_shapes)]
     if isinstance(given, str):
         found = _readings_in(given, environment)
     else:
         found = [_xla_readings(given.variant, environment) if is_xla and given.variant else [given]]
     problems = [_choose(readings, is_stored) for readings in found]
+    if is_xla and isinstance(given, Problem) and hashes.is_hash(given.variant):
+        kinds = (
+            pb.Problem(kind=kind)
+            for kind in operands.KINDS
+            if xla_environments.BUILD in environment.tags
+        )
+        stored = (x for kind in kinds for x in with_shapes(kind) if x.variant == given.variant)
+        return [next(map(Problem, stored), problems[0])]
     has_key = instructions.is_in(given) if isinstance(given, str) else given.variant
     if is_xla and not has_key:
         return [_with_xla_key(problem, environment, with_shapes) for problem in problems]
     return problems
 
 
+def _plain(text: str) -> str:
+    return _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # As copied from a web page.
+
+
 def _readings_in(text: str, environment: Environment | None) -> list[Readings]:
     """Returns the readings of each problem in a text, as `environment` would store them."""
-    text = _COLOUR.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # As copied from a web page.
-    if instructions.is_in(text):
+    if instructions.is_in(text := _plain(text)):
         return [_xla_readings(text, environment)]
     # A command that was wrapped with backslashes, or copied with its quotes, is the same command.
     text = " ".join(re.sub(r"\\\s", " ", text).split()).strip("'\"`")
@@ -115,7 +134,10 @@ def _xla_readings(text: str, environment: Environment | None) -> Readings:
         raise InvalidInputError(
             f"{environment} has hashes for keys. To hash one, install convcache's extra 'xla'"
         )
-    return [Problem.opaque(hashes.of_key(key)) for key in spellings]
+    described = [parse_key(key) for key in spellings]
+    for problem in described:
+        problem.variant = hashes.of_key(problem.variant)
+    return [*map(Problem, described), *(Problem.opaque(each.variant) for each in described)]
 
 
 def _choose(readings: Readings, is_stored: Callable[[Problem], object]) -> Problem:
@@ -127,7 +149,7 @@ def _with_xla_key(
     given: Problem, environment: Environment, with_shapes: Callable[[pb.Problem], list[pb.Problem]]
 ) -> Problem:
     """Returns the stored problem with these shapes. It needs a search, as XLA's key is in it."""
-    if xla_environments.is_new(environment):
+    if xla_environments.is_new(environment) and xla_environments.BUILD not in environment.tags:
         raise InvalidInputError(
             f"{environment} has hashes for keys, so shapes name nothing there. Give the"
             " custom-call from XLA's log, or an id from `convcache list`"
@@ -142,9 +164,30 @@ def _with_xla_key(
             f"{environment} has no entry for {given}. XLA may have changed the layout or padded"
             " the shapes; `convcache list` shows what it compiled"
         )
+    return _only(found, "have those shapes")
+
+
+def _with_operands(
+    line: str, environment: Environment, with_shapes: Callable[[pb.Problem], list[pb.Problem]]
+) -> Problem:
+    """Returns the stored convolution that agrees with all that a line says about it."""
+    found = []
+    for stored in with_shapes(pb.Problem(kind=operands.kind_of(line))):
+        key = operands.key_for(line, stored) or ""
+        if stored.variant == key or (hashes.AVAILABLE and stored.variant == hashes.of_key(key)):
+            found.append(Problem(stored))
+    if not found:
+        raise InvalidInputError(
+            f"XLA printed this custom-call without its operands' shapes, and {environment} has no"
+            " convolution that agrees with the rest; `convcache list` shows what it has"
+        )
+    return _only(found, "agree with that line")
+
+
+def _only(found: Sequence[Problem], how: str) -> Problem:
     if len(found) > 1:
         ids = ", ".join(problem.fingerprint.hex()[:ID_DIGITS] for problem in found)
-        raise InvalidInputError(f"several of XLA's keys have those shapes; choose an id: {ids}")
+        raise InvalidInputError(f"several of XLA's keys {how}; choose an id: {ids}")
     return found[0]
 
 

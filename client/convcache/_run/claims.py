@@ -21,7 +21,7 @@ log = logging.getLogger("convcache")
 
 _Key = tuple[Environment, bytes]
 
-_WAITS_IN_ALL = 4
+WAITS_IN_ALL = 4
 _MAX_KEPT = 50_000
 # Enough for the calls to the server around one wait, each of which may run to its deadline.
 _CALLS_SECONDS = 20
@@ -44,7 +44,7 @@ class Claims:
 
     def __init__(self, mirror: Mirror, max_wait: float) -> None:
         self.mirror, self.max_wait = mirror, max_wait
-        self.longest_reply = max_wait / _WAITS_IN_ALL + _CALLS_SECONDS
+        self.longest_reply = max_wait / WAITS_IN_ALL + _CALLS_SECONDS
         self.turns: dict[_Key, _Rank] = {}
         """For each problem, the one process of the job that may ask for its lease."""
         self.changed = threading.Condition()
@@ -58,12 +58,14 @@ class Claims:
         A job that `is_reproducible` runs the same algorithms every time without us. So it is served
         only what never changes by itself: a pin, or the entry of a frozen namespace.
         """
+        return Claim(self, self.rank_of(pid), environment, problem, is_reproducible)
+
+    def rank_of(self, pid: int) -> _Rank:
         with self.changed:
             if pid not in self._ranks:
                 alive = {p: rank for p, rank in self._ranks.items() if Path(f"/proc/{p}").exists()}
                 self._ranks = alive | {pid: _Rank()}
-            rank = self._ranks[pid]
-        return Claim(self, rank, environment, problem, is_reproducible)
+            return self._ranks[pid]
 
 
 class Claim:
@@ -81,7 +83,7 @@ class Claim:
         self._claims, self._mirror, self._rank = claims, claims.mirror, rank
         self._key = environment, problem.fingerprint
         self._leases: Leases | None = None
-        self._has_turn = self._has_waited = False
+        self._has_turn = self.has_waited = False
         self._waited, self._began = 0.0, time.monotonic()
         if found := rank.found.get((self._key, is_reproducible)):
             self.entry, self.blocks, _ = found
@@ -107,18 +109,23 @@ class Claim:
             self._rank.found.clear()
         self._rank.found[self._key, self.is_reproducible] = found
 
-    def take_turn(self, limit: int | None = None, *, waits: bool = True) -> bool:
+    def take_turn(
+        self, limit: int | None = None, *, waits: bool = True, insists: bool = True
+    ) -> bool:
         """Waits for any other search of the problem. Returns whether this thread should search.
 
         Otherwise `entry` has the answer. A wait ends early once `--max-wait` is spent. Without
-        `waits`, the result is also False while another worker is searching.
+        `waits`, the result is also False while another worker is searching. Without `insists`, it
+        is so if the other worker is still searching after the wait.
         """
         is_taken = not self._queue_in_the_job(waits)
         self.refresh()
         if self.look_up(limit).wants_tuning and not is_taken:
             is_taken = self._queue_in_the_fleet(limit, waits)
         result = self.look_up(limit)
-        if (result.HasField("answer") and not result.wants_tuning) or (is_taken and not waits):
+        if (result.HasField("answer") and not result.wants_tuning) or (
+            is_taken and not (waits and insists)
+        ):
             self.close()
             return False
         if is_taken and self._may_wait():
@@ -127,8 +134,13 @@ class Claim:
         self._began = time.monotonic()
         return True
 
-    def record(self, runs: Sequence[pb.Measurement], limit: int | None) -> None:
-        """Records a whole search, and ends the claim. `entry` is then what the fleet is served."""
+    def record(
+        self, runs: Sequence[pb.Measurement], limit: int | None, seconds: float | None = None
+    ) -> None:
+        """Records a whole search, and ends the claim. `entry` is then what the fleet is served.
+
+        The search took so many `seconds`, or else the time since its turn began.
+        """
         session = self._mirror.session
         request = session.server.request(
             rpc.RecordTuningRequest,
@@ -136,7 +148,7 @@ class Claim:
             source=session.source,
             max_workspace=limit,
             item=self._item(runs),
-            tuning_seconds=time.monotonic() - self._began,
+            tuning_seconds=time.monotonic() - self._began if seconds is None else seconds,
         )
         # Of two searches for a problem that wanted one, the first stays. Any other is a new vote.
         if self.look_up(limit).wants_tuning:
@@ -169,7 +181,7 @@ class Claim:
         """
         usage = self._mirror.usage
         if outcome is Outcome.HIT:
-            saved = self.entry.tuning_seconds if would_search and not self._has_waited else 0
+            saved = self.entry.tuning_seconds if would_search and not self.has_waited else 0
             usage.hit(self.environment, self.problem.fingerprint, saved)
         else:
             usage.miss(self.environment)
@@ -236,9 +248,11 @@ class Claim:
 
                     while is_taken and not is_over():
                         is_taken = ask(is_over)
+                        if lease == rpc.LEASE_AVAILABLE and self._is_answered_elsewhere():
+                            return False
         except LeasesRefusedError as refusal:
             self._mirror.session.fail_open.warn_once(str(refusal))
-            self._mirror.usage.want(self.environment, self.problem)
+            self._want()
             return False
         if lease == rpc.LEASE_NOT_NEEDED:
             self._mirror.feed.catch_up(self.environment)
@@ -247,12 +261,19 @@ class Claim:
                 self.refresh(doubts=True)
         return is_taken
 
+    def _is_answered_elsewhere(self) -> bool:
+        """Returns whether the lease's last holder has left an answer in another entry."""
+        return False
+
+    def _want(self) -> None:
+        self._mirror.usage.want(self.environment, self.problem)
+
     @contextmanager
     def _waiting(self) -> Iterator[float]:
         """Yields how long this claim may still wait, and counts the time spent."""
         began, limit = time.monotonic(), self._claims.max_wait
-        self._has_waited = True
-        yield max(min(limit / _WAITS_IN_ALL - self._waited, limit - self._rank.waited), 0)
+        self.has_waited = True
+        yield max(min(limit / WAITS_IN_ALL - self._waited, limit - self._rank.waited), 0)
         self._waited += (spent := time.monotonic() - began)
         self._rank.waited += spent
 

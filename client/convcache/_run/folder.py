@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from convcache._formats import files
 from convcache._local.folders import lock, make, own_folder
 from convcache._run.processes import Process, clock_ticks, started_since
 from convcache._run.variables import job_id_in
@@ -45,6 +46,13 @@ def readable_by_the_job() -> Iterator[None]:
         yield
     finally:
         os.umask(umask)
+
+
+def publish(path: Path, data: bytes) -> None:
+    """Replaces a file that a running job is about to read, as whichever user."""
+    make(path.parent)
+    files.write_bytes(path, data)
+    path.chmod(0o644)
 
 
 def stamp(path: Path) -> tuple[int, ...] | None:

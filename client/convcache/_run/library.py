@@ -47,7 +47,7 @@ class Job:
 
     assigned: Sequence[Mapping[str, str]]
     """The variables that its command may set for itself."""
-    program: str
+    command: Sequence[str]
     options: Options
     slot: Slot
     variables: Variables

@@ -26,9 +26,9 @@ class Tally:
         self._library, self._lock = library, threading.Lock()
         self.counts: Counter[Outcome] = Counter()
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome, count: int = 1) -> None:
         with self._lock:
-            self.counts[outcome] += 1
+            self.counts[outcome] += count
 
     def __str__(self) -> str:
         """Returns the counts, or an empty string if the job asked nothing."""

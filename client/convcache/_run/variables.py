@@ -74,7 +74,9 @@ def assigned_in(command: Sequence[str]) -> Iterator[dict[str, str]]:
         if name.isupper() and name.isidentifier() and value.startswith("-"):
             yield {name: value}  # For `env`, a list of flags has no quotes.
         else:
-            yield from ({k: v.strip("'\"")} for k, v in _ASSIGNMENT.findall(_script(word) or word))
+            yield from (
+                {k: v.strip("'\"")} for k, v in _ASSIGNMENT.findall(script_in(word) or word)
+            )
 
 
 def _read_mark(variables: Mapping[str, str]) -> tuple[str, _Changes]:
@@ -94,7 +96,7 @@ def _undo(variables: Mapping[str, str], changes: _Changes) -> dict[str, str]:
     return undone
 
 
-def _script(path: str) -> str:
+def script_in(path: str) -> str:
     """Returns a shell script without its comments, or an empty string for any other path."""
     with suppress(OSError):
         if Path(path).is_file():  # Reading a pipe would take the job's input.

@@ -116,7 +116,7 @@ class _Serving:
                 is_preloaded = not any(variables.is_replaced("LD_PRELOAD", x) for x in assigned)
         self.job = Job(
             assigned,
-            command[0],
+            command,
             options,
             slot,
             variables,

@@ -807,3 +807,263 @@ class YnnFusionOptions(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["use_threadpool", b"use_threadpool"]) -> None: ...
 
 global___YnnFusionOptions = YnnFusionOptions
+
+@typing.final
+class AutotuningLogs(google.protobuf.message.Message):
+    """The autotuner's log in the legacy format. It is always text."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Log(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        INSTR_FIELD_NUMBER: builtins.int
+        RESULTS_FIELD_NUMBER: builtins.int
+        FUSION_NAME_FIELD_NUMBER: builtins.int
+        FUSION_COUNT_FIELD_NUMBER: builtins.int
+        SELECTED_BACKEND_FIELD_NUMBER: builtins.int
+        fusion_name: builtins.str
+        fusion_count: builtins.int
+        selected_backend: builtins.str
+        @property
+        def instr(self) -> google.protobuf.any_pb2.Any:
+            """An HloInstruction."""
+
+        @property
+        def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AutotuneResult]: ...
+        def __init__(
+            self,
+            *,
+            instr: google.protobuf.any_pb2.Any | None = ...,
+            results: collections.abc.Iterable[global___AutotuneResult] | None = ...,
+            fusion_name: builtins.str = ...,
+            fusion_count: builtins.int = ...,
+            selected_backend: builtins.str = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["instr", b"instr"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["fusion_count", b"fusion_count", "fusion_name", b"fusion_name", "instr", b"instr", "results", b"results", "selected_backend", b"selected_backend"]) -> None: ...
+
+    LOGS_FIELD_NUMBER: builtins.int
+    @property
+    def logs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AutotuningLogs.Log]: ...
+    def __init__(
+        self,
+        *,
+        logs: collections.abc.Iterable[global___AutotuningLogs.Log] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["logs", b"logs"]) -> None: ...
+
+global___AutotuningLogs = AutotuningLogs
+
+@typing.final
+class HloInstruction(google.protobuf.message.Message):
+    """Only the fields that convcache reads."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Shape(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        DIMENSIONS_FIELD_NUMBER: builtins.int
+        TUPLE_SHAPES_FIELD_NUMBER: builtins.int
+        @property
+        def dimensions(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        @property
+        def tuple_shapes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HloInstruction.Shape]: ...
+        def __init__(
+            self,
+            *,
+            dimensions: collections.abc.Iterable[builtins.int] | None = ...,
+            tuple_shapes: collections.abc.Iterable[global___HloInstruction.Shape] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["dimensions", b"dimensions", "tuple_shapes", b"tuple_shapes"]) -> None: ...
+
+    @typing.final
+    class Window(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        @typing.final
+        class Dimension(google.protobuf.message.Message):
+            DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+            SIZE_FIELD_NUMBER: builtins.int
+            STRIDE_FIELD_NUMBER: builtins.int
+            size: builtins.int
+            stride: builtins.int
+            def __init__(
+                self,
+                *,
+                size: builtins.int = ...,
+                stride: builtins.int = ...,
+            ) -> None: ...
+            def ClearField(self, field_name: typing.Literal["size", b"size", "stride", b"stride"]) -> None: ...
+
+        DIMENSIONS_FIELD_NUMBER: builtins.int
+        @property
+        def dimensions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___HloInstruction.Window.Dimension]: ...
+        def __init__(
+            self,
+            *,
+            dimensions: collections.abc.Iterable[global___HloInstruction.Window.Dimension] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["dimensions", b"dimensions"]) -> None: ...
+
+    SHAPE_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    CUSTOM_CALL_TARGET_FIELD_NUMBER: builtins.int
+    custom_call_target: builtins.str
+    @property
+    def shape(self) -> global___HloInstruction.Shape: ...
+    @property
+    def window(self) -> global___HloInstruction.Window: ...
+    def __init__(
+        self,
+        *,
+        shape: global___HloInstruction.Shape | None = ...,
+        window: global___HloInstruction.Window | None = ...,
+        custom_call_target: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["shape", b"shape", "window", b"window"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["custom_call_target", b"custom_call_target", "shape", b"shape", "window", b"window"]) -> None: ...
+
+global___HloInstruction = HloInstruction
+
+@typing.final
+class AllRawConfigProfiles(google.protobuf.message.Message):
+    """The same log in the new format."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Profile(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        CONFIG_FIELD_NUMBER: builtins.int
+        RUN_TIME_FIELD_NUMBER: builtins.int
+        SCRATCH_BYTES_FIELD_NUMBER: builtins.int
+        scratch_bytes: builtins.int
+        @property
+        def config(self) -> global___Config: ...
+        @property
+        def run_time(self) -> google.protobuf.duration_pb2.Duration: ...
+        def __init__(
+            self,
+            *,
+            config: global___Config | None = ...,
+            run_time: google.protobuf.duration_pb2.Duration | None = ...,
+            scratch_bytes: builtins.int = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["config", b"config", "run_time", b"run_time"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["config", b"config", "run_time", b"run_time", "scratch_bytes", b"scratch_bytes"]) -> None: ...
+
+    @typing.final
+    class Failure(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        class _Kind:
+            ValueType = typing.NewType("ValueType", builtins.int)
+            V: typing_extensions.TypeAlias = ValueType
+
+        class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[AllRawConfigProfiles.Failure._Kind.ValueType], builtins.type):
+            DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+            FAILURE_KIND_UNSPECIFIED: AllRawConfigProfiles.Failure._Kind.ValueType  # 0
+            COMPILATION_FAILED: AllRawConfigProfiles.Failure._Kind.ValueType  # 1
+            EXECUTION_FAILED: AllRawConfigProfiles.Failure._Kind.ValueType  # 2
+            REDZONE_CHECK_FAILED: AllRawConfigProfiles.Failure._Kind.ValueType  # 3
+            WRONG_RESULTS: AllRawConfigProfiles.Failure._Kind.ValueType  # 4
+
+        class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+        FAILURE_KIND_UNSPECIFIED: AllRawConfigProfiles.Failure.Kind.ValueType  # 0
+        COMPILATION_FAILED: AllRawConfigProfiles.Failure.Kind.ValueType  # 1
+        EXECUTION_FAILED: AllRawConfigProfiles.Failure.Kind.ValueType  # 2
+        REDZONE_CHECK_FAILED: AllRawConfigProfiles.Failure.Kind.ValueType  # 3
+        WRONG_RESULTS: AllRawConfigProfiles.Failure.Kind.ValueType  # 4
+
+        CONFIG_FIELD_NUMBER: builtins.int
+        KIND_FIELD_NUMBER: builtins.int
+        MESSAGE_FIELD_NUMBER: builtins.int
+        kind: global___AllRawConfigProfiles.Failure.Kind.ValueType
+        message: builtins.str
+        @property
+        def config(self) -> global___Config: ...
+        def __init__(
+            self,
+            *,
+            config: global___Config | None = ...,
+            kind: global___AllRawConfigProfiles.Failure.Kind.ValueType = ...,
+            message: builtins.str = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["config", b"config"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["config", b"config", "kind", b"kind", "message", b"message"]) -> None: ...
+
+    @typing.final
+    class Instruction(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        HLO_FINGERPRINT_FIELD_NUMBER: builtins.int
+        CONFIG_PROFILES_FIELD_NUMBER: builtins.int
+        FAILED_CONFIGS_FIELD_NUMBER: builtins.int
+        HLO_TEXT_FIELD_NUMBER: builtins.int
+        hlo_fingerprint: builtins.str
+        hlo_text: builtins.str
+        @property
+        def config_profiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllRawConfigProfiles.Profile]: ...
+        @property
+        def failed_configs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllRawConfigProfiles.Failure]: ...
+        def __init__(
+            self,
+            *,
+            hlo_fingerprint: builtins.str = ...,
+            config_profiles: collections.abc.Iterable[global___AllRawConfigProfiles.Profile] | None = ...,
+            failed_configs: collections.abc.Iterable[global___AllRawConfigProfiles.Failure] | None = ...,
+            hlo_text: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["config_profiles", b"config_profiles", "failed_configs", b"failed_configs", "hlo_fingerprint", b"hlo_fingerprint", "hlo_text", b"hlo_text"]) -> None: ...
+
+    @typing.final
+    class PerBackendVersionsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    EXPLICIT_VERSION_FIELD_NUMBER: builtins.int
+    CODEGEN_VERSION_FIELD_NUMBER: builtins.int
+    CODEGEN_OPTIONS_FINGERPRINT_FIELD_NUMBER: builtins.int
+    PER_BACKEND_VERSIONS_FIELD_NUMBER: builtins.int
+    INSTRUCTION_PROFILES_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    explicit_version: builtins.str
+    codegen_version: builtins.str
+    codegen_options_fingerprint: builtins.str
+    @property
+    def per_backend_versions(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By the name of a Backend."""
+
+    @property
+    def instruction_profiles(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AllRawConfigProfiles.Instruction]: ...
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        explicit_version: builtins.str = ...,
+        codegen_version: builtins.str = ...,
+        codegen_options_fingerprint: builtins.str = ...,
+        per_backend_versions: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        instruction_profiles: collections.abc.Iterable[global___AllRawConfigProfiles.Instruction] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["codegen_options_fingerprint", b"codegen_options_fingerprint", "codegen_version", b"codegen_version", "device", b"device", "explicit_version", b"explicit_version", "instruction_profiles", b"instruction_profiles", "per_backend_versions", b"per_backend_versions"]) -> None: ...
+
+global___AllRawConfigProfiles = AllRawConfigProfiles

@@ -13,7 +13,7 @@ from convcache._core.environment import (
     environment_order,
     environment_to_proto,
 )
-from convcache._core.summary import OPAQUE, summarize
+from convcache._core.summary import OPAQUE, filter_for
 from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -172,12 +172,11 @@ class Catalog:
                 return entries.page(where, b"", _MAX_ID_MATCHES).entries
 
             def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
-                ours = summarize(problem)
-                where = rpc.EntryFilter(
-                    input_shape=ours.input_shape or "", filter_shapes=[ours.filter_shape or ""]
-                )
-                found, _ = entries.page(where, b"", limits.PAGE_ITEMS)
-                return [entry.problem for entry in found.values()]
+                found, after = list[pb.Problem](), b""
+                while page := entries.page(filter_for(problem), after, limits.PAGE_ITEMS).entries:
+                    found += (entry.problem for entry in page.values())
+                    after = max(page)
+                return found
 
             try:
                 problems = pasted.resolve(

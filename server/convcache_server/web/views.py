@@ -134,7 +134,8 @@ def find() -> str:
     text, number = given.get("q", "").strip(), given.get("in", type=int)
     envs, error = [_env(number)] if number else visible_environments(), ""
     try:
-        named = [] if pasted.is_id(text) or not text else pasted.problems_in(text)
+        needs_entries = pasted.is_id(text) or pasted.lacks_shapes(text)
+        named = [] if needs_entries or not text else pasted.problems_in(text)
     except InvalidInputError as refusal:
         named, error = [], str(refusal)
     rows = [

@@ -7,10 +7,13 @@
 #include "gpus.h"
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
+#ifndef CUDNN
+#define CUDNN "libcudnn.so.9"
+#endif
 #define REAL(name)                                                                      \
     ({                                                                                  \
         static __typeof__(name) *_Atomic real;                                          \
-        real ?: (real = dlsym(dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD), #name)); \
+        real ?: (real = dlsym(dlopen(CUDNN, RTLD_NOW | RTLD_NOLOAD), #name));           \
     })
 
 typedef cudnnBackendDescriptor_t descriptor;

@@ -4,27 +4,13 @@
  *   STAND_IN_GPUS       the GPUs, as digits: 0 is an H100 and 1 an A100. The default is "0"
  *   STAND_IN_MEMORY_MB  each GPU's memory
  */
-#include "gpus.h"
-
 #include <cuda_runtime_api.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-/* Defines a function under a vendor's name, with whichever leading arguments it needs. */
-#define DEFINE(name, arguments, ...)              \
-    int our_##name arguments __asm__(#name);      \
-    int our_##name arguments {                    \
-        __VA_ARGS__;                              \
-        return 0;                                 \
-    }
-#define SUCCEEDS(name) DEFINE(name, (void), )
-#define UNSUPPORTED(name) DEFINE(name, (void), return cudaErrorNotSupported)
-#define CREATES(name) DEFINE(name, (void **created), *created = calloc(1, 64))
-#define GIVES(name, value) DEFINE(name, (int *out), *out = (value))
-#define GIVES_ZERO(name, type, ...) DEFINE(name, (__VA_ARGS__, type *out), *out = 0)
-#define ANY void *
-#pragma GCC diagnostic ignored "-Wunused-parameter"
+#include "defining.h"
+#include "gpus.h"
 
 static const struct gpu models[] = {
     {"NVIDIA H100 80GB HBM3", 9, 132, 232448},

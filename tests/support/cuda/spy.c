@@ -22,13 +22,7 @@
  */
 #include <cudnn_graph.h>
 #include <dlfcn.h>
-#include <fnmatch.h>
 #include <pthread.h>
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 #define NEXT(name)                                           \
@@ -37,8 +31,14 @@
         next ?: (next = next_function(#name));               \
     })
 
-typedef cudnnBackendDescriptor_t descriptor;
-enum { KNOBS = 32, NAME_BYTES = 512, JSON_BYTES = 4096, UNBUILT = 256 };
+static void *next_function(const char *name) {
+    void *library = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
+    return dlsym(RTLD_NEXT, name) ?: dlsym(library, name);
+}
+
+#include "plans.h"
+
+enum { JSON_BYTES = 4096, UNBUILT = 256 };
 
 /* The plans that have a configuration, and have not been built. */
 static __thread struct unbuilt {
@@ -50,25 +50,6 @@ static __thread char last_run[NAME_BYTES];
 static bool has_faulted;
 static __thread int packs_of_graph; /* A search times its plans with the first. */
 
-static void *next_function(const char *name) {
-    void *pytorch = dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD);
-    return dlsym(RTLD_NEXT, name) ?: dlsym(pytorch, name);
-}
-
-static void note(const char *event, const char *name) {
-    FILE *log = getenv("SPY_LOG") ? fopen(getenv("SPY_LOG"), "a") : NULL;
-    if (log) fprintf(log, "%s %s\n", event, name), fclose(log);
-}
-
-static bool matches(const char *variable, const char *name) {
-    return getenv(variable) && !fnmatch(getenv(variable), name, FNM_EXTMATCH);
-}
-
-static uint32_t hash_of(uint32_t hash, const char *name) {
-    for (const char *c = name; *c; c++) hash = (hash + *c) * 2654435761u, hash ^= hash >> 15;
-    return hash;
-}
-
 static bool is_among(const char *percentage, uint32_t salt, const char *name) {
     return (int)(hash_of(salt, name) % 100) < atoi(getenv(percentage) ?: "0");
 }
@@ -78,52 +59,6 @@ static struct unbuilt *find_unbuilt(descriptor plan) {
     for (int i = 0; i < UNBUILT; i++)
         if (unbuilt[i].plan == plan) return &unbuilt[i];
     return NULL;
-}
-
-static descriptor create(int kind) {
-    descriptor created;
-    NEXT(cudnnBackendCreateDescriptor)(kind, &created);
-    return created;
-}
-
-static int64_t get(descriptor d, int name, int type, int64_t room, void *values) {
-    int64_t count = 0;
-    NEXT(cudnnBackendGetAttribute)(d, name, type, room, &count, values);
-    return count;
-}
-
-static void write_knobs(descriptor config, char *name) {
-    descriptor knobs[KNOBS];
-    for (int i = 0; i < KNOBS; i++) knobs[i] = create(CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR);
-    int types[KNOBS], count = get(config, CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
-                                  CUDNN_TYPE_BACKEND_DESCRIPTOR, KNOBS, knobs);
-    for (int i = 0; i < count; i++)
-        get(knobs[i], CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, CUDNN_TYPE_KNOB_TYPE, 1, &types[i]);
-    for (int type = 0, written = 0; written < count; type++)
-        for (int i = 0; i < count; i++) {
-            if (types[i] != type) continue;
-            int64_t value;
-            get(knobs[i], CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, CUDNN_TYPE_INT64, 1, &value);
-            name += sprintf(name, "%ck%d=%ld", written++ ? ',' : '{', type, value);
-        }
-    strcpy(name, count ? "}" : "");
-    for (int i = 0; i < KNOBS; i++) NEXT(cudnnBackendDestroyDescriptor)(knobs[i]);
-}
-
-/* Writes a configuration's name as convcache spells it. Returns whether its engine compiles. */
-static bool read_config(descriptor config, char *name) {
-    descriptor engine = create(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
-    int64_t number = -1;
-    get(config, CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &engine);
-    get(engine, CUDNN_ATTR_ENGINE_GLOBAL_INDEX, CUDNN_TYPE_INT64, 1, &number);
-    write_knobs(config, name + sprintf(name, "%ld", number));
-
-    int notes[KNOBS], count = get(engine, CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
-                                  CUDNN_TYPE_BEHAVIOR_NOTE, KNOBS, notes);
-    bool compiles = false;
-    while (count--) compiles |= notes[count] == CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION;
-    NEXT(cudnnBackendDestroyDescriptor)(engine);
-    return compiles;
 }
 
 /* Returns cuDNN's description of the first GPU. */
@@ -202,10 +137,7 @@ static void reload_on_another_thread(cudnnHandle_t handle, descriptor plan, desc
 }
 
 cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descriptor pack) {
-    descriptor config = create(CUDNN_BACKEND_ENGINECFG_DESCRIPTOR);
-    get(plan, CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, CUDNN_TYPE_BACKEND_DESCRIPTOR, 1, &config);
-    read_config(config, last_run);
-    NEXT(cudnnBackendDestroyDescriptor)(config);
+    read_plan(plan, last_run);
     bool fails = has_faulted |= matches("SPY_FAULT", last_run);
     fails |= matches("SPY_NO_RUN", last_run) || is_among("SPY_FLAKY", 2, last_run);
     if (packs_of_graph > 1)
@@ -223,14 +155,8 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t stop) {
     note("timed", last_run);
-    while (getenv("SPY_PAUSE_WHILE") && !access(getenv("SPY_PAUSE_WHILE"), F_OK)) usleep(10000);
+    pause_if_asked();
     if (!getenv("SPY_SEED")) return NEXT(cudaEventElapsedTime)(ms, start, stop);
-    static _Atomic uint32_t readings;
-    uint32_t hash = hash_of(atoi(getenv("SPY_SEED")), last_run);
-    uint32_t noise = hash_of(atoi(getenv("SPY_NOISE") ?: "0") * 7919 + readings++, "noise");
-    int tick = atoi(getenv("SPY_TICK_NS") ?: "0");
-    *ms = tick ? tick * (20 + hash % 6 + noise % 2) / 1e6f : 0.1f + hash % 9000 / 1e4f;
-    FILE *times = getenv("SPY_TIMES") ? fopen(getenv("SPY_TIMES"), "a") : NULL;
-    if (times) fprintf(times, "%s %.0f\n", last_run, *ms * 1e6), fclose(times);
+    *ms = made_up_ms(last_run);
     return cudaSuccess;
 }

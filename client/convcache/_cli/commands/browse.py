@@ -153,7 +153,7 @@ def stats() -> None:
     numbers = map(number_column, ("entries", "hits", "misses", "hit rate", "time saved"))
     output.print_table(["environment", *numbers], (_stats_row(label, **row) for label, row in rows))
     output.say(
-        "What XLA reads under `convcache run` counts as neither hits nor misses."
+        "What XLA reads from a pulled file counts as neither hits nor misses."
         " Time saved counts only tunings that a process skipped without waiting.",
         "dim",
         stderr=True,

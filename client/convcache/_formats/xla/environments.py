@@ -7,6 +7,8 @@ from convcache._formats.xla import hashes
 
 LIBRARY = "xla"
 
+BUILD, _TARGET = "build", "target"
+
 _DNN_PART = ", DNN version: "
 
 
@@ -21,6 +23,15 @@ def new(device_hash: str, backend_version: str, explicit_version: str = "") -> E
     return Environment(device_hash, LIBRARY, backend_version, tags)
 
 
+def described(device: str, device_hash: str, dnn_version: str, build: str) -> Environment:
+    """Returns the one environment of all that a build of XLA picks in the new format.
+
+    XLA's own files say too little for that, and are imported into one for each backend's version.
+    """
+    tags = {"format": "new", _TARGET: device_hash, BUILD: build}
+    return Environment(device, LIBRARY, dnn_version, tags)
+
+
 def is_legacy(environment: Environment) -> bool:
     version = environment.tags.get("entry_version", "")
     is_number = bool(re.fullmatch("[0-9]{1,9}", version))
@@ -28,7 +39,15 @@ def is_legacy(environment: Environment) -> bool:
 
 
 def is_new(environment: Environment) -> bool:
-    return environment == new(environment.device, environment.version, explicit(environment))
+    device, version = environment.device, environment.version
+    if build := environment.tags.get(BUILD):
+        return environment == described(device, target(environment), version, build)
+    return environment == new(device, version, explicit(environment))
+
+
+def target(new: Environment) -> str:
+    """Returns the hash by which XLA names the device."""
+    return new.tags.get(_TARGET, new.device)
 
 
 def device_string(legacy: Environment) -> str:
@@ -44,7 +63,12 @@ def explicit(new: Environment) -> str:
 
 
 def successor(environment: Environment) -> Environment | None:
-    """Returns the new format's twin of a legacy environment. Needs a DNN version and pyfarmhash."""
+    """Returns the environment that an import in the new format would put its convolutions in.
+
+    For a legacy environment, that needs a DNN version and pyfarmhash.
+    """
+    if is_new(environment):
+        return new(target(environment), environment.version, explicit(environment))
     if is_legacy(environment) and environment.version and hashes.AVAILABLE:
         return new(hashes.of_device(environment.device), environment.version)
     return None
@@ -52,7 +76,7 @@ def successor(environment: Environment) -> Environment | None:
 
 def is_on(environment: Environment, device: str) -> bool:
     """Returns whether an environment is on `device`, which the new format stores as a hash."""
-    if environment.device == device:
+    if device in (environment.device, target(environment)):
         return True
     return (
         hashes.AVAILABLE and is_new(environment) and environment.device == hashes.of_device(device)

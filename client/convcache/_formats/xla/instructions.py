@@ -22,20 +22,36 @@ def is_in(text: str) -> bool:
     return " custom-call(" in text and not text.lstrip().startswith("{")
 
 
+def lacks_shapes(text: str) -> bool:
+    """Returns whether a custom call's operands have only names, as current releases print them."""
+    return not re.fullmatch(rf"\((?:{_SHAPE}|, |/\*\w+=\d+\*/)*\)", _split(text)[1])
+
+
 def keys_in(text: str) -> list[str]:
     """Returns the key as it was printed, which old releases store, and then with sorted JSON."""
+    if lacks_shapes(text):
+        raise InvalidInputError(
+            "XLA printed this custom-call without its operands' shapes, which its key holds."
+            " Give its shapes with --input and --filter, or an id from `convcache list`"
+        )
+    result, operands, *spellings = _split(text)
+    return [f"{result} custom-call{operands}{each}" for each in spellings]
+
+
+def outline(text: str) -> tuple[str, int, str]:
+    """Returns the key's result, its number of operands, and all that follows those."""
+    result, operands, _, attributes = _split(text)
+    return result, operands.count(", ") + 1, attributes
+
+
+def _split(text: str) -> tuple[str, str, str, str]:
+    """Returns the result, the operands, and the attributes as printed and then with sorted JSON."""
     if 'custom_call_target=\\"' in text:  # It was copied from a string, as in a text dump.
         text = re.sub(r"""\\(["'\\])""", r"\1", text)
     if not (call := _CALL.search(text)):
         raise InvalidInputError("XLA's custom-call lacks its result's shape; give the whole line")
     operands, end = _value(text, call.end() - 1)
-    operands = re.sub(r"(?<=[\]}]) %?[\w.-]+(?=[,)])", "", operands)
-    if not re.fullmatch(rf"\((?:{_SHAPE}|, |/\*\w+=\d+\*/)*\)", operands):
-        raise InvalidInputError(
-            "XLA printed this custom-call without its operands' shapes, which its key holds."
-            " Give its shapes with --input and --filter, or an id from `convcache list`"
-        )
-    printed = in_order = f"{call['result']} custom-call{operands}"
+    printed = in_order = ""
     while attribute := _ATTRIBUTE.match(text, end):
         value, end = _value(text, attribute.end())
         if attribute[1] not in _NOT_IN_KEYS:
@@ -44,7 +60,7 @@ def keys_in(text: str) -> list[str]:
             in_order += attribute[0] + (_sorted(_tokens(value)) if is_json else value)
     if "custom_call_target=" not in printed:
         raise _cut_short()
-    return [printed, in_order]
+    return call["result"], re.sub(r"(?<=[\]}]) %?[\w.-]+(?=[,)])", "", operands), printed, in_order
 
 
 def _value(text: str, start: int) -> tuple[str, int]:

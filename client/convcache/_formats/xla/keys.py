@@ -17,7 +17,7 @@ from convcache.v1 import dnn_pb2 as dnn
 
 # For each target: its kind, and the positions of the input, filter and output in the list of the
 # result followed by the operands.
-_TARGETS = {
+TARGETS = {
     "Forward": (dnn.FORWARD, (1, 2, 0)),
     "BiasActivationForward": (dnn.FORWARD_BIAS_ACTIVATION, (1, 2, 0)),
     "ForwardGraph": (dnn.FORWARD_GRAPH, (1, 2, 0)),
@@ -45,8 +45,8 @@ _VECTOR = "?"
 
 # A fusion's key is a computation, in braces.
 _CONVOLUTION = re.compile(r'(?!\{).*?custom_call_target="__cudnn\$conv(\w+)"')
-_SHAPE = re.compile(r"\b([a-z]\w*)\[([\d,]*)\](?:\{([\d,]*))?")
-_ATTRIBUTE = re.compile(r", (\w+)=(\{[^{}]*\}|[^,]*)")
+SHAPE = re.compile(r"\b([a-z]\w*)\[([\d,]*)\](?:\{([\d,]*))?")
+ATTRIBUTE = re.compile(r", (\w+)=(\{[^{}]*\}|[^,]*)")
 
 
 def is_convolution(key: str) -> bool:
@@ -68,11 +68,11 @@ def parse_key(key: str) -> pb.Problem:
 def _decode(key: str, target: str) -> pb.Problem:
     instruction, _, backend_config = key.partition(", backend_config=")
     result, operands = instruction.split(" custom-call(", 1)
-    attributes = dict(_ATTRIBUTE.findall(operands))
+    attributes = dict(ATTRIBUTE.findall(operands))
     config = _conv_config(backend_config)
 
-    kind, places = _TARGETS[target]
-    shapes = [_SHAPE.findall(result)[0], *_SHAPE.findall(operands)]
+    kind, places = TARGETS[target]
+    shapes = [SHAPE.findall(result)[0], *SHAPE.findall(operands)]
     labels = re.split("_|->", attributes["dim_labels"])
     input, filter, output = (_tensor(shapes[at], x) for at, x in zip(places, labels, strict=True))
     if config.get("reordered_int8_nchw_vect"):
@@ -105,10 +105,10 @@ def _conv_config(text: str) -> Any:
 
 def _tensor(shape: tuple[str, str, str], labels: str) -> dnn.TensorDescriptorProto:
     dtype, sizes, minor_to_major = shape
-    size_of = dict(zip(labels, _numbers(sizes, ","), strict=True))
+    size_of = dict(zip(labels, numbers(sizes, ","), strict=True))
     spatial = "".join(sorted(filter(str.isdigit, labels)))
     # The labels name the dimensions as they are printed, which is not how they lie in memory.
-    in_memory = "".join(labels[index] for index in reversed(_numbers(minor_to_major, ",")))
+    in_memory = "".join(labels[index] for index in reversed(numbers(minor_to_major, ",")))
     vector = size_of.get(_VECTOR, 1)
     layout = in_memory.replace(spatial, "*").replace(_VECTOR, str(vector))
 
@@ -124,20 +124,20 @@ def _tensor(shape: tuple[str, str, str], labels: str) -> dnn.TensorDescriptorPro
 
 def _window(attributes: dict[str, str]) -> dnn.ConvolutionDescriptorProto:
     window = dict(re.findall(r"(\w+)=([\w-]+)", attributes["window"]))
-    low, high = (_numbers(window.get("pad", ""), "[x_]")[side::2] for side in (0, 1))
-    reversals = set(_numbers(window.get("rhs_reversal", "0"), "x"))
+    low, high = (numbers(window.get("pad", ""), "[x_]")[side::2] for side in (0, 1))
+    reversals = set(numbers(window.get("rhs_reversal", "0"), "x"))
     if low != high or len(reversals) > 1 or "lhs_dilate" in window:
         raise ValueError("a descriptor cannot express this window")
     if "batch_group_count" in attributes:
         raise ValueError("a descriptor has no batch groups")
     return dnn.ConvolutionDescriptorProto(
         paddings=low,
-        strides=_numbers(window.get("stride", ""), "x"),
-        dilations=_numbers(window.get("rhs_dilate", ""), "x"),
+        strides=numbers(window.get("stride", ""), "x"),
+        dilations=numbers(window.get("rhs_dilate", ""), "x"),
         group_count=int(attributes.get("feature_group_count", 1)),
         convolution_mode=dnn.CONVOLUTION if reversals == {1} else dnn.CROSS_CORRELATION,
     )
 
 
-def _numbers(text: str, separator: str) -> list[int]:
+def numbers(text: str, separator: str) -> list[int]:
     return [int(number) for number in re.split(separator, text) if number]

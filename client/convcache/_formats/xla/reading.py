@@ -109,6 +109,11 @@ def read_dump(path: Path) -> list[XlaEntry]:
     return [each[1] for each in _read_file(path) if not isinstance(each, BadLine)]
 
 
+def parse_dump(data: bytes) -> list[XlaEntry]:
+    """Does as `read_dump`, for the contents of a binary file."""
+    return [each[1] for each in _parse_binary(data) if not isinstance(each, BadLine)]
+
+
 def _read_file(path: Path) -> Iterator[Numbered | BadLine]:
     data = files.read_bytes(path, limits.XLA_FILE_BYTES + 1)
     if len(data) > limits.XLA_FILE_BYTES:

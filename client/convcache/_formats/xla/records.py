@@ -4,6 +4,7 @@ A candidate's native bytes are XLA's entry without its key, time and failure, so
 release does not know are preserved.
 """
 
+from collections.abc import Callable
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError
@@ -21,18 +22,23 @@ from convcache.v1.service_pb2 import RecordItem
 LegacyEntry = xla.AutotuneResults.Entry
 NewEntry = xla.AutotuneEntry
 XlaEntry = LegacyEntry | NewEntry
+ToMeasurement = Callable[[XlaEntry], pb.Measurement]
 E = TypeVar("E", LegacyEntry, NewEntry)
 
 _LONGEST_DURATION = 315_576_000_000
 
 
-def to_item(theirs: XlaEntry) -> tuple[Environment, RecordItem]:
-    """Returns the environment of one of XLA's entries, and the item to record there."""
+def to_item(theirs: XlaEntry, *, keeps_version: bool = False) -> tuple[Environment, RecordItem]:
+    """Returns the environment of one of XLA's entries, and the item to record there.
+
+    With `keeps_version`, the backend's version stays in the native bytes, for another environment.
+    """
     native = type(theirs).FromString(theirs.SerializeToString())
     if isinstance(native, LegacyEntry):
         environment, problem, measurement = _take_legacy_key(native)
     else:
         environment, problem, measurement = _take_new_key(native)
+        native.value.optimal_backend_version = environment.version if keeps_version else ""
 
     if (algorithm := algorithm_in(native)) is not None:
         if algorithm.HasField("workspace_size"):
@@ -82,9 +88,10 @@ def new_entry(backend: xla.Backend.ValueType, algorithm: dnn.AlgorithmProto) -> 
 
 def set_new_key(theirs: NewEntry, environment: Environment, hlo_fingerprint: str) -> None:
     target = theirs.key.target
-    target.device, target.hlo_fingerprint = environment.device, hlo_fingerprint
+    target.device, target.hlo_fingerprint = environments.target(environment), hlo_fingerprint
     target.explicit_version = environments.explicit(environment)
-    theirs.value.optimal_backend_version = environment.version
+    value = theirs.value
+    value.optimal_backend_version = value.optimal_backend_version or environment.version
 
 
 def algorithm_in(theirs: XlaEntry) -> dnn.AlgorithmProto | None:
@@ -124,7 +131,6 @@ def _take_new_key(native: NewEntry) -> tuple[Environment, pb.Problem, pb.Measure
     environment = environments.new(target.device, version, target.explicit_version)
     problem = pb.Problem(variant=target.hlo_fingerprint)
     target.device = target.explicit_version = target.hlo_fingerprint = ""
-    value.optimal_backend_version = ""
     return environment, problem, pb.Measurement()
 
 

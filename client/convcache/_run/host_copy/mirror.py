@@ -128,6 +128,11 @@ class Mirror:
         listed = zip(map(environment_from_proto, listing.environments), facts, strict=True)
         return unsent | dict(listed)
 
+    def list_again(self) -> None:
+        """Has `environments` include those that were made since the job began."""
+        self.feed.list_again()
+        vars(self).pop("environments", None)
+
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         """Returns an environment's blocks. A restricted one also has those of its ordinary twin."""
         return [block for each in blocked_by(environment) for block in self._own_blocks(each)]
@@ -207,14 +212,26 @@ class Mirror:
         empty = ((pb.Entry(problem=_item_in(each[0]).problem), each) for each in own.values())
         return fetched + [_with_own(entry, writes, []) for entry, writes in empty]
 
+    def controlled(self, environment: Environment) -> list[pb.Entry]:
+        """Returns at least the entries that have a pin, or whose first candidate is withheld."""
+        if not self.feed.sync(environment, self._listed_cursor(environment)).is_complete:
+            for where in (rpc.EntryFilter(pinned=True), rpc.EntryFilter(overridden=True)):
+                self._fetch(environment, where)
+        return self.changed(environment, 0)[0]
+
     def record(
         self,
         environment: Environment,
         items: Iterable[rpc.RecordItem],
         limit: int | None = None,
         source: str = "",
+        *,
+        is_counted: bool = True,
     ) -> None:
-        """Stores results that were found without a lease. The `source` defaults to this host."""
+        """Stores results that were found without a lease. The `source` defaults to this host.
+
+        What only adds to a search is not counted as `pushed`.
+        """
         server, source = self.session.server, source or self.session.source
         for batch in limits.write_batches(items, rpc.RecordItem.ByteSize):
             fields = {"items": batch, "source": source, "max_workspace": limit}
@@ -224,7 +241,7 @@ class Mirror:
             if response:
                 for refusal in (refused := refusals(response.results)):
                     self._fail_open.refused(refusal)
-                self._stored += len(batch) - len(refused)
+                self._stored += len(batch) - len(refused) if is_counted else 0
                 self._written.add(environment)
 
     def poll(self, stop: threading.Event) -> None:

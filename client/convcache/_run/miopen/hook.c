@@ -14,6 +14,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "../preload/files.h"
 #include "../preload/symbols.h"
 #include "descriptors.h"
 
@@ -139,30 +140,22 @@ IMMEDIATE(miopenConvolutionBackwardDataGetSolution, DATA, c, b, a)
 IMMEDIATE(miopenConvolutionBackwardWeightsGetSolution, WEIGHTS, b, c, a)
 
 /* That MIOpen opens its find-db is the first sign of a caller that uses `dlsym`. */
-static void note_opening(const char *path) {
-    const char *suffix = is_linked || !path ? NULL : strstr(path, ".ufdb.txt");
-    if (!suffix || suffix[strlen(".ufdb.txt")]) return;
+static FILE *note_opening(const char *path, const char *mode) {
+    (void)mode;
+    const char *suffix = is_linked ? NULL : strstr(path, ".ufdb.txt");
+    if (!suffix || suffix[strlen(".ufdb.txt")]) return NULL;
     struct channel *channel = calloc(1, sizeof *channel);
-    if (!channel) return;
+    if (!channel) return NULL;
     struct text *text = begin_event(channel, "miopen", "open");
     add_string(text, "path", path);
     describe_variables(text);
     ask(channel);
     hang_up(channel);
     free(channel);
+    return NULL;
 }
 
-#define FOPEN(name)                                         \
-    EXPORT FILE *name(const char *path, const char *mode) { \
-        static __typeof__(name) *_Atomic next;              \
-        note_opening(path);                                 \
-        if (!next) next = dlsym(RTLD_NEXT, #name);          \
-        return next(path, mode);                            \
-    }
-
-/* Releases of libstdc++ differ in which of these a stream calls. */
-FOPEN(fopen)
-FOPEN(fopen64)
+__attribute__((constructor)) static void watch(void) { watch_openings(note_opening); }
 
 /* A problem of Find 2.0 cannot be read back, so each thread keeps copies of its newest ones. */
 

@@ -8,6 +8,10 @@ from pathlib import Path
 # The first of each is the name that every release knows. An unknown flag would abort the job.
 LOAD = "xla_gpu_load_autotune_results_from", "xla_load_autotune_cache_from"
 DUMP = "xla_gpu_dump_autotune_results_to", "xla_dump_autotune_cache_to"
+DIRECTORY = "xla_gpu_per_fusion_autotune_cache_dir", "xla_autotune_cache_dir"
+LOG = "xla_gpu_dump_autotune_logs_to", "xla_dump_autotune_logs_to"
+READ_ONLY = "--xla_gpu_experimental_autotune_cache_mode=AUTOTUNE_CACHE_MODE_READ"
+JAX_CACHES = "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES"
 
 _DETERMINISM = "xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops"
 _LEVEL = "xla_gpu_autotune_level"
@@ -57,7 +61,16 @@ def against_checking(flags: str) -> str:
     return against_tuning(flags) or (f"--{_LEVEL}={level}" if level in ("1", "2", "3") else "")
 
 
-def warnings(flags: str) -> Iterator[str]:
+def has_jaxs_directory(variables: Mapping[str, str]) -> bool:
+    """Returns whether JAX is told to give XLA a directory inside its own compilation cache."""
+    return bool(re.search("all|per_fusion", variables.get(JAX_CACHES, "")))
+
+
+def warnings(variables: Mapping[str, str]) -> Iterator[str]:
+    flags = read_if_possible(variables)
+    owners = [f"--{name}" for name in DIRECTORY if value_of(flags, [name])]
+    for owner in owners + [JAX_CACHES] * has_jaxs_directory(variables):
+        yield f"{owner} gives XLA a second cache of picks, which pins and blocks do not reach"
     if value_of(flags, LOAD):
         yield "XLA_FLAGS names its own results to load, so XLA gets nothing from the cache"
     if flag := against_tuning(flags):

@@ -1,38 +1,24 @@
-"""Gives a job an XLA results file to load, and records what it adds to the file that it dumps."""
+"""Serves XLA: key by key where the preloaded library can, and otherwise through two files."""
 
+import hashlib
 import logging
-import os
-import shutil
-import time
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
 
-from convcache._core import limits
-from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment
-from convcache._formats.xla import environments, reading, records, writing
-from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
-from convcache._formats.xla.records import LegacyEntry, XlaEntry
-from convcache._formats.xla.selection import select
-from convcache._local.folders import make, own_folder
-from convcache._run import folder
-from convcache._run.library import Job, Library, note_searches, warn_of_blocked_picks
+from convcache._core.answer import is_overridden, served_candidate
+from convcache._core.fingerprint import fingerprint
+from convcache._core.measurement import algorithm_identity, identity
+from convcache._core.pins import is_pinned
+from convcache._formats.xla import environments
+from convcache._run.library import Job, Library, Options
+from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.tally import unserved
 from convcache._run.xla import flags
 from convcache._run.xla.installed import installed_xla
+from convcache._run.xla.on_demand import OnDemand
+from convcache._run.xla.pulling import Pulling
 
 log = logging.getLogger("convcache")
-
-# A file in each slot: the digests of every entry pulled on this host since the slot's job began.
-_SERVED = "xla-served"
-# XLA fails a compile if it cannot dump. So the dump goes into memory, which no other writer's logs
-# or checkpoints fill, and only if there is this much room beyond what it will repeat.
-_MEMORY, _DUMP_ROOM = Path("/dev/shm"), 16 * limits.MiB
-# Another rank, or a child that outlives the job, may be in the middle of a dump.
-_LAST_TRIES, _LAST_TRY_SECONDS = 10, 0.2
 
 
 class Xla(Library):
@@ -40,155 +26,63 @@ class Xla(Library):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._installed = installed_xla(job.program)
-        versions = "" if self._installed.knows_entry_versions else "-unversioned"
-        self._load = job.slot.shared / f"xla{versions}.pb"
-        self._dump: Path | None = None
-        self._stamp: tuple[int, ...] | None = None
-        self._seen: set[str] = set()
-        self._is_unchecked = self._removes_dump = self._has_dumped = False
-        self._unreadable = ""
+        installed, users = installed_xla(job.command), job.variables.users
+        own_files = flags.value_of(flags.read(users), flags.LOAD + flags.DUMP + flags.DIRECTORY)
+        can_ask = job.is_preloaded and installed.takes_a_directory
+        self._way: OnDemand | Pulling
+        if can_ask and not (own_files or flags.has_jaxs_directory(users)):
+            self._way = OnDemand(self, self._controls())
+        else:
+            self._way = Pulling(self, self._controls(), installed)
+
+    @classmethod
+    def has_hook(cls, options: Options) -> bool:
+        return True
 
     def prepare(self) -> None:
-        job = self.job
-        users, ours = flags.read(job.variables.users), []
-        (job.slot.path / _SERVED).write_bytes(b"")
-        self._is_unchecked = bool(flags.against_checking(users))
-        # The cache would override a job's wish to be reproducible, which its script may make too.
-        possible = [users, *(each.get("XLA_FLAGS", "") for each in job.assigned)]
-        if own_load := flags.value_of(users, flags.LOAD):
-            with suppress(InvalidInputError):
-                self._seen.update(map(reading.digest, reading.read_dump(Path(own_load))))
-        elif not any(map(flags.against_tuning, possible)):
-            self._pull()
-            ours.append(flags.path_flag(flags.LOAD[0], self._load))
-
-        if own_dump := flags.value_of(users, flags.DUMP):
-            self._dump = Path(own_dump)
-        elif not self._is_unchecked and (dump := self._place_dump()):
-            self._dump = dump
-            ours.append(flags.path_flag(flags.DUMP[0], dump))
-        self._stamp = folder.stamp(self._dump) if self._dump else None
+        variables = self.job.variables
+        users = flags.read(variables.users)
+        has_own_log = flags.value_of(users, flags.LOG)
+        ours = [
+            x for x in self._way.prepare() if not (has_own_log and flags.value_of(x, flags.LOG))
+        ]
         if ours:
-            job.variables.set("XLA_FLAGS", " ".join([users, *ours]).strip(), is_needed=True)
+            variables.set("XLA_FLAGS", " ".join([users, *ours]).strip(), is_needed=True)
         # Otherwise JAX keeps a second cache of picks, where a blocked one would live on.
-        if (name := "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES") not in job.variables.users:
-            job.variables.set(name, "none")
+        if flags.JAX_CACHES not in variables.users:
+            variables.set(flags.JAX_CACHES, "none")
 
     def check(self, variables: Mapping[str, str]) -> None:
-        for warning in flags.warnings(flags.read_if_possible(variables)):
+        for warning in flags.warnings(variables):
             unserved.warning(warning)
 
+    def handle(self, connection: Connection, first: Event) -> None:
+        if isinstance(self._way, OnDemand):
+            self._way.handle(connection, first)
+
     def poll(self, processes: Sequence[Process]) -> None:
-        for process in processes:
-            self._is_unchecked |= bool(
-                flags.against_checking(process.variables.get("XLA_FLAGS", ""))
-            )
-        if self._dump and not self._is_unchecked:
-            self._record(self._dump)
+        self._way.poll(processes)
 
     def finish(self) -> None:
-        for _ in range(_LAST_TRIES):
-            self.poll([])
-            if not self._unreadable:
-                break
-            time.sleep(_LAST_TRY_SECONDS)
-        else:
-            unserved.warning("results not pushed: %s", self._unreadable)
-        if self._dump and self._removes_dump:
-            self._dump.unlink(missing_ok=True)
+        self._way.finish()
 
     def has_served(self) -> bool:
-        return bool(self.pulled) and self._has_dumped
+        has_used_the_pull = isinstance(self._way, Pulling) and self._way.has_dumped and self.pulled
+        return bool(has_used_the_pull) or super().has_served()
 
-    def _pull(self) -> None:
-        mirror = self.job.mirror
-        wanted = filter(self._can_load, self.job.environments)
-        entries = ((each, entry) for each in wanted for entry in mirror.pull(each))
-        selection = select(entries, blocks_in_new_format(mirror.environments, mirror.blocks))
-        if selection.unconverted:
-            log.warning(selection.unconverted_warning())
+    def _controls(self) -> str:
+        """Returns a digest of the blocks, the pins and the picks that failures have replaced.
 
-        # A running job that has not compiled yet will load this pull instead of its own. Tell it
-        # what the pull holds, so that it does not push these entries as newly tuned.
-        served: list[XlaEntry] = [*selection.legacy, *selection.new]
-        digests = set(map(reading.digest, served))
-        for path in self.job.slot.shared.glob(f"*/{_SERVED}"):
-            unnoted = digests.difference(path.read_text().split())
-            with path.open("ab", buffering=0) as file:  # A single write, so none interleave.
-                file.write("".join(f"\n{digest}" for digest in unnoted).encode())
-        with folder.readable_by_the_job():
-            writing.write_file(self._load, selection.legacy, selection.new)
-        self.pulled = sum(not is_converted(entry) for entry in served)
-
-    def _place_dump(self) -> Path | None:
-        """Returns a path for the dump that is the same in every run, if there is room for one."""
-        slot, is_shared = self.job.slot, self.job.options.shared_dump
-        if is_shared is None:
-            # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
-            is_shared = _is_a_rank_of_jax(self.job.variables.users, self._installed.is_jax)
-        parent = slot.shared / "xla-dumps"
-        with suppress(OSError):
-            parent = own_folder(_MEMORY) / slot.shared.name
-        make(parent).chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
-        repeated = self._load.stat().st_size if self.pulled else 0
-        if shutil.disk_usage(parent).free < repeated + _DUMP_ROOM:
-            unserved.warning("%s has no room for XLA's results, so they are not stored", parent)
-            return None
-        dump = parent / f"{'shared' if is_shared else slot.path.name}-xla-dump.pb"
-        self._removes_dump = not is_shared
-        if self._removes_dump:
-            dump.unlink(missing_ok=True)
-        return dump
-
-    def _record(self, dump: Path) -> None:
-        if (before := folder.stamp(dump)) in (None, self._stamp):
-            return
-        try:
-            # XLA rewrites its dump in place, so what we read may mix the old dump and the new.
-            entries = reading.read_dump(dump)
-            if folder.stamp(dump) != before:
-                raise InvalidInputError("is still being written")
-        except InvalidInputError as error:
-            self._unreadable = f"{dump} {error}"
-            return
-        self._stamp, self._unreadable, self._has_dumped = before, "", True
-
-        # A dump repeats all that was loaded.
-        self._seen.update((self.job.slot.path / _SERVED).read_text().split())
-        items, mirror = defaultdict(list), self.job.mirror
-        for entry in filter(self._is_new, entries):
-            self._seen.add(reading.digest(entry))
-            try:
-                environment, item = records.to_item(entry)
-                items[environment].append(item)
-            except InvalidInputError as error:
-                unserved.warning("skipped an entry of %s: %s", dump, error)
-        in_new_format = blocks_in_new_format(mirror.environments, mirror.blocks)
-        for environment, tuned in items.items():
-            blocks_of = in_new_format if environments.is_new(environment) else mirror.blocks
-            warn_of_blocked_picks(environment, tuned, blocks_of(environment))
-            note_searches(environment, tuned)
-            mirror.record(environment, tuned)
-
-    def _can_load(self, environment: Environment) -> bool:
-        if environments.is_legacy(environment):
-            return self._installed.knows_entry_versions or not environments.entry_version(
-                environment
-            )
-        return environments.is_new(environment)
-
-    def _is_new(self, entry: XlaEntry) -> bool:
-        if reading.digest(entry) in self._seen:
-            return False
-        if not isinstance(entry, LegacyEntry):
-            return True
-        # XLA adds its own version to an entry that it loaded without one.
-        unversioned = LegacyEntry(device=entry.device, hlo=entry.hlo, result=entry.result)
-        return reading.digest(unversioned) not in self._seen
-
-
-def _is_a_rank_of_jax(variables: Mapping[str, str], has_jax: bool) -> bool:
-    counts = (variables.get(name, "") for name in ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE"))
-    is_one_of_several = any(count not in ("", "1") for count in counts)
-    return "JAX_COORDINATOR_ADDRESS" in variables or (has_jax and is_one_of_several)
+        It goes into XLA's paths, which JAX hashes into the key of its compilation cache. So a
+        program that was compiled before a control changed is not used after it.
+        """
+        mirror, facts = self.job.mirror, list[object]()
+        for environment in (x for x in self.job.environments if x.library == environments.LIBRARY):
+            blocks = mirror.blocks(environment)
+            facts += [(environment, block.name, algorithm_identity(block)) for block in blocks]
+            for entry in mirror.controlled(environment):
+                if is_pinned(entry) or is_overridden(entry):
+                    served = served_candidate(entry)
+                    choice = served and (identity(served), served.pinned and served.workspace)
+                    facts.append((environment, fingerprint(entry.problem), choice))
+        return hashlib.sha256(ascii(sorted(set(map(ascii, facts)))).encode()).hexdigest()[:12]
