@@ -2,14 +2,26 @@
 
 import json
 import re
+import sys
 
 import pytest
 
 from convcache._run.verdict import NOT_ALL_HITS
-from support.processes import Server
+from support.processes import CONVCACHE, Server
 
 BOTH = "compile(1, 9)", "find(1, 'Other')"
 STRICT = ["--require-hits"]
+USES_A_GPU = """
+import mmap, time
+with open("libMIOpen.so", "r+b") as file, mmap.mmap(file.fileno(), 0):
+    time.sleep(2)  # `run` looks once a second.
+"""
+# As setproctitle does.
+BLANKS_ITS_VARIABLES = """
+import ctypes
+begin, end = map(int, open("/proc/self/stat").read().split()[49:51])
+ctypes.memset(begin, 0, end - begin)
+"""
 
 
 @pytest.fixture
@@ -108,3 +120,25 @@ def test_without_a_compiler_cudnn_is_said_to_do_nothing(offline):
     assert re.search("--cudnn does nothing.*no C compiler.*build-preload", warning)
     assert offline(*BOTH, options=["--cudnn", *STRICT], status=NOT_ALL_HITS, **lacking).said == []
     assert "on files alone" in offline(*BOTH, options=STRICT, **lacking).stderr
+
+
+@pytest.mark.parametrize(
+    ("launcher", "title", "is_stray"),
+    [
+        ([], "", False),
+        ([], BLANKS_ITS_VARIABLES, False),
+        (["env", "-i", "LANG=C"], "", True),
+        (["env", "-u", "CONVCACHE_CHANNEL"], "", True),
+        ([*CONVCACHE, "run", "--snapshot", "image.jsonl.gz", "--"], "", True),
+    ],
+    ids=["ordinary", "retitled", "cleared", "filtered", "nested"],
+)
+def test_hits_do_not_excuse_a_process_that_cannot_reach_run(
+    offline, tmp_path, launcher, title, is_stray
+):
+    (tmp_path / "libMIOpen.so").write_text("a library")
+    command = [*launcher, sys.executable, "-c", title + USES_A_GPU]
+    spawns = f"import subprocess; subprocess.run({command!r}, check=True)"
+    done = offline("compile(1)", spawns, options=STRICT, status=NOT_ALL_HITS if is_stray else 0)
+    stray = "a process ran without this job's CONVCACHE_CHANNEL, or under another `run`"
+    assert reasons(done) == [stray] * is_stray

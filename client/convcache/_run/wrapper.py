@@ -21,7 +21,7 @@ from convcache._run.libraries import LIBRARIES, hooks_for
 from convcache._run.library import Job, Library, Options
 from convcache._run.preload import build
 from convcache._run.preload.channel import Channel, Connection, Event
-from convcache._run.processes import Descendants
+from convcache._run.processes import Descendants, Process
 from convcache._run.tally import unserved
 from convcache._run.variables import MARK, Variables, assigned_in
 from convcache._run.verdict import NOT_ALL_HITS, Verdict
@@ -158,7 +158,9 @@ class _Serving:
             if self._local:
                 self._local.start()
         variables = self.job.variables
-        found = (each for each in self._descendants if each.read_variables())
+        found = [each for each in self._descendants if each.read_variables()]
+        if self.job.options.require_hits:
+            self._note_strays(found)
         processes = [each for each in found if not variables.is_under_another_run(each.variables)]
         for process in processes:
             if MARK in process.variables:
@@ -224,6 +226,16 @@ class _Serving:
         theirs = self.job.variables.without_ours(variables)
         for library in self._libraries:
             library.check(theirs)
+
+    def _note_strays(self, processes: Sequence[Process]) -> None:
+        """Notes the processes that may convolve, and whose hooks cannot reach us."""
+        name, ours = self._channel.variable
+        libraries = _GPU_LIBRARIES + (("/libtorch_cpu.so",) if self.job.options.tune_torch else ())
+        for each in processes:
+            # A process that changes its title, as Ray's workers do, blanks what /proc shows.
+            is_stray = any(each.variables.values()) and each.variables.get(name) != ours
+            if is_stray and any(map(each.has_mapped, libraries)):
+                unserved.info(f"a process ran without this job's {name}, or under another `run`")
 
     def _check_the_namespace(self) -> None:
         mirror = self.job.mirror
