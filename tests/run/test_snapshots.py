@@ -1,12 +1,17 @@
 """`run --snapshot` serves an export with no server, and `--require-hits` checks that it did."""
 
 import json
+import os
 import re
+import subprocess
 import sys
+import time
 
 import pytest
 
+from convcache._run.processes import Process
 from convcache._run.verdict import NOT_ALL_HITS
+from support.local import until
 from support.processes import CONVCACHE, Server
 
 BOTH = "compile(1, 9)", "find(1, 'Other')"
@@ -142,3 +147,14 @@ def test_hits_do_not_excuse_a_process_that_cannot_reach_run(
     done = offline("compile(1)", spawns, options=STRICT, status=NOT_ALL_HITS if is_stray else 0)
     stray = "a process ran without this job's CONVCACHE_CHANNEL, or under another `run`"
     assert reasons(done) == [stray] * is_stray
+
+
+def test_a_process_that_has_just_ended_does_not_seem_to_lack_its_libraries():
+    """Otherwise one that ends during a poll counts as a caller of MIOpen without our hook."""
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
+        process = Process(cat.pid)
+        until(lambda: process.has_mapped("/libc"))
+        cat.stdin.close()
+        os.waitid(os.P_PID, cat.pid, os.WEXITED | os.WNOWAIT)
+        time.sleep(0.1)  # Until its map is read again.
+        assert process.has_mapped("/libc")

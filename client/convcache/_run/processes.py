@@ -11,7 +11,7 @@ _PARENT, _START_TIME = 1, 19
 
 
 class Process:
-    """One process. Once it has ended, or if it is another user's, it appears to have nothing."""
+    """One process. Once it has ended, or if it is another user's, nothing new is seen of it."""
 
     def __init__(self, pid: int) -> None:
         self.pid, self._folder = pid, Path(f"/proc/{pid}")
@@ -33,7 +33,7 @@ class Process:
         if (now := time.monotonic()) >= self._read_maps_at:
             self._read_maps_at = now + max((now - self._first_seen) / 20, 0.01)
             with suppress(OSError):
-                self._maps = (self._folder / "maps").read_bytes()
+                self._maps = (self._folder / "maps").read_bytes() or self._maps
         return name.encode() in self._maps
 
     def open_files(self) -> Iterator[Path]:

@@ -232,7 +232,7 @@ class _Serving:
         name, ours = self._channel.variable
         libraries = _GPU_LIBRARIES + (("/libtorch_cpu.so",) if self.job.options.tune_torch else ())
         for each in processes:
-            # A process that changes its title, as Ray's workers do, blanks what /proc shows.
+            # A process that changes its title with setproctitle blanks what /proc shows.
             is_stray = any(each.variables.values()) and each.variables.get(name) != ours
             if is_stray and any(map(each.has_mapped, libraries)):
                 unserved.info(f"a process ran without this job's {name}, or under another `run`")
