@@ -156,6 +156,34 @@ def test_a_server_that_cannot_start_is_an_outage_with_its_cause(job, local):
     assert re.search("the local cache did not start.*not a database", runs[0].stderr)
 
 
+def test_a_full_home_is_named_as_the_cause(local, small_disk):
+    small_disk.fill()
+    said = local.command("stats", status=1, HOME=str(small_disk.path))
+    assert f"did not start. Make room on the disk of {small_disk.path}/.cache/convcache/" in said
+
+
+def test_a_silent_server_comes_with_advice(local, in_this_process):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with (
+            convcache.connect(address, timeout=0.5, strict=True) as cache,
+            pytest.raises(convcache.UnavailableError, match=r"0.5 s. Check that it runs.*'local'"),
+        ):
+            cache.environments()
+
+    local.command("stats")
+    [pid] = local.servers()
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        with (
+            convcache.connect("local", timeout=0.5, strict=True) as cache,
+            pytest.raises(convcache.UnavailableError, match=r"0.5 s. If that lasts, kill"),
+        ):
+            cache.environments()
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
 def test_without_the_extra_the_second_run_hits_and_loses_nothing(stand_in, variables, local):
     command = [*WITHOUT_EXTRA, "run", "--", *stand_in("compile(1)", "find(1)")]
     cold, warm = (run(*command, env=variables, check=True) for _ in range(2))

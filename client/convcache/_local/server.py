@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from typing import NoReturn
 
 from google.protobuf.message import DecodeError
 
-from convcache._core import local_cache
+from convcache._core import limits, local_cache
 from convcache._core.local_cache import Listings
 from convcache._errors import UnavailableError
 from convcache._local.folders import DataFolder, lock, own_folder
@@ -148,6 +149,8 @@ class LocalServer:
             return "the local cache is not running, since the `convcache run` of this job has ended"
         if not self.is_installed:
             return f"the local cache needs the extra 'server': {local_cache.INSTALL_SERVER}"
+        if shutil.disk_usage(self.folder.path).free < limits.MiB:  # The log may be cut short.
+            return f"the local cache did not start. Make room on the disk of {self.folder.path}"
         last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
         return f"the local cache did not start. {self._log} says: {last_line}"
 

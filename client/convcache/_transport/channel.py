@@ -81,6 +81,11 @@ Stub = dict[str, Callable[..., Any]]
 class Channel(_forks.ForkAware):
     """A thread-safe gRPC channel that connects at its first call."""
 
+    _if_late = (
+        "Check that it runs and that this host can reach it, or set CONVCACHE_SERVER to another"
+        " address, or to 'local' for a cache on this host"
+    )
+
     def __init__(self, address: str, credentials: Credentials, compression: str | None) -> None:
         if compression not in _COMPRESSIONS:
             raise InvalidInputError("compression must be 'gzip', 'deflate' or None")
@@ -319,7 +324,7 @@ class Channel(_forks.ForkAware):
         return Error(f"{server} refused the call ({code.name}): {error.details()}")
 
     def _late(self, timeout: float) -> Error:
-        return SilenceError(f"{self._name} did not answer within {timeout:g} s")
+        return SilenceError(f"{self._name} did not answer within {timeout:g} s. {self._if_late}")
 
     def _hint(self, details: str) -> str:
         """Says what to do about an absent server, or one that hung up, as on a TLS mismatch."""

@@ -15,6 +15,8 @@ from convcache.v1 import service_pb2 as rpc
 class LocalChannel(Channel):
     """Only this user can reach the socket, so it needs no token and no TLS."""
 
+    _if_late = "If that lasts, kill `convcache_server local`, and the next call starts it again"
+
     def __init__(self, address: str, compression: str | None) -> None:
         super().__init__("unix:", Credentials(), compression)
         self.server, self._name = LocalServer(address), "the local cache"
