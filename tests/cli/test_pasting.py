@@ -1,6 +1,7 @@
 """What people paste from logs and bug reports names the entry that the library itself would use."""
 
 import json
+import re
 
 import pytest
 
@@ -170,6 +171,18 @@ def as_logged(key):
     return f"%conv.4 = {head} custom-call({operands}, {metadata}, backend_config={unsorted}"
 
 
+def test_a_line_without_its_operands_shapes_finds_the_one_key_that_agrees(cli, tmp_path):
+    line = "Autotuning failed for HLO: %c = " + re.sub(r"call\(.*?\),", "call(%x, %w),", xla.KEY)
+    others = (xla.batch_key(9), xla.KEY.replace("1_1x1_1", "1_1x1_1 rhs_reversal=1x1"))
+    entries = [xla.legacy(xla.engine(28)), *(xla.legacy(xla.engine(1), each) for each in others)]
+    cli("import", xla.write(tmp_path / "one.pb", *entries))
+    assert re.search(r"\b28\b +untimed", cli("lookup", line).stdout)
+
+    wider = xla.legacy(xla.engine(2), xla.KEY.replace(",16]", ",64]"))
+    cli("import", xla.write(tmp_path / "two.pb", wider))
+    assert re.search(r"choose an id: \w+, \w+$", cli("lookup", line, status=1).stderr)
+
+
 @pytest.fixture(params=["legacy", "new"])
 def imported(request, cli, tmp_path):
     engine = xla.engine(28, tuning_knobs={2: 3})
@@ -209,7 +222,8 @@ class TestXla:
         ("text", "cause"),
         [
             (xla.KEY[:-9], "cut short"),
-            ("%c = (f32[1]{0}, u8[0]{0}) custom-call(%a, %b), window={size=1}", "operands' shapes"),
+            ("%c = (f32[1]{0}, u8[0]{0}) custom-call(%a, %b), window={size=1}", "cut short"),
+            (re.sub(r"call\(.*?\),", "call(%a, %b),", xla.batch_key(5)), "operands' shapes"),
         ],
     )
     def test_a_part_of_an_instruction_is_refused(self, cli, text, cause):

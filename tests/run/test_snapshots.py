@@ -110,8 +110,7 @@ def test_in_an_outage_the_host_copy_is_enough(job, sqlite_url):
 
 
 def test_a_job_that_goes_past_the_cache_does_not_pass(job, offline):
-    only_xla = [*STRICT, "--library", "xla"]
-    [reason] = reasons(offline("pass", options=only_xla, status=NOT_ALL_HITS))
+    [reason] = reasons(offline("pass", options=STRICT, status=NOT_ALL_HITS))
     assert reason == "no library was seen to use a result from the cache"
     done = offline(
         *BOTH, options=STRICT, status=NOT_ALL_HITS, XLA_FLAGS="--xla_gpu_autotune_level=0"

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 
 import pytest
 
+from convcache import Measurement, Problem
 from support.processes import Server
 from support.samples import ROOT
 
@@ -145,3 +146,12 @@ def test_a_pretrained_model_gives_the_same_results_and_is_tuned_once(job, tmp_pa
     for _, found in (cold, warm):
         for ours, theirs in zip(found, expected, strict=True):
             torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3 * theirs.abs().max().item())
+
+
+def test_an_algorithm_that_cannot_run_here_is_no_hit(job, cache):
+    job(MODEL, "train(model)", options=TUNING)
+    [environment] = cache.environments()
+    problem = Problem(next(cache.entries(environment)).problem)
+    cache.record(environment, problem, [Measurement(name="from a later release", seconds=1e-6)])
+    done = job(MODEL, "train(model)", options=[*TUNING, "--require-hits"], status=90)
+    assert done.summary == f"  fell back on {problem}"

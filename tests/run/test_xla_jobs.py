@@ -201,3 +201,33 @@ def test_an_xla_from_before_entry_versions_is_given_none(given, job, tmp_path):
     (tmp_path / "venv/bin").mkdir()
     (tmp_path / "venv/bin/python").symlink_to(sys.executable)
     assert job(command=["venv/bin/python", "-c", ""]).summary == "pulled 1 entry, pushed 0"
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"XLA_FLAGS": "--xla_gpu_per_fusion_autotune_cache_dir=own"},
+        {"XLA_FLAGS": "--xla_autotune_cache_dir=own"},
+        {"JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES": "all"},
+    ],
+)
+def test_a_second_cache_of_picks_is_named(job, setting):
+    [(name, value)] = setting.items()
+    owner = value.partition("=")[0] if name == "XLA_FLAGS" else name
+    assert f"warning: {owner} gives XLA a second cache" in job("pass", **setting).stderr
+
+
+def test_the_paths_change_with_the_controls_and_with_nothing_else(given, job, cli, tmp_path):
+    def paths():
+        return job(FLAGS).said[0][0]
+
+    seen = [paths()]
+    given(1, 28)
+    assert paths() == seen[0]
+    cli("block", "--algo-id", 3)
+    seen.append(paths())
+    cli("pin", "--variant", batch_key(1), "--algo-id", 7, "--workspace", 0)
+    assert len({*seen, paths()}) == 3
+    cli("unpin", "--variant", batch_key(1))
+    assert paths() == seen[1]
+    assert len(list(tmp_path.glob("host/*/xla-load-*.pb"))) == 1

@@ -16,6 +16,7 @@ import hashlib
 import itertools
 import os
 import secrets
+import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -78,6 +79,14 @@ class Slot:
             self.path = make(self.shared / f"slot-{number}")
             if self._take():
                 return
+
+    def clear_shared(self, pattern: str, but: Path) -> None:
+        """Deletes what earlier jobs have left in the shared folder, unless another job is running."""
+        old = [each for each in self.shared.glob(pattern) if each != but]
+        if not any((x / "job").is_symlink() for x in self.shared.glob("slot-*") if x != self.path):
+            for path in old:
+                shutil.rmtree(path, ignore_errors=True)
+                path.unlink(missing_ok=True)
 
     def release(self) -> list[Process]:
         """Frees the slot, unless processes of the job live on. Returns those."""

@@ -40,6 +40,8 @@ class Shape:
         self.cost = 0.0
         """The seconds that its calls have taken while it wanted tuning."""
         self.attempts = 0
+        self.on_fallback: Callable[[], None] = lambda: None
+        """It is called if the served algorithm cannot run here, or fails."""
         self.changed_at: float | None = None
         self._weight_is_constant, self._on_recurrence = weight_is_constant, on_recurrence
         self._served: Served | None = None
@@ -58,6 +60,8 @@ class Shape:
     def settle(self, served: Served, now: float) -> None:
         """Takes the fleet's answer, `now` seconds into the job."""
         self._served, self.wants_tuning, runner = served, False, served.runner()
+        if served.answer and served.answer.name != DEFAULT and not runner:
+            self.on_fallback()
         runner = runner if runner and (self._weight_is_constant or runner.suits_training) else None
         name = served.answer.name if served.answer and runner else DEFAULT
         if name == self._name:
@@ -114,6 +118,7 @@ class Shape:
         if runner.failure:
             self._note = f"{self._name} failed: {runner.failure}"
             self.use(DEFAULT, None)
+            self.on_fallback()
         return result
 
     def _runner_for(self, weight: Tensor) -> Runner | None:

@@ -74,7 +74,7 @@ class TuningCache(Protocol):
 
 
 class Tuner(ForkAware):
-    """Picks what a call runs. `on_event` hears of each hit, miss, late hit, search and change."""
+    """Picks what a call runs. `on_event` hears of each hit, miss, search, change and fallback."""
 
     def __init__(
         self,
@@ -146,6 +146,7 @@ class Tuner(ForkAware):
         if not self._cache.is_reachable():
             return None  # As in a DataLoader's worker.
         shape = Shape(conv, key[0], weight_is_constant, self._on_recurrence)
+        shape.on_fallback = lambda: self.on_event(f"fell back on {conv.to_problem()}")
         is_hit = self._look_up_fixed(shape) if is_fixed else self._look_up_if_affordable(shape)
         self.on_event("hit" if is_hit else "miss")
         self.shapes[key] = shape

@@ -9,14 +9,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from convcache._core.summary import DTYPES
 from convcache._formats.xla import hashes, instructions, keys
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
 KINDS = [kind for kind, _ in keys.TARGETS.values()]
 
-_MAX_GUESSES = 300_000
-_CHANNELS = *range(1, 1025), *range(1032, 32769, 8)
+_MAX_GUESSES = 60_000
+_CHANNELS = *range(1, 5), *range(8, 1025, 8), *range(5, 1025), *range(1032, 32769, 8)
 _BATCHES = *(2**power for power in range(13)), *(n for n in range(3, 257) if n & (n - 1))
 
 _Sizes = Sequence[int]
@@ -27,6 +28,9 @@ class _Call(NamedTuple):
     before: str
     after: str
     dtype: str
+    """The result's type."""
+    extras: int
+    """How many operands it has beyond the first two."""
     target: str
     labels: list[str]
     """Those of the input, the filter and the output."""
@@ -35,10 +39,12 @@ class _Call(NamedTuple):
     window: list[tuple[int, int, int, int]]
     """For each spatial dimension: the filter's size and span, the stride, and the total padding."""
 
-    def key(self, input: _Sizes, filter: _Sizes, output: _Sizes, extras: int) -> str:
-        x, w, y = map(self._shape, (input, filter, output), self.labels)
+    def key(self, input: _Sizes, filter: _Sizes, output: _Sizes, dtype: str) -> str:
+        """Returns the key in which the input and the filter have the type `dtype`."""
+        x, w, y = map(_shape, (dtype, dtype, self.dtype), (input, filter, output), self.labels)
         operands = {"BackwardInput": [y, w], "BackwardFilter": [x, y]}.get(self.target, [x, w])
-        operands += [f"{self.dtype}[{output[1]}]{{0}}", y][:extras]  # A bias and a side input.
+        bias = f"{'f32' if dtype == 's8' else dtype}[{output[1]}]{{0}}"
+        operands += [bias, y][: self.extras]
         return f"{self.before}({', '.join(operands)}){self.after}"
 
     def output_for(self, input: _Sizes, channels: int) -> _Sizes:
@@ -52,10 +58,6 @@ class _Call(NamedTuple):
     def filter_for(self, inputs: int, outputs: int) -> _Sizes:
         return outputs, inputs // self.groups, *(size for size, *_ in self.window)
 
-    def _shape(self, sizes: _Sizes, labels: str) -> str:
-        printed = ",".join(str(sizes[_place(label)]) for label in labels)
-        return f"{self.dtype}[{printed}]{{{'4,3,2,1,0'[-2 * len(labels) + 1 :]}}}"
-
 
 def key_with_hash(instruction: str, wanted: str, neighbours: Iterable[pb.Problem]) -> str | None:
     """Returns the convolution's key, if one with the hash `wanted` is found.
@@ -64,11 +66,14 @@ def key_with_hash(instruction: str, wanted: str, neighbours: Iterable[pb.Problem
     one of its `neighbours`, such as its forward pass.
     """
     with suppress(ValueError, LookupError, TypeError):
-        call, extras = _parse(instruction)
+        call = _parse(instruction)
+        dtypes = (
+            [call.dtype, "s8"] if call.dtype == "f32" and "Forward" in call.target else [call.dtype]
+        )
         tensors = (each for problem in neighbours for each in (problem.input, problem.output))
         seen = dict.fromkeys(tuple(each.dimensions) for each in tensors)
         guesses = itertools.islice(_guesses(call, seen), _MAX_GUESSES)
-        possible = (call.key(*sizes, extras) for sizes in guesses)
+        possible = (call.key(*sizes, dtype) for sizes in guesses for dtype in dtypes)
         return next((key for key in possible if hashes.of_key(key) == wanted), None)
     return None
 
@@ -81,15 +86,13 @@ def kind_of(instruction: str) -> dnn.ConvolutionKind.ValueType:
 def key_for(instruction: str, problem: pb.Problem) -> str | None:
     """Returns the key that the instruction would have with a problem's operands."""
     with suppress(ValueError, LookupError, TypeError):
-        call, extras = _parse(instruction)
         shapes = problem.input, problem.filter, problem.output
         input, filter, output = (each.dimensions[:] for each in shapes)
-        return call.key(input, filter, output, extras)
+        return _parse(instruction).key(input, filter, output, DTYPES.name(problem.input.data_type))
     return None
 
 
-def _parse(instruction: str) -> tuple[_Call, int]:
-    """Returns a convolution, and how many operands it has beyond the first two."""
+def _parse(instruction: str) -> _Call:
     result, operands, after = instructions.outline(instruction)
     dtype, sizes, _ = keys.SHAPE.findall(result)[0]
     attributes = dict(keys.ATTRIBUTE.findall(after))
@@ -110,8 +113,8 @@ def _parse(instruction: str) -> tuple[_Call, int]:
         )
     ]
     groups = int(attributes.get("feature_group_count", 1))
-    facts = dtype, target, labels, [size for _, size in by_place], groups, window
-    return _Call(f"{result} custom-call", after, *facts), operands - 2
+    facts = dtype, operands - 2, target, labels, [size for _, size in by_place], groups, window
+    return _Call(f"{result} custom-call", after, *facts)
 
 
 def _guesses(call: _Call, seen: Iterable[_Sizes]) -> Iterator[tuple[_Sizes, _Sizes, _Sizes]]:
@@ -134,10 +137,14 @@ def _guesses(call: _Call, seen: Iterable[_Sizes]) -> Iterator[tuple[_Sizes, _Siz
         least = [(n - 1) * step + span - pad for n, (_, span, step, pad) in pairs]
         # Under a stride, the last rows of an image may be in no window.
         unused = itertools.product(*(range(step) for _, (_, _, step, _) in pairs))
-        for rows in sorted(unused, key=lambda each: len(set(each))):
-            for inputs in channels:
-                input = result[0], inputs, *map(sum, zip(least, rows, strict=True))
-                yield input, call.filter_for(inputs, result[1]), result
+        for inputs, rows in itertools.product(channels, unused):
+            input = result[0], inputs, *map(sum, zip(least, rows, strict=True))
+            yield input, call.filter_for(inputs, result[1]), result
+
+
+def _shape(dtype: str, sizes: _Sizes, labels: str) -> str:
+    printed = ",".join(str(sizes[_place(label)]) for label in labels)
+    return f"{dtype}[{printed}]{{{','.join(map(str, reversed(range(len(labels)))))}}}"
 
 
 def _place(label: str) -> int:

@@ -145,9 +145,6 @@ class Miopen(Library):
         for lines in list(self._in_use):
             self._home.push(self.job.mirror, lines.environment, self.parse, waits=False)
 
-    def has_served(self) -> bool:
-        return super().has_served() or bool(self.pulled)
-
     def record_parameters(self, lines: Lines) -> None:
         """Records the parameters that MIOpen has tuned. They hold under any restriction."""
         with self._recording:

@@ -1,6 +1,6 @@
 """Has `import torch` start `convcache.torch.tuning` in a job, and answers that tuner's events.
 
-note     the tuner has started or failed, or counts a hit, a miss, a search or a change
+note     the tuner has started or failed, or counts a hit, a miss, a search, a change or a fallback
 want     a problem missed
 look_up  it wants a problem's answer
 lease    it wants to race a problem, if no other worker is doing so
@@ -104,6 +104,8 @@ class Pytorch(Library):
         self._notes[note] += 1
         if note == "change":
             self._last_change = time.monotonic()
+        elif note.startswith("fell back "):
+            unserved.info("%s", note)
         elif note.startswith("failed "):
             unserved.warning("--tune-torch failed in the job: %s", note.removeprefix("failed "))
 

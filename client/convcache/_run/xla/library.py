@@ -33,7 +33,7 @@ class Xla(Library):
         if can_ask and not (own_files or flags.has_jaxs_directory(users)):
             self._way = OnDemand(self, self._controls())
         else:
-            self._way = Pulling(self, self._controls(), installed)
+            self._way = Pulling(self, self._controls, installed)
 
     @classmethod
     def has_hook(cls, options: Options) -> bool:

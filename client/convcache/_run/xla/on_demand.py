@@ -35,7 +35,7 @@ class OnDemand:
     def prepare(self) -> list[str]:
         """Makes the files, and returns the flags that name them."""
         job, keys = self._job, self._folder / "keys"
-        make(self._folder)
+        job.slot.clear_shared("convcache-xla-*", but=make(self._folder))
         make(keys)
         for name in ("log.txt", "results.pb"):  # A process without the hook must be able to write.
             with suppress(FileExistsError):

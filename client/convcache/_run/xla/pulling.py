@@ -5,7 +5,7 @@ import os
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -36,10 +36,11 @@ _LAST_TRIES, _LAST_TRY_SECONDS = 10, 0.2
 
 
 class Pulling:
-    def __init__(self, library: Library, controls: str, installed: InstalledXla) -> None:
+    def __init__(
+        self, library: Library, controls: Callable[[], str], installed: InstalledXla
+    ) -> None:
         self._library, self.job, self._installed = library, library.job, installed
-        versions = "" if installed.knows_entry_versions else "-unversioned"
-        self._load = self.job.slot.shared / f"xla{versions}-{controls}.pb"
+        self._controls, self._load = controls, Path()
         self._dump: Path | None = None
         self._stamp: tuple[int, ...] | None = None
         self._seen: set[str] = set()
@@ -104,6 +105,9 @@ class Pulling:
             unnoted = digests.difference(path.read_text().split())
             with path.open("ab", buffering=0) as file:  # A single write, so none interleave.
                 file.write("".join(f"\n{digest}" for digest in unnoted).encode())
+        name = "xla-load" if self._installed.knows_entry_versions else "xla-unversioned"
+        self._load = self.job.slot.shared / f"{name}-{self._controls()}.pb"
+        self.job.slot.clear_shared(f"{name}-*.pb", but=self._load)
         with folder.readable_by_the_job():
             writing.write_file(self._load, selection.legacy, selection.new)
         self._library.pulled = sum(not is_converted(entry) for entry in served)
