@@ -176,7 +176,7 @@ def test_a_line_without_its_operands_shapes_finds_the_one_key_that_agrees(cli, t
     others = (xla.batch_key(9), xla.KEY.replace("1_1x1_1", "1_1x1_1 rhs_reversal=1x1"))
     entries = [xla.legacy(xla.engine(28)), *(xla.legacy(xla.engine(1), each) for each in others)]
     cli("import", xla.write(tmp_path / "one.pb", *entries))
-    assert re.search(r"\b28\b +untimed", cli("lookup", line).stdout)
+    assert re.search("algorithm +28\n", cli("lookup", line).stdout)
 
     wider = xla.legacy(xla.engine(2), xla.KEY.replace(",16]", ",64]"))
     cli("import", xla.write(tmp_path / "two.pb", wider))

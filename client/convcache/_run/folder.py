@@ -27,6 +27,8 @@ from convcache._local.folders import lock, make, own_folder
 from convcache._run.processes import Process, clock_ticks, started_since
 from convcache._run.variables import job_id_in
 
+_MEMORY = Path("/dev/shm")
+
 
 def reachable_by_the_job(root: Path) -> Path:
     """Returns `root` or, if a job that drops root could not reach that, the default folder."""
@@ -80,9 +82,15 @@ class Slot:
             if self._take():
                 return
 
-    def clear_shared(self, pattern: str, but: Path) -> None:
-        """Deletes what earlier jobs have left in the shared folder, unless another job is running."""
-        old = [each for each in self.shared.glob(pattern) if each != but]
+    def shared_in_memory(self) -> Path:
+        """Returns a second shared folder, which no other writer's logs or checkpoints fill."""
+        with suppress(OSError):
+            return make(own_folder(_MEMORY) / self.shared.name)
+        return make(self.shared / "memory")
+
+    def clear_beside(self, kept: Path, pattern: str) -> None:
+        """Deletes what earlier jobs have left in a shared folder, unless another is running."""
+        old = [each for each in kept.parent.glob(pattern) if each != kept]
         if not any((x / "job").is_symlink() for x in self.shared.glob("slot-*") if x != self.path):
             for path in old:
                 shutil.rmtree(path, ignore_errors=True)

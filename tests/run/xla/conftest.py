@@ -9,7 +9,7 @@ from support.entries import Stored
 from support.processes import build_preloaded
 
 
-@pytest.fixture(scope="session", params=xla_gpu.RELEASES)
+@pytest.fixture(params=xla_gpu.RELEASES)
 def release(request):
     return request.param
 
@@ -55,16 +55,16 @@ def stored(cache):
 
 
 @pytest.fixture
-def searched(job, cli, host, _first_search, cache):
+def searched(job, cli, host, cache, release, _exports):
     """The engines of `forward()`, best first, after a job has searched for them."""
-    if _first_search.exists():
-        cli("import", _first_search)
+    if (export := _exports / f"{release}.jsonl").exists():
+        cli("import", export)
     else:
         job("forward()", **host(9))
-        cli("export", "--output", _first_search)
+        cli("export", "--output", export)
     return xla_gpu.engines_in(cache)
 
 
 @pytest.fixture(scope="session")
-def _first_search(tmp_path_factory, release):
-    return tmp_path_factory.mktemp("searched") / "export.jsonl"
+def _exports(tmp_path_factory):
+    return tmp_path_factory.mktemp("searched")

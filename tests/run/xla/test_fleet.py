@@ -6,6 +6,7 @@ import re
 import pytest
 
 from servers import free_port
+from support import xla_gpu
 
 COMPLETE = "--xla_gpu_require_complete_aot_autotune_results"
 SHAPES = "--input", "8x16x28x30", "--filter", "32x16x3x3", "--padding", 1, "--layout", "NHWC"
@@ -41,14 +42,14 @@ def test_three_cold_hosts_tune_a_network_once_and_a_later_one_lacks_nothing(
 
 
 def test_every_candidate_is_stored_and_shapes_find_it(job, cli, cache):
-    [calls] = job("forward()", SPY_WRONG="0{*").said
-    [entry] = json.loads(cli("show", *SHAPES, "--json").stdout)
+    [calls] = job("forward()", SPY_WRONG="67{k2=1,*").said
     [environment] = cache.environments()
     [stored] = (each for each in cache.entries(environment) if each.problem.kind)
     timed = {name for name in calls["timed"] if name[:1].isdigit()}
-    assert len(stored.candidates) == len(timed) > 10, entry
-    wrong = [each for each in stored.candidates if each.withheld]
-    assert [each.algorithm.algo_id for each in wrong] == [0] * len(wrong) != []
+    assert timed <= set(xla_gpu.engines_in(cache))
+    assert len(timed) > 10
+    [wrong] = (each.algorithm for each in stored.candidates if each.withheld)
+    assert (wrong.algo_id, wrong.tuning_knobs[2]) == (67, 1)
     assert all(x.seconds and x.HasField("workspace") for x in stored.candidates if not x.withheld)
 
     assert calls["ran"][0] in cli("lookup", *SHAPES).stdout
@@ -90,9 +91,16 @@ def test_an_outage_and_a_killed_run_cost_a_job_nothing(start, job, nobody):
     assert json.loads(warm.process.stdout.readline())["timed"]
 
 
-def test_a_job_that_makes_itself_reproducible_is_left_alone(job, searched, cache):
+def test_a_folder_that_is_deleted_fails_no_compile(job, searched):
+    ours = "re.search(r'cache_dir=(\\S+)/keys', os.environ['XLA_FLAGS'])[1]"
+    done = job(f"import shutil; shutil.rmtree({ours})", "forward(9)", "forward()")
+    assert done.said[1] == {"timed": [], "ran": searched[:1]}
+
+
+def test_a_job_that_makes_itself_reproducible_is_left_alone(job, searched, cache, release):
     script = "os.environ['XLA_FLAGS'] += ' --xla_gpu_deterministic_ops'", "forward()", "forward(9)"
     done = job(*script)
     assert done.said[0]["ran"] != searched[:1]
-    assert "makes XLA choose without tuning" in done.stderr
+    # The later release asks for no key at all.
+    assert ("makes XLA choose without tuning" in done.stderr) == (release == "0.10.2")
     assert sum(len(list(cache.entries(each))) for each in cache.environments()) == 2

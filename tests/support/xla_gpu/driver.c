@@ -95,7 +95,7 @@ GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessor, 2) GIVES(cuOccupancyMaxPotent
 GIVES(cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, 2)
 DEFINE(cuLaunchHostFunc, (ANY stream, void (*function)(void *), void *argument), function(argument))
 DEFINE(cuLaunchKernel, (ANY kernel, unsigned x, unsigned y, unsigned z, unsigned threads),
-       sprintf(last_run, "kernel(%u,%u,%u,%u)", x, y, z, threads))
+       if (!*last_run) sprintf(last_run, "kernel(%u,%u,%u,%u)", x, y, z, threads))
 
 struct heuristic { /* As cublasLtMatmulHeuristicResult_t, whose header needs more than PyTorch has. */
     uint64_t algorithm[8], workspace, rest[3];
@@ -128,5 +128,8 @@ cudnnStatus_t cudnnBackendExecute(cudnnHandle_t handle, descriptor plan, descrip
     return fails ? CUDNN_STATUS_EXECUTION_FAILED : CUDNN_STATUS_SUCCESS;
 }
 
-DEFINE(cuEventElapsedTime_v2, (float *ms), note("timed", last_run), pause_if_asked(),
-       *ms = made_up_ms(last_run))
+/* A time is that of the plan, or else the first kernel, between the last two events. */
+static __thread char timed[NAME_BYTES];
+DEFINE(cuEventRecord, (void), strcpy(timed, last_run), *last_run = 0)
+DEFINE(cuEventElapsedTime_v2, (float *ms), note("timed", timed), pause_if_asked(),
+       *ms = made_up_ms(timed))

@@ -26,16 +26,15 @@ class OnDemand:
 
     def __init__(self, library: Library, controls: str) -> None:
         self._library, self._job, self._index = library, library.job, Index(library.job)
-        self._folder = (
-            library.job.slot.shared / f"convcache-xla-{controls}"
-        )  # hook.c knows this name.
+        # hook.c knows the folder by this name.
+        self._folder = library.job.slot.shared_in_memory() / f"convcache-xla-{controls}"
         self._compilers: dict[int, Compiler] = {}
         self._written: set[Path] = set()
 
     def prepare(self) -> list[str]:
         """Makes the files, and returns the flags that name them."""
         job, keys = self._job, self._folder / "keys"
-        job.slot.clear_shared("convcache-xla-*", but=make(self._folder))
+        job.slot.clear_beside(make(self._folder), "convcache-xla-*")
         make(keys)
         for name in ("log.txt", "results.pb"):  # A process without the hook must be able to write.
             with suppress(FileExistsError):
@@ -63,7 +62,7 @@ class OnDemand:
                 is_hit = compiler and compiler.look_up(first["name"], lambda: ask(_ASK_AGAIN))
                 connection.reply([_HIT if is_hit else _MISS])
             case "errata" if compiler and compiler.is_tuning:
-                path = self._job.slot.path / f"xla-errata-{pid}.json"
+                path = self._folder / f"errata-{self._job.slot.job_id}-{pid}.json"
                 folder.publish(path, errata.rules_for(self._blocks_for(compiler)))
                 self._written.add(path)
                 connection.reply(bytes(path) + bytes(8))

@@ -16,7 +16,7 @@ from convcache._formats.xla import environments, reading, records, writing
 from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
 from convcache._formats.xla.records import LegacyEntry, XlaEntry
 from convcache._formats.xla.selection import select
-from convcache._local.folders import make, own_folder
+from convcache._local.folders import make
 from convcache._run import folder
 from convcache._run.library import Library, note_searches, warn_of_blocked_picks
 from convcache._run.processes import Process
@@ -28,9 +28,9 @@ log = logging.getLogger("convcache")
 
 # A file in each slot: the digests of every entry pulled on this host since the slot's job began.
 _SERVED = "xla-served"
-# XLA fails a compile if it cannot dump. So the dump goes into memory, which no other writer's logs
-# or checkpoints fill, and only if there is this much room beyond what it will repeat.
-_MEMORY, _DUMP_ROOM = Path("/dev/shm"), 16 * limits.MiB
+# XLA fails a compile if it cannot dump. So the dump goes into memory, and only if there is this
+# much room beyond what it will repeat.
+_DUMP_ROOM = 16 * limits.MiB
 # Another rank, or a child that outlives the job, may be in the middle of a dump.
 _LAST_TRIES, _LAST_TRY_SECONDS = 10, 0.2
 
@@ -107,7 +107,7 @@ class Pulling:
                 file.write("".join(f"\n{digest}" for digest in unnoted).encode())
         name = "xla-load" if self._installed.knows_entry_versions else "xla-unversioned"
         self._load = self.job.slot.shared / f"{name}-{self._controls()}.pb"
-        self.job.slot.clear_shared(f"{name}-*.pb", but=self._load)
+        self.job.slot.clear_beside(self._load, f"{name}-*.pb")
         with folder.readable_by_the_job():
             writing.write_file(self._load, selection.legacy, selection.new)
         self._library.pulled = sum(not is_converted(entry) for entry in served)
@@ -118,10 +118,8 @@ class Pulling:
         if is_shared is None:
             # JAX hashes the dump's path into the key of a cache that only rank 0 writes.
             is_shared = _is_a_rank_of_jax(self.job.variables.users, self._installed.is_jax)
-        parent = slot.shared / "xla-dumps"
-        with suppress(OSError):
-            parent = own_folder(_MEMORY) / slot.shared.name
-        make(parent).chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
+        parent = make(slot.shared_in_memory() / "xla-dumps")
+        parent.chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
         repeated = self._load.stat().st_size if self._library.pulled else 0
         if shutil.disk_usage(parent).free < repeated + _DUMP_ROOM:
             unserved.warning("%s has no room for XLA's results, so they are not stored", parent)
