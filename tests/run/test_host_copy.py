@@ -18,6 +18,7 @@ from convcache._core.answer import answer_in, look_up
 from convcache._run.claims import Claims
 from convcache._run.host_copy import entries, queue
 from convcache._run.host_copy.mirror import Mirror
+from convcache._transport import fail_open
 from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import dnn_pb2 as dnn
 from support.faults import FaultyRelay
@@ -169,6 +170,24 @@ def test_in_an_outage_it_keeps_the_controls_and_reuses_this_hosts_results(
         (after := new_run(server.address)).finish()
         assert (after.pushed, after.queue.waiting()) == (2, 0)
         assert connect(server.address).lookup(ENV, conv(9)).config.algorithm.algo_id == 3
+
+
+@pytest.mark.parametrize("sender", ["the same job", "a later job"])
+def test_what_was_sent_from_the_queue_still_serves_in_the_next_outage(
+    server, new_run, sender, monkeypatch
+):
+    monkeypatch.setattr(fail_open, "_FIRST_COOL_DOWN", 600)  # Only a job's last try sends.
+    with FaultyRelay(server.address) as relay:
+        relay.fault, mirror = "away", new_run(relay.address)
+        mirror.record(ENV, [record_item(conv(8), [timed(3, 1)])])
+        if sender == "a later job":
+            mirror.close()
+            mirror = new_run(relay.address)
+        relay.fault = None
+        mirror.finish()
+        assert (mirror.pushed, mirror.queue.waiting()) == (1, 0)
+    later = new_run(relay.address)
+    assert (list(later.environments), served(later)) == ([ENV], 3)
 
 
 def test_refused_results_serve_this_host_and_are_sent_once_they_may_be(cache, namespace, new_run):

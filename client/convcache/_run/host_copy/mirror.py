@@ -4,6 +4,7 @@ import fcntl
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -80,9 +81,8 @@ class Mirror:
         self.usage = Usage(database, origin, self._fail_open)
         self.is_up_to_date = False
         """Whether `environments` came from the server since the job began."""
-        self._stored = 0
+        self._stored = Counter[Environment]()
         self._fetched: set[tuple[Environment, bytes]] = set()
-        self._written: set[Environment] = set()
         self._has_retried_refusals = False
         database.try_lock(f"use {origin}", fcntl.LOCK_SH)
 
@@ -117,7 +117,7 @@ class Mirror:
     @property
     def pushed(self) -> int:
         """How many results from files or from the queue the server has stored."""
-        return self._stored + self.queue.stored
+        return self._stored.total() + self.queue.stored.total()
 
     @cached_property
     def environments(self) -> dict[Environment, Listed]:
@@ -224,8 +224,7 @@ class Mirror:
             if response:
                 for refusal in (refused := refusals(response.results)):
                     self._fail_open.refused(refusal)
-                self._stored += len(batch) - len(refused)
-                self._written.add(environment)
+                self._stored[environment] += len(batch) - len(refused)
 
     def poll(self, stop: threading.Event) -> None:
         """Sends what waits on this host: results from outages, and the counts that are due."""
@@ -246,23 +245,30 @@ class Mirror:
         timer.start()
         self.poll(stop)
         timer.cancel()
-        for environment in self._written:  # The next job may find no server running.
-            self.feed.catch_up(environment)
-            self.feed.complete(environment, lambda: True)
-        listed = map(environment_from_proto, self._entries.listing()[0].environments)
-        if self.queue.stored or (self._written | self.feed.followed).difference(listed):
-            self.feed.list_again()
+        sent = self.queue.stored.copy()
+        self._keep_for_an_outage(set(self._stored + sent))
         self._database.try_lock(name := f"use {self._origin}", fcntl.LOCK_UN)
         if not self._database.is_shared or self._database.try_lock(name):
             self._database.try_lock(name, fcntl.LOCK_UN)
             self.usage.send(older_than=0)
-        self.session.close()
+        self.session.close()  # This tries the queue once more.
+        if late := self.queue.stored - sent:
+            self._keep_for_an_outage(set(late))
 
     def close(self) -> None:
         self.feed.is_closed.set()
         self._fail_open.go_offline()
         self.session.close()
         self._database.close()
+
+    def _keep_for_an_outage(self, written: set[Environment]) -> None:
+        """Fetches what the server has made of our results, since the next job may find it away."""
+        for environment in written:
+            self.feed.catch_up(environment)
+            self.feed.complete(environment, lambda: True)
+        listed = map(environment_from_proto, self._entries.listing()[0].environments)
+        if (written | self.feed.followed).difference(listed):
+            self.feed.list_again()
 
     def _listed_cursor(self, environment: Environment) -> str | None:
         listed = self.environments.get(environment)

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -27,9 +27,10 @@ class HostQueue:
 
     def __init__(self, database: Database, origin: str) -> None:
         self._database, self._origin = database, origin
+        self._oldest: Write | None = None
         self._oldest_batch = b""
         self._added: set[bytes] = set()
-        self.stored = 0
+        self.stored = Counter[Environment]()
         """How many results this process has got the server to store from the queue."""
         self.lost = 0
         """How many it had to drop, since neither the server nor the disk took them."""
@@ -42,14 +43,14 @@ class HostQueue:
         self._add(request, is_refused=True)
 
     def oldest(self) -> Write | None:
-        self._oldest_batch, request = self._first(is_refused=False)
-        return request
+        self._oldest_batch, self._oldest = self._first(is_refused=False)
+        return self._oldest
 
     def remove_oldest(self, stored: int) -> None:
         query = "DELETE FROM unsent WHERE origin = ? AND is_refused = 0 AND batch = ?"
         values = self._origin, self._oldest_batch
-        if self._database.write(lambda sql: sql.execute(query, values).rowcount):
-            self.stored += stored
+        if self._database.write(lambda sql: sql.execute(query, values).rowcount) and self._oldest:
+            self.stored[environment_from_proto(self._oldest.environment)] += stored
 
     def oldest_refused(self) -> Write | None:
         return self._first(is_refused=True)[1]
