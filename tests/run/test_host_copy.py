@@ -100,7 +100,7 @@ def test_hits_and_misses_make_no_call_and_are_reported_together(sqlite_url, conn
     with Server(sqlite_url) as server:
         tune(cache := connect(server.address), range(1, 101))
         mirror = new_run(server.address)
-        served(mirror)
+        assert (list(mirror.environments), served(mirror)) == ([ENV], 1)
         eventually(lambda: server.metrics["convcache_streams", "Follow"])
         began, before = time.monotonic(), calls(server)
         for batch in range(51, 151):
