@@ -11,7 +11,7 @@ from datetime import timedelta
 
 import pytest
 
-from convcache import Problem
+from convcache import Measurement, Problem
 from convcache._arguments import record_item
 from convcache._core import limits
 from convcache._core.answer import answer_in, look_up
@@ -254,6 +254,49 @@ def test_a_damaged_copy_is_made_again(cache, new_run, tmp_path, seed):
         assert claim.look_up().HasField("answer") or not claim.take_turn()
         assert Problem(claim.entry.problem) == conv(batch)
         assert claim.look_up().answer.config.algorithm.algo_id == 1
+
+
+def in_sql(statement):
+    def damage(path):
+        with closing(sqlite3.connect(path, isolation_level=None)) as sql:
+            assert sql.execute(statement).rowcount
+
+    return damage
+
+
+def in_bytes(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
+
+
+DAMAGE = {
+    "cursor": in_sql("UPDATE places SET cursor = 'g' || substr(cursor, 2)"),
+    "text": in_sql("UPDATE places SET cursor = CAST(x'ff' AS TEXT)"),
+    "frozen": in_sql("UPDATE places SET is_frozen = 1"),
+    "time": in_sql("UPDATE listings SET synced_at = x'00'"),
+    "entry": in_bytes(b"stored", b"stoned"),
+    "unsent key": in_sql(f"UPDATE unsent SET fingerprint = x'{conv(8).fingerprint.hex()}'"),
+    "unsent kind": in_sql("UPDATE unsent SET is_tuning = 1"),
+    "column's name": in_bytes(b"is_opaque", b"is_opaqua"),
+    "definition": in_bytes(b"CREATE TABLE uses", b"CREATE \xd4ABLE uses"),
+}
+
+
+@pytest.mark.parametrize("where", DAMAGE)
+def test_damage_that_sqlite_does_not_report_as_such_is_repaired(
+    cache, new_run, tmp_path, caplog, where
+):
+    cache.record(ENV, conv(8), [Measurement(name="stored", seconds=1)])
+    with closing(new_run()) as mirror:
+        assert (list(mirror.environments), served(mirror, 9)) == ([ENV], None)
+        request = {"items": [record_item(conv(9), [timed(1, 1)])], "source": "a"}
+        mirror.queue.add(mirror.session.server.request(queue.rpc.RecordRequest, ENV, **request))
+    DAMAGE[where](tmp_path / "copy/copy-1.db")
+    for _ in range(2):
+        with closing(new_run()) as mirror:
+            assert list(mirror.environments) == [ENV]
+            entry, _, is_frozen = mirror.find(ENV, conv(8))
+            assert ([each.name for each in entry.candidates], is_frozen) == (["stored"], False)
+    assert caplog.messages == ["this host's copy of the cache was damaged, and is made again"]
 
 
 def test_on_a_full_disk_it_goes_on_in_memory_and_saves_its_queue_later(

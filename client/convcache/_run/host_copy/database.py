@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import logging
 import os
+import re
 import sqlite3
 import threading
 import time
@@ -43,20 +44,22 @@ CREATE TABLE IF NOT EXISTS uses (origin TEXT, report BLOB, wants BLOB, saved_at 
 """
 _BUSY_SECONDS = 2
 _CHECKSUM_BYTES = 4
+# Damage to a text or to the tables' definitions raises the same error as a busy or full disk does.
+_DAMAGE = re.compile("no such|column|decode|already|unsupported file format")
 
 
-def seal(message: Message, key: bytes = b"") -> bytes:
-    """Serializes a message with a checksum, which also covers the `key` that it is stored under.
+def seal(message: Message, *columns: object) -> bytes:
+    """Serializes a message with a checksum, which also covers other `columns` of its row.
 
     SQLite does not notice damage inside a value, or an index that leads to the wrong row.
     """
     data = message.SerializeToString()
-    return zlib.crc32(key + data).to_bytes(_CHECKSUM_BYTES, "big") + data
+    return _checksum(data, columns) + data
 
 
-def unseal(kind: type[M], sealed: bytes, key: bytes = b"") -> M:
+def unseal(kind: type[M], sealed: bytes, *columns: object) -> M:
     data = sealed[_CHECKSUM_BYTES:] if isinstance(sealed, bytes) else None
-    if data is None or zlib.crc32(key + data) != int.from_bytes(sealed[:_CHECKSUM_BYTES], "big"):
+    if data is None or _checksum(data, columns) != sealed[:_CHECKSUM_BYTES]:
         raise sqlite3.DatabaseError("a value is damaged")
     return kind.FromString(data)
 
@@ -124,7 +127,7 @@ class Database:
             for remedy in (self._reopen, self._move_to_memory, self._start_afresh):
                 try:
                     return self._transact(begin, work)
-                except (sqlite3.Error, OSError) as error:
+                except (sqlite3.Error, OSError, UnicodeDecodeError) as error:
                     remedy(error)
             return self._transact(begin, work)
 
@@ -154,7 +157,7 @@ class Database:
         self._disconnect()
         path = self.folder / _FILE_NAME
         with suppress(OSError):
-            if type(error) is sqlite3.DatabaseError and path.stat().st_ino == self._inode:
+            if _is_damage(error) and path.stat().st_ino == self._inode:
                 log.warning("this host's copy of the cache was damaged, and is made again")
                 Path(f"{path}-journal").unlink(missing_ok=True)
                 path.unlink()
@@ -176,6 +179,16 @@ class Database:
 
     def _start_afresh(self, _error: Exception) -> None:
         self._disconnect()
+
+
+def _checksum(data: bytes, columns: object) -> bytes:
+    return zlib.crc32(ascii(columns).encode() + data).to_bytes(_CHECKSUM_BYTES, "big")
+
+
+def _is_damage(error: Exception) -> bool:
+    if isinstance(error, sqlite3.OperationalError):
+        return bool(_DAMAGE.search(str(error)))
+    return type(error) in (sqlite3.DatabaseError, sqlite3.IntegrityError, UnicodeDecodeError)
 
 
 def _open(path: Path | None) -> sqlite3.Connection:

@@ -61,13 +61,13 @@ class Entries:
             query = "SELECT listing, synced_at FROM listings WHERE origin = ?"
             row = sql.execute(query, [self._origin]).fetchone()
             kind = rpc.ListEnvironmentsResponse
-            return (unseal(kind, row[0]), row[1]) if row else (kind(), 0)
+            return (unseal(kind, *row), row[1]) if row else (kind(), 0)
 
         return self._database.read(work)
 
     def set_listing(self, listing: rpc.ListEnvironmentsResponse, began: float) -> None:
         def work(sql: sqlite3.Connection) -> None:
-            row = self._origin, seal(listing), began
+            row = self._origin, seal(listing, float(began)), began
             sql.execute("REPLACE INTO listings VALUES (?, ?, ?)", row)
             sql.execute("DELETE FROM listings WHERE synced_at < ?", [began - 30 * limits.DAY])
 
@@ -82,7 +82,7 @@ class Entries:
         def work(sql: sqlite3.Connection) -> tuple[State, pb.Entry | None]:
             query = "SELECT entry FROM entries WHERE place = ? AND fingerprint = ?"
             row = sql.execute(query, [place, key]).fetchone()
-            return _state(sql, place), unseal(pb.Entry, row[0], place + key) if row else None
+            return _state(sql, place), unseal(pb.Entry, row[0], place, key) if row else None
 
         return self._database.read(work)
 
@@ -99,7 +99,7 @@ class Entries:
                 [place, is_opaque, after, limits.PAGE_ITEMS],
             )
             return [
-                (serial, key, unseal(pb.Entry, entry, place + key)) for serial, key, entry in rows
+                (serial, key, unseal(pb.Entry, entry, place, key)) for serial, key, entry in rows
             ]
 
         return self._database.read(work)
@@ -176,19 +176,21 @@ _Rows = dict[bytes, tuple[bool, bytes]]
 def _rows(place: bytes, entries: Iterable[pb.Entry]) -> _Rows:
     """Does the work that needs no lock."""
     keyed = ((fingerprint(each.problem), each) for each in entries)
-    return {key: (not each.problem.kind, seal(each, place + key)) for key, each in keyed}
+    return {key: (not each.problem.kind, seal(each, place, key)) for key, each in keyed}
 
 
 def _state(sql: sqlite3.Connection, place: bytes) -> State:
     if not (row := sql.execute("SELECT * FROM places WHERE place = ?", [place]).fetchone()):
         return State()
-    _, cursor, page_token, listed_to, blocks, is_frozen, synced_at = row
-    return State(cursor, page_token, listed_to, unseal(pb.Blocks, blocks), is_frozen, synced_at)
+    _, cursor, page_token, listed_to, sealed, is_frozen, synced_at = row
+    blocks = unseal(pb.Blocks, sealed, place, cursor, page_token, listed_to, is_frozen, synced_at)
+    return State(cursor, page_token, listed_to, blocks, is_frozen, synced_at)
 
 
 def _set_state(sql: sqlite3.Connection, place: bytes, state: State) -> None:
-    cursor, page_token, listed_to, blocks, *rest = state
-    row = place, cursor, page_token, listed_to, seal(blocks), *rest
+    before = place, state.cursor, state.page_token, state.listed_to
+    after = int(state.is_frozen), float(state.synced_at)  # As SQLite gives them back.
+    row = *before, seal(state.blocks, *before, *after), *after
     sql.execute("REPLACE INTO places VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
 

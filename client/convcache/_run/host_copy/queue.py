@@ -17,6 +17,8 @@ from convcache.v1 import service_pb2 as rpc
 
 MAX_RESULTS, MAX_SECONDS = 100_000, 30 * limits.DAY
 
+_WRITE = "fingerprint, is_tuning, request"
+
 
 class HostQueue:
     """A `WriteQueue` that outlasts its process. Any `run` of the same origin sends what it holds.
@@ -84,7 +86,7 @@ class HostQueue:
         """Returns the environments that have results here. The server may not know them yet."""
 
         def work(sql: sqlite3.Connection) -> list[Environment]:
-            query = "SELECT is_tuning, request FROM unsent WHERE origin = ? GROUP BY place"
+            query = f"SELECT {_WRITE} FROM unsent WHERE origin = ? GROUP BY place"
             writes = (_write_in(*row) for row in sql.execute(query, [self._origin]))
             return [environment_from_proto(each.environment) for each in writes]
 
@@ -96,12 +98,12 @@ class HostQueue:
         """Returns the writes for one problem or for all, by fingerprint, each with one result."""
 
         def work(sql: sqlite3.Connection) -> dict[bytes, list[Write]]:
-            query = "SELECT fingerprint, is_tuning, request FROM unsent WHERE place = :place"
+            query = f"SELECT {_WRITE} FROM unsent WHERE place = :place"
             query += " AND fingerprint = :key ORDER BY serial" if key else " ORDER BY serial"
             found = defaultdict(list)
             values = {"place": place_of(self._origin, environment), "key": key}
-            for fingerprint, *row in sql.execute(query, values):
-                found[fingerprint].append(_write_in(*row))
+            for row in sql.execute(query, values):
+                found[row[0]].append(_write_in(*row))
             return dict(found)
 
         return self._database.read(work)
@@ -109,10 +111,11 @@ class HostQueue:
     def _add(self, request: Write, *, is_refused: bool) -> bool:
         place = place_of(self._origin, environment_from_proto(request.environment))
         batch, now = uuid.uuid4().bytes, time.time()
-        facts = batch, isinstance(request, rpc.RecordTuningRequest), is_refused
+        is_tuning = int(isinstance(request, rpc.RecordTuningRequest))
+        facts = batch, is_tuning, is_refused
         rows = [
-            (self._origin, place, Problem(item.problem).fingerprint, *facts, seal(single), now)
-            for item, single in _split(request)
+            (self._origin, place, key, *facts, seal(single, key, is_tuning), now)
+            for key, single in _split(request)
         ]
 
         def work(sql: sqlite3.Connection) -> bool:
@@ -139,7 +142,7 @@ class HostQueue:
 
         def work(sql: sqlite3.Connection) -> tuple[bytes, Write | None]:
             rows = sql.execute(
-                "SELECT batch, is_tuning, request FROM unsent WHERE origin = ? AND is_refused = ?"
+                f"SELECT batch, {_WRITE} FROM unsent WHERE origin = ? AND is_refused = ?"
                 " ORDER BY serial",
                 [self._origin, is_refused],
             )
@@ -154,16 +157,17 @@ class HostQueue:
         return self._database.read(work)
 
 
-def _split(request: Write) -> Iterator[tuple[rpc.RecordItem, Write]]:
-    """Yields each result, and a request for it alone."""
+def _split(request: Write) -> Iterator[tuple[bytes, Write]]:
+    """Yields each result's fingerprint, and a request for it alone."""
     if isinstance(request, rpc.RecordTuningRequest):
-        yield request.item, request
+        yield Problem(request.item.problem).fingerprint, request
         return
     fields = {field.name: value for field, value in request.ListFields() if field.name != "items"}
-    yield from ((item, rpc.RecordRequest(**fields, items=[item])) for item in request.items)
+    for item in request.items:
+        yield Problem(item.problem).fingerprint, rpc.RecordRequest(**fields, items=[item])
 
 
-def _write_in(is_tuning: bool, sealed: bytes) -> Write:
-    return (
-        unseal(rpc.RecordTuningRequest, sealed) if is_tuning else unseal(rpc.RecordRequest, sealed)
-    )
+def _write_in(key: bytes, is_tuning: int, sealed: bytes) -> Write:
+    if is_tuning:
+        return unseal(rpc.RecordTuningRequest, sealed, key, is_tuning)
+    return unseal(rpc.RecordRequest, sealed, key, is_tuning)
