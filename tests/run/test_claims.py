@@ -116,3 +116,20 @@ def test_the_ranks_of_a_blocked_host_agree(host, cache):
     first.record(found("own"), None)
     assert job(rank=1).look_up().answer.name == "own"
     assert cache.lookup(ENV, conv(8)) is None
+
+
+def test_unblocking_a_host_brings_back_nothing_that_it_found_meanwhile(
+    server, namespace, cache, tmp_path
+):
+    def new_run():
+        return closing(Mirror(RpcClient(server.address, namespace, 60), "h", tmp_path))
+
+    cache.block_source("h")
+    with new_run() as broken:
+        (claim := Claims(broken, 0).claim(RANKS[0], ENV, conv(8))).take_turn()
+        claim.record(found("wrong"), None)
+    cache.unblock_source("h")
+    with new_run() as mended:
+        mended.finish()
+        assert not mended.find(ENV, conv(8)).entry.candidates
+    assert (mended.pushed, cache.lookup(ENV, conv(8))) == (0, None)

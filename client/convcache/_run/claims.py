@@ -147,7 +147,9 @@ class Claim:
             self._mirror.feed.catch_up(self.environment)
         self.refresh()
         if is_stored and self.look_up(limit).wants_tuning and runs:
-            self._mirror.queue.set_aside(request)  # This host's source is blocked.
+            self._mirror.keep_for_this_job(
+                self.environment, request
+            )  # This host's source is blocked.
             self.refresh()
         self.close()
 

@@ -83,6 +83,7 @@ class Mirror:
         """Whether `environments` came from the server since the job began."""
         self._stored = Counter[Environment]()
         self._fetched: set[tuple[Environment, bytes]] = set()
+        self._unshared: dict[tuple[Environment, bytes], list[Write]] = {}
         self._has_retried_refusals = False
         database.try_lock(f"use {origin}", fcntl.LOCK_SH)
 
@@ -148,7 +149,8 @@ class Mirror:
         key, twin = problem.fingerprint, unrestricted(environment)
         self.feed.follow(environment)
         # The queue comes first, since a result may move from there to the entries meanwhile.
-        own = self.queue.writes(environment, key).get(key, []) if with_own else []
+        own = self.queue.writes(environment, key).get(key, [])
+        own = own + self._unshared.get((environment, key), []) if with_own else []
         state, stored = self._entries.get(environment, key)
         if not self.feed.is_recent(state.synced_at):
             self.feed.sync(environment)
@@ -225,6 +227,11 @@ class Mirror:
                 for refusal in (refused := refusals(response.results)):
                     self._fail_open.refused(refusal)
                 self._stored[environment] += len(batch) - len(refused)
+
+    def keep_for_this_job(self, environment: Environment, request: rpc.RecordTuningRequest) -> None:
+        """Serves a result that the server has dropped. No later job uses it, or sends it again."""
+        key = environment, Problem(request.item.problem).fingerprint
+        self._unshared.setdefault(key, []).append(request)
 
     def poll(self, stop: threading.Event) -> None:
         """Sends what waits on this host: results from outages, and the counts that are due."""
