@@ -196,7 +196,7 @@ def test_refused_results_serve_this_host_and_are_sent_once_they_may_be(cache, na
     new_run(namespace=frozen).record(ENV, [record_item(conv(9), [timed(3, 1)])])
     (later := new_run(namespace=frozen)).finish()
     assert (served(later, 9), later.pushed) == (3, 0)
-    assert not later.find(ENV, conv(9), with_own=False).entry.candidates
+    assert not later.find(ENV, conv(9), is_reproducible=True).entry.candidates
     cache.delete_namespace(frozen)
     (last := new_run(namespace=frozen)).finish()
     assert (last.pushed, last.queue.oldest_refused()) == (1, None)
@@ -294,8 +294,8 @@ def test_damage_that_sqlite_does_not_report_as_such_is_repaired(
     for _ in range(2):
         with closing(new_run()) as mirror:
             assert list(mirror.environments) == [ENV]
-            entry, _, is_frozen = mirror.find(ENV, conv(8))
-            assert ([each.name for each in entry.candidates], is_frozen) == (["stored"], False)
+            assert [each.name for each in mirror.find(ENV, conv(8)).entry.candidates] == ["stored"]
+            assert not mirror.find(ENV, conv(8), is_reproducible=True).entry.candidates
     assert caplog.messages == ["this host's copy of the cache was damaged, and is made again"]
 
 

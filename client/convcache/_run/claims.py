@@ -84,7 +84,7 @@ class Claim:
         self._has_turn = self._has_waited = False
         self._waited, self._began = 0.0, time.monotonic()
         if found := rank.found.get((self._key, is_reproducible)):
-            self.entry, self.blocks, _ = found
+            self.entry, self.blocks = found
         else:
             self.refresh()
 
@@ -98,11 +98,8 @@ class Claim:
     def refresh(self, *, doubts: bool = False) -> None:
         """Reads the problem from the host copy again or, if it `doubts` that, from the server."""
         asked = self.environment, self.problem
-        found = self._mirror.find(*asked, with_own=not self.is_reproducible, doubts=doubts)
-        if self.is_reproducible and not found.is_frozen:
-            pins = [each for each in found.entry.candidates if each.pinned]
-            found = found._replace(entry=pb.Entry(problem=found.entry.problem, candidates=pins))
-        self.entry, self.blocks, _ = found
+        found = self._mirror.find(*asked, is_reproducible=self.is_reproducible, doubts=doubts)
+        self.entry, self.blocks = found
         if len(self._rank.found) >= _MAX_KEPT:
             self._rank.found.clear()
         self._rank.found[self._key, self.is_reproducible] = found

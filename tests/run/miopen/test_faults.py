@@ -180,6 +180,22 @@ def test_a_switch_for_another_gpus_block_counts_as_a_restriction(job, cli, cache
     assert restrictions(cache).count(None) == 2
 
 
+@pytest.mark.parametrize(("setup", "preload"), [("by_dlsym = True", 1), ("", 0)])
+def test_a_reproducible_guess_from_the_files_gets_only_pins_and_frozen_answers(
+    job, cli, host, namespace, setup, preload
+):
+    def guesses(**more):
+        script = "for batch in 8, 9: say(Conv(batch).immediate())"
+        variables = {"MIOPEN_DEBUG_CONVOLUTION_DETERMINISTIC": 1, "CONVCACHE_PRELOAD": preload}
+        return job(setup, script, **variables, **more).said
+
+    [[_, found], _] = job("find(8), find(9)", **host(1)).said
+    cli("pin", KEY, "--name", found)
+    assert guesses() == [found, "GemmFwdRest"] != [found, found]
+    cli("freeze", frozen := f"{namespace}-frozen")
+    assert guesses(CONVCACHE_NAMESPACE=frozen) == [found, found]
+
+
 def test_a_reproducible_guess_changes_only_by_a_pin(job, cli, cache, host):
     script = "say(Conv(deterministic=True).immediate())"
     [guessed] = job(script).said

@@ -29,7 +29,7 @@ from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
 from convcache._errors import Error, refusals
 from convcache._run.host_copy.database import Database
-from convcache._run.host_copy.entries import Entries
+from convcache._run.host_copy.entries import Entries, State
 from convcache._run.host_copy.feed import Feed
 from convcache._run.host_copy.queue import HostQueue
 from convcache._run.host_copy.usage import Usage
@@ -51,7 +51,6 @@ class Found(NamedTuple):
     entry: pb.Entry
     """It has no candidates if nobody has tuned the problem."""
     blocks: Sequence[pb.Selector]
-    is_frozen: bool
 
 
 class Listed(NamedTuple):
@@ -138,19 +137,20 @@ class Mirror:
         environment: Environment,
         problem: Problem,
         *,
-        with_own: bool = True,
+        is_reproducible: bool = False,
         doubts: bool = False,
     ) -> Found:
         """Returns a problem's entry. It calls the server only while the copy is still being filled.
 
-        With `with_own`, what this host has tuned fills the gaps until the server has it. A caller
-        that `doubts` the copy, since the server has contradicted it, gets the entry fetched again.
+        What this host has tuned fills the gaps until the server has it, but a job that
+        `is_reproducible` gets only pins and frozen entries. A caller that `doubts` the copy, since
+        the server has contradicted it, gets the entry fetched again.
         """
         key, twin = problem.fingerprint, unrestricted(environment)
         self.feed.follow(environment)
         # The queue comes first, since a result may move from there to the entries meanwhile.
         own = self.queue.writes(environment, key).get(key, [])
-        own = own + self._unshared.get((environment, key), []) if with_own else []
+        own += self._unshared.get((environment, key), [])
         state, stored = self._entries.get(environment, key)
         if not self.feed.is_recent(state.synced_at):
             self.feed.sync(environment)
@@ -163,24 +163,34 @@ class Mirror:
         if twin != environment:
             self.feed.follow(twin)
             blocks += self.feed.sync(twin).blocks.selectors
-        entry = _with_own(stored or pb.Entry(problem=problem.to_proto()), own, blocks)
-        return Found(entry, blocks, bool(state.is_frozen))
+        entry = stored or pb.Entry(problem=problem.to_proto())
+        if is_reproducible:
+            return Found(_unchanging(entry, state, blocks), blocks)
+        return Found(_with_own(entry, own, blocks), blocks)
 
     def pull(
-        self, environment: Environment, seconds: float = limits.DAY, *, marks_used: bool = True
+        self,
+        environment: Environment,
+        seconds: float = limits.DAY,
+        *,
+        marks_used: bool = True,
+        is_reproducible: bool = False,
     ) -> Iterator[pb.Entry]:
         """Yields all of an environment's entries, for a library that reads them from a file.
 
         With `marks_used`, `prune` keeps them all. Fetching what the copy lacks stops after so many
-        `seconds`.
+        `seconds`. `is_reproducible` is as for `find`.
         """
         give_up, blocks = time.monotonic() + seconds, self.blocks(environment)
-        self.feed.sync(environment, self._listed_cursor(environment))
+        state = self.feed.sync(environment, self._listed_cursor(environment))
         self.feed.complete(environment, lambda: time.monotonic() > give_up)
-        own, used = self.queue.writes(environment), []
+        own, used = {} if is_reproducible else self.queue.writes(environment), []
         for _, key, entry in self._scan(environment, (False, True), 0):
             used.append(key)
-            yield _with_own(entry, own.pop(key, []), blocks)
+            if is_reproducible:
+                yield _unchanging(entry, state, blocks)
+            else:
+                yield _with_own(entry, own.pop(key, []), blocks)
         for writes in own.values():
             yield _with_own(pb.Entry(problem=_item_in(writes[0]).problem), writes, blocks)
         self.usage.mark_used(environment, used if marks_used else ())
@@ -310,6 +320,13 @@ class Mirror:
 
 def _item_in(write: Write) -> rpc.RecordItem:
     return write.item if isinstance(write, rpc.RecordTuningRequest) else write.items[0]
+
+
+def _unchanging(entry: pb.Entry, state: State, blocks: Sequence[pb.Selector]) -> pb.Entry:
+    """Applies the blocks to an entry, and leaves of it only what never changes by itself."""
+    withhold(entry, blocks)
+    pins = [each for each in entry.candidates if each.pinned]
+    return entry if state.is_frozen else pb.Entry(problem=entry.problem, candidates=pins)
 
 
 def _with_own(entry: pb.Entry, writes: Iterable[Write], blocks: Sequence[pb.Selector]) -> pb.Entry:

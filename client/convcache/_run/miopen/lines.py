@@ -17,6 +17,7 @@ from convcache._formats.miopen.keys import format_key
 from convcache._formats.miopen.seed import join, pairs
 from convcache._formats.miopen.solvers import SOLVER_IDS
 from convcache._run.host_copy.mirror import Mirror
+from convcache._run.miopen import settings
 from convcache._run.miopen.database import Database
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
@@ -85,12 +86,16 @@ class Lines:
                 return
             lines, withheld = dict[str, str](), defaultdict[str, set[str]](set)
             for each in dict.fromkeys([environment, self.environment]):
-                # The twin's lines must not replace those of an earlier pull, which may be in use.
-                for entry in self._mirror.pull(each, seconds) if each not in self._marks else ():
+                if each in self._marks:
+                    continue  # Its lines must not replace those of an earlier pull, now in use.
+                # A deterministic job gets no ordinary result that can change, now or as it runs.
+                is_fixed = each != environment and settings.is_deterministic(environment)
+                for entry in self._mirror.pull(each, seconds, is_reproducible=is_fixed):
                     if key := format_key(entry.problem):
                         withheld[key] |= _withheld_in(entry)
                         lines[key] = lines.get(key) or records.format_find_line(entry) or ""
-                self._marks[each] = self._mirror.mark()
+                if not is_fixed:
+                    self._marks[each] = self._mirror.mark()
             served, blocked = {key: line for key, line in lines.items() if line}, self._blocked()
             lines = self._system_lines() | self._database.lines(self.name) | served
             kept = {
