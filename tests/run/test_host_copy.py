@@ -17,10 +17,13 @@ from convcache._core import limits
 from convcache._core.answer import answer_in, look_up
 from convcache._run.claims import Claims
 from convcache._run.host_copy import entries, queue
+from convcache._run.host_copy.database import Database
 from convcache._run.host_copy.mirror import Mirror
 from convcache._transport import fail_open
 from convcache._transport.rpc_client import RpcClient
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1 import service_pb2 as rpc
 from support.faults import FaultyRelay
 from support.forks import Fork
 from support.processes import Server
@@ -140,6 +143,25 @@ def test_a_running_job_gets_each_change(cache, new_run):
     eventually(lambda: served(mirror) is None)
 
 
+@pytest.mark.parametrize("late", ["changes", "page", "entry"])
+def test_a_reply_that_another_run_has_overtaken_is_dropped(late):
+    def entry(name):
+        return pb.Entry(problem=conv(8).to_proto(), candidates=[pb.Candidate(name=name)])
+
+    copy = entries.Entries(database := Database(None), "origin")
+    with closing(database):
+        copy.apply(ENV, "", rpc.FollowResponse(cursor="1", start_over=True), began=0)
+        before, old = copy.state(ENV), [entry("old")]
+        copy.apply(ENV, "1", rpc.FollowResponse(cursor="3", entries=[entry("new")]), began=0)
+        if late == "changes":
+            assert not copy.apply(ENV, "1", rpc.FollowResponse(cursor="2", entries=old), began=0)
+        elif late == "page":
+            copy.add_page(ENV, before, rpc.ListEntriesResponse(entries=old))
+        else:
+            assert not copy.add(ENV, "1", old)
+        assert copy.get(ENV, conv(8).fingerprint) == (before._replace(cursor="3"), entry("new"))
+
+
 def test_a_server_that_was_restored_replaces_what_the_copy_had(tmp_path, connect, new_run):
     with Server(f"sqlite:///{tmp_path}/first.db") as first:
         tune(connect(first.address), [8, 9])
@@ -210,7 +232,7 @@ def test_the_queue_drops_the_old_and_the_refused_before_it_takes_no_more(
 
     def write(batch):
         request = {"items": [record_item(conv(batch), [timed(1, 1)])], "source": "a"}
-        return mirror.session.server.request(queue.rpc.RecordRequest, ENV, **request)
+        return mirror.session.server.request(rpc.RecordRequest, ENV, **request)
 
     mirror.queue.set_aside(write(1))
     assert [mirror.queue.add(write(batch)) for batch in (2, 3, 4, 5)] == [True, True, True, False]
@@ -289,7 +311,7 @@ def test_damage_that_sqlite_does_not_report_as_such_is_repaired(
     with closing(new_run()) as mirror:
         assert (list(mirror.environments), served(mirror, 9)) == ([ENV], None)
         request = {"items": [record_item(conv(9), [timed(1, 1)])], "source": "a"}
-        mirror.queue.add(mirror.session.server.request(queue.rpc.RecordRequest, ENV, **request))
+        mirror.queue.add(mirror.session.server.request(rpc.RecordRequest, ENV, **request))
     DAMAGE[where](tmp_path / "copy/copy-1.db")
     for _ in range(2):
         with closing(new_run()) as mirror:
