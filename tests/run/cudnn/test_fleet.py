@@ -107,6 +107,20 @@ def test_the_answer_has_a_plan_behind_it_even_if_it_is_this_hosts_slowest(
     assert names(calls, "ran", "failed")[-1] != searched[place]
 
 
+def test_a_faster_plan_is_not_refused_if_only_the_answer_would_be_left(
+    paused, searched, stored, cache, cli
+):
+    """Only two plans work. The slower becomes the answer, and would fail in its real run."""
+    environment, problem, entry = stored.environment, stored.problem, stored.entry
+    cli("forget", "--all", "--yes")
+    faster, slower = searched[:2]
+    holder = paused(SPY_NO_RUN=f"!({faster}|{slower})", SPY_NO_REAL_RUN=slower)
+    cache.record(environment, problem, [Measurement(entry.candidates[1].algorithm, seconds=1e-5)])
+    holder.go_on()
+    [calls] = holder.finish().said
+    assert names(calls, "ran", "failed")[-1] == faster
+
+
 def test_a_holder_that_waits_for_its_waiter_does_not_deadlock(job, paused):
     """As when its search synchronizes with a collective that the waiter has yet to join."""
     holder = paused()
