@@ -11,15 +11,19 @@ from datetime import timedelta
 
 import pytest
 
-from convcache import Problem
+from convcache import Measurement, Problem
 from convcache._arguments import record_item
 from convcache._core import limits
 from convcache._core.answer import answer_in, look_up
 from convcache._run.claims import Claims
 from convcache._run.host_copy import entries, queue
+from convcache._run.host_copy.database import Database
 from convcache._run.host_copy.mirror import Mirror
+from convcache._transport import fail_open
 from convcache._transport.rpc_client import RpcClient
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
+from convcache.v1 import service_pb2 as rpc
 from support.faults import FaultyRelay
 from support.forks import Fork
 from support.processes import Server
@@ -99,7 +103,7 @@ def test_hits_and_misses_make_no_call_and_are_reported_together(sqlite_url, conn
     with Server(sqlite_url) as server:
         tune(cache := connect(server.address), range(1, 101))
         mirror = new_run(server.address)
-        served(mirror)
+        assert (list(mirror.environments), served(mirror)) == ([ENV], 1)
         eventually(lambda: server.metrics["convcache_streams", "Follow"])
         began, before = time.monotonic(), calls(server)
         for batch in range(51, 151):
@@ -139,6 +143,25 @@ def test_a_running_job_gets_each_change(cache, new_run):
     eventually(lambda: served(mirror) is None)
 
 
+@pytest.mark.parametrize("late", ["changes", "page", "entry"])
+def test_a_reply_that_another_run_has_overtaken_is_dropped(late):
+    def entry(name):
+        return pb.Entry(problem=conv(8).to_proto(), candidates=[pb.Candidate(name=name)])
+
+    copy = entries.Entries(database := Database(None), "origin")
+    with closing(database):
+        copy.apply(ENV, "", rpc.FollowResponse(cursor="1", start_over=True), began=0)
+        before, old = copy.state(ENV), [entry("old")]
+        copy.apply(ENV, "1", rpc.FollowResponse(cursor="3", entries=[entry("new")]), began=0)
+        if late == "changes":
+            assert not copy.apply(ENV, "1", rpc.FollowResponse(cursor="2", entries=old), began=0)
+        elif late == "page":
+            copy.add_page(ENV, before, rpc.ListEntriesResponse(entries=old))
+        else:
+            assert not copy.add(ENV, "1", old)
+        assert copy.get(ENV, conv(8).fingerprint) == (before._replace(cursor="3"), entry("new"))
+
+
 def test_a_server_that_was_restored_replaces_what_the_copy_had(tmp_path, connect, new_run):
     with Server(f"sqlite:///{tmp_path}/first.db") as first:
         tune(connect(first.address), [8, 9])
@@ -171,13 +194,31 @@ def test_in_an_outage_it_keeps_the_controls_and_reuses_this_hosts_results(
         assert connect(server.address).lookup(ENV, conv(9)).config.algorithm.algo_id == 3
 
 
+@pytest.mark.parametrize("sender", ["the same job", "a later job"])
+def test_what_was_sent_from_the_queue_still_serves_in_the_next_outage(
+    server, new_run, sender, monkeypatch
+):
+    monkeypatch.setattr(fail_open, "_FIRST_COOL_DOWN", 600)  # Only a job's last try sends.
+    with FaultyRelay(server.address) as relay:
+        relay.fault, mirror = "away", new_run(relay.address)
+        mirror.record(ENV, [record_item(conv(8), [timed(3, 1)])])
+        if sender == "a later job":
+            mirror.close()
+            mirror = new_run(relay.address)
+        relay.fault = None
+        mirror.finish()
+        assert (mirror.pushed, mirror.queue.waiting()) == (1, 0)
+    later = new_run(relay.address)
+    assert (list(later.environments), served(later)) == ([ENV], 3)
+
+
 def test_refused_results_serve_this_host_and_are_sent_once_they_may_be(cache, namespace, new_run):
     tune(cache, [8])
     cache.freeze(frozen := f"{namespace}-frozen")
     new_run(namespace=frozen).record(ENV, [record_item(conv(9), [timed(3, 1)])])
     (later := new_run(namespace=frozen)).finish()
     assert (served(later, 9), later.pushed) == (3, 0)
-    assert not later.find(ENV, conv(9), with_own=False).entry.candidates
+    assert not later.find(ENV, conv(9), is_reproducible=True).entry.candidates
     cache.delete_namespace(frozen)
     (last := new_run(namespace=frozen)).finish()
     assert (last.pushed, last.queue.oldest_refused()) == (1, None)
@@ -191,7 +232,7 @@ def test_the_queue_drops_the_old_and_the_refused_before_it_takes_no_more(
 
     def write(batch):
         request = {"items": [record_item(conv(batch), [timed(1, 1)])], "source": "a"}
-        return mirror.session.server.request(queue.rpc.RecordRequest, ENV, **request)
+        return mirror.session.server.request(rpc.RecordRequest, ENV, **request)
 
     mirror.queue.set_aside(write(1))
     assert [mirror.queue.add(write(batch)) for batch in (2, 3, 4, 5)] == [True, True, True, False]
@@ -235,6 +276,49 @@ def test_a_damaged_copy_is_made_again(cache, new_run, tmp_path, seed):
         assert claim.look_up().HasField("answer") or not claim.take_turn()
         assert Problem(claim.entry.problem) == conv(batch)
         assert claim.look_up().answer.config.algorithm.algo_id == 1
+
+
+def in_sql(statement):
+    def damage(path):
+        with closing(sqlite3.connect(path, isolation_level=None)) as sql:
+            assert sql.execute(statement).rowcount
+
+    return damage
+
+
+def in_bytes(old, new):
+    return lambda path: path.write_bytes(path.read_bytes().replace(old, new))
+
+
+DAMAGE = {
+    "cursor": in_sql("UPDATE places SET cursor = 'g' || substr(cursor, 2)"),
+    "text": in_sql("UPDATE places SET cursor = CAST(x'ff' AS TEXT)"),
+    "frozen": in_sql("UPDATE places SET is_frozen = 1"),
+    "time": in_sql("UPDATE listings SET synced_at = x'00'"),
+    "entry": in_bytes(b"stored", b"stoned"),
+    "unsent key": in_sql(f"UPDATE unsent SET fingerprint = x'{conv(8).fingerprint.hex()}'"),
+    "unsent kind": in_sql("UPDATE unsent SET is_tuning = 1"),
+    "column's name": in_bytes(b"is_opaque", b"is_opaqua"),
+    "definition": in_bytes(b"CREATE TABLE uses", b"CREATE \xd4ABLE uses"),
+}
+
+
+@pytest.mark.parametrize("where", DAMAGE)
+def test_damage_that_sqlite_does_not_report_as_such_is_repaired(
+    cache, new_run, tmp_path, caplog, where
+):
+    cache.record(ENV, conv(8), [Measurement(name="stored", seconds=1)])
+    with closing(new_run()) as mirror:
+        assert (list(mirror.environments), served(mirror, 9)) == ([ENV], None)
+        request = {"items": [record_item(conv(9), [timed(1, 1)])], "source": "a"}
+        mirror.queue.add(mirror.session.server.request(rpc.RecordRequest, ENV, **request))
+    DAMAGE[where](tmp_path / "copy/copy-1.db")
+    for _ in range(2):
+        with closing(new_run()) as mirror:
+            assert list(mirror.environments) == [ENV]
+            assert [each.name for each in mirror.find(ENV, conv(8)).entry.candidates] == ["stored"]
+            assert not mirror.find(ENV, conv(8), is_reproducible=True).entry.candidates
+    assert caplog.messages == ["this host's copy of the cache was damaged, and is made again"]
 
 
 def test_on_a_full_disk_it_goes_on_in_memory_and_saves_its_queue_later(

@@ -86,7 +86,7 @@ class Claim:
         self._has_turn = self.has_waited = False
         self._waited, self._began = 0.0, time.monotonic()
         if found := rank.found.get((self._key, is_reproducible)):
-            self.entry, self.blocks, _ = found
+            self.entry, self.blocks = found
         else:
             self.refresh()
 
@@ -100,11 +100,8 @@ class Claim:
     def refresh(self, *, doubts: bool = False) -> None:
         """Reads the problem from the host copy again or, if it `doubts` that, from the server."""
         asked = self.environment, self.problem
-        found = self._mirror.find(*asked, with_own=not self.is_reproducible, doubts=doubts)
-        if self.is_reproducible and not found.is_frozen:
-            pins = [each for each in found.entry.candidates if each.pinned]
-            found = found._replace(entry=pb.Entry(problem=found.entry.problem, candidates=pins))
-        self.entry, self.blocks, _ = found
+        found = self._mirror.find(*asked, is_reproducible=self.is_reproducible, doubts=doubts)
+        self.entry, self.blocks = found
         if len(self._rank.found) >= _MAX_KEPT:
             self._rank.found.clear()
         self._rank.found[self._key, self.is_reproducible] = found
@@ -159,7 +156,8 @@ class Claim:
             self._mirror.feed.catch_up(self.environment)
         self.refresh()
         if is_stored and self.look_up(limit).wants_tuning and runs:
-            self._mirror.queue.set_aside(request)  # This host's source is blocked.
+            log.warning("the source %s is blocked, so its results are not stored", session.source)
+            self._mirror.keep_for_this_job(self.environment, request)
             self.refresh()
         self.close()
 

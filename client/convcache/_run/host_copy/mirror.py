@@ -4,6 +4,7 @@ import fcntl
 import logging
 import threading
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -28,7 +29,7 @@ from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
 from convcache._errors import Error, refusals
 from convcache._run.host_copy.database import Database
-from convcache._run.host_copy.entries import Entries
+from convcache._run.host_copy.entries import Entries, State
 from convcache._run.host_copy.feed import Feed
 from convcache._run.host_copy.queue import HostQueue
 from convcache._run.host_copy.usage import Usage
@@ -50,7 +51,6 @@ class Found(NamedTuple):
     entry: pb.Entry
     """It has no candidates if nobody has tuned the problem."""
     blocks: Sequence[pb.Selector]
-    is_frozen: bool
 
 
 class Listed(NamedTuple):
@@ -80,9 +80,9 @@ class Mirror:
         self.usage = Usage(database, origin, self._fail_open)
         self.is_up_to_date = False
         """Whether `environments` came from the server since the job began."""
-        self._stored = 0
+        self._stored = Counter[Environment]()
         self._fetched: set[tuple[Environment, bytes]] = set()
-        self._written: set[Environment] = set()
+        self._unshared: dict[tuple[Environment, bytes], list[Write]] = {}
         self._has_retried_refusals = False
         database.try_lock(f"use {origin}", fcntl.LOCK_SH)
 
@@ -117,7 +117,7 @@ class Mirror:
     @property
     def pushed(self) -> int:
         """How many results from files or from the queue the server has stored."""
-        return self._stored + self.queue.stored
+        return self._stored.total() + self.queue.stored.total()
 
     @cached_property
     def environments(self) -> dict[Environment, Listed]:
@@ -142,18 +142,20 @@ class Mirror:
         environment: Environment,
         problem: Problem,
         *,
-        with_own: bool = True,
+        is_reproducible: bool = False,
         doubts: bool = False,
     ) -> Found:
         """Returns a problem's entry. It calls the server only while the copy is still being filled.
 
-        With `with_own`, what this host has tuned fills the gaps until the server has it. A caller
-        that `doubts` the copy, since the server has contradicted it, gets the entry fetched again.
+        What this host has tuned fills the gaps until the server has it, but a job that
+        `is_reproducible` gets only pins and frozen entries. A caller that `doubts` the copy, since
+        the server has contradicted it, gets the entry fetched again.
         """
         key, twin = problem.fingerprint, unrestricted(environment)
         self.feed.follow(environment)
         # The queue comes first, since a result may move from there to the entries meanwhile.
-        own = self.queue.writes(environment, key).get(key, []) if with_own else []
+        own = self.queue.writes(environment, key).get(key, [])
+        own += self._unshared.get((environment, key), [])
         state, stored = self._entries.get(environment, key)
         if not self.feed.is_recent(state.synced_at):
             self.feed.sync(environment)
@@ -166,24 +168,34 @@ class Mirror:
         if twin != environment:
             self.feed.follow(twin)
             blocks += self.feed.sync(twin).blocks.selectors
-        entry = _with_own(stored or pb.Entry(problem=problem.to_proto()), own, blocks)
-        return Found(entry, blocks, bool(state.is_frozen))
+        entry = stored or pb.Entry(problem=problem.to_proto())
+        if is_reproducible:
+            return Found(_unchanging(entry, state, blocks), blocks)
+        return Found(_with_own(entry, own, blocks), blocks)
 
     def pull(
-        self, environment: Environment, seconds: float = limits.DAY, *, marks_used: bool = True
+        self,
+        environment: Environment,
+        seconds: float = limits.DAY,
+        *,
+        marks_used: bool = True,
+        is_reproducible: bool = False,
     ) -> Iterator[pb.Entry]:
         """Yields all of an environment's entries, for a library that reads them from a file.
 
         With `marks_used`, `prune` keeps them all. Fetching what the copy lacks stops after so many
-        `seconds`.
+        `seconds`. `is_reproducible` is as for `find`.
         """
         give_up, blocks = time.monotonic() + seconds, self.blocks(environment)
-        self.feed.sync(environment, self._listed_cursor(environment))
+        state = self.feed.sync(environment, self._listed_cursor(environment))
         self.feed.complete(environment, lambda: time.monotonic() > give_up)
-        own, used = self.queue.writes(environment), []
+        own, used = {} if is_reproducible else self.queue.writes(environment), []
         for _, key, entry in self._scan(environment, (False, True), 0):
             used.append(key)
-            yield _with_own(entry, own.pop(key, []), blocks)
+            if is_reproducible:
+                yield _unchanging(entry, state, blocks)
+            else:
+                yield _with_own(entry, own.pop(key, []), blocks)
         for writes in own.values():
             yield _with_own(pb.Entry(problem=_item_in(writes[0]).problem), writes, blocks)
         self.usage.mark_used(environment, used if marks_used else ())
@@ -241,8 +253,12 @@ class Mirror:
             if response:
                 for refusal in (refused := refusals(response.results)):
                     self._fail_open.refused(refusal)
-                self._stored += len(batch) - len(refused) if is_counted else 0
-                self._written.add(environment)
+                self._stored[environment] += len(batch) - len(refused) if is_counted else 0
+
+    def keep_for_this_job(self, environment: Environment, request: rpc.RecordTuningRequest) -> None:
+        """Serves a result that the server has dropped. No later job uses it, or sends it again."""
+        key = environment, Problem(request.item.problem).fingerprint
+        self._unshared.setdefault(key, []).append(request)
 
     def poll(self, stop: threading.Event) -> None:
         """Sends what waits on this host: results from outages, and the counts that are due."""
@@ -263,23 +279,30 @@ class Mirror:
         timer.start()
         self.poll(stop)
         timer.cancel()
-        for environment in self._written:  # The next job may find no server running.
-            self.feed.catch_up(environment)
-            self.feed.complete(environment, lambda: True)
-        listed = map(environment_from_proto, self._entries.listing()[0].environments)
-        if self.queue.stored or (self._written | self.feed.followed).difference(listed):
-            self.feed.list_again()
+        sent = self.queue.stored.copy()
+        self._keep_for_an_outage({*self._stored, *sent})
         self._database.try_lock(name := f"use {self._origin}", fcntl.LOCK_UN)
         if not self._database.is_shared or self._database.try_lock(name):
             self._database.try_lock(name, fcntl.LOCK_UN)
             self.usage.send(older_than=0)
-        self.session.close()
+        self.session.close()  # This tries the queue once more.
+        if late := self.queue.stored - sent:
+            self._keep_for_an_outage(set(late))
 
     def close(self) -> None:
         self.feed.is_closed.set()
         self._fail_open.go_offline()
         self.session.close()
         self._database.close()
+
+    def _keep_for_an_outage(self, written: set[Environment]) -> None:
+        """Fetches what the server has made of our results, since the next job may find it away."""
+        for environment in written:
+            self.feed.catch_up(environment)
+            self.feed.complete(environment, lambda: True)
+        listed = map(environment_from_proto, self._entries.listing()[0].environments)
+        if (written | self.feed.followed).difference(listed):
+            self.feed.list_again()
 
     def _listed_cursor(self, environment: Environment) -> str | None:
         listed = self.environments.get(environment)
@@ -314,6 +337,13 @@ class Mirror:
 
 def _item_in(write: Write) -> rpc.RecordItem:
     return write.item if isinstance(write, rpc.RecordTuningRequest) else write.items[0]
+
+
+def _unchanging(entry: pb.Entry, state: State, blocks: Sequence[pb.Selector]) -> pb.Entry:
+    """Applies the blocks to an entry, and leaves of it only what never changes by itself."""
+    withhold(entry, blocks)
+    pins = [each for each in entry.candidates if each.pinned]
+    return entry if state.is_frozen else pb.Entry(problem=entry.problem, candidates=pins)
 
 
 def _with_own(entry: pb.Entry, writes: Iterable[Write], blocks: Sequence[pb.Selector]) -> pb.Entry:

@@ -3,7 +3,7 @@
 import sqlite3
 import time
 import uuid
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 
@@ -17,6 +17,8 @@ from convcache.v1 import service_pb2 as rpc
 
 MAX_RESULTS, MAX_SECONDS = 100_000, 30 * limits.DAY
 
+_WRITE = "fingerprint, is_tuning, request"
+
 
 class HostQueue:
     """A `WriteQueue` that outlasts its process. Any `run` of the same origin sends what it holds.
@@ -27,9 +29,10 @@ class HostQueue:
 
     def __init__(self, database: Database, origin: str) -> None:
         self._database, self._origin = database, origin
+        self._oldest: Write | None = None
         self._oldest_batch = b""
         self._added: set[bytes] = set()
-        self.stored = 0
+        self.stored = Counter[Environment]()
         """How many results this process has got the server to store from the queue."""
         self.lost = 0
         """How many it had to drop, since neither the server nor the disk took them."""
@@ -42,14 +45,14 @@ class HostQueue:
         self._add(request, is_refused=True)
 
     def oldest(self) -> Write | None:
-        self._oldest_batch, request = self._first(is_refused=False)
-        return request
+        self._oldest_batch, self._oldest = self._first(is_refused=False)
+        return self._oldest
 
     def remove_oldest(self, stored: int) -> None:
         query = "DELETE FROM unsent WHERE origin = ? AND is_refused = 0 AND batch = ?"
         values = self._origin, self._oldest_batch
-        if self._database.write(lambda sql: sql.execute(query, values).rowcount):
-            self.stored += stored
+        if self._database.write(lambda sql: sql.execute(query, values).rowcount) and self._oldest:
+            self.stored[environment_from_proto(self._oldest.environment)] += stored
 
     def oldest_refused(self) -> Write | None:
         return self._first(is_refused=True)[1]
@@ -83,7 +86,7 @@ class HostQueue:
         """Returns the environments that have results here. The server may not know them yet."""
 
         def work(sql: sqlite3.Connection) -> list[Environment]:
-            query = "SELECT is_tuning, request FROM unsent WHERE origin = ? GROUP BY place"
+            query = f"SELECT {_WRITE} FROM unsent WHERE origin = ? GROUP BY place"
             writes = (_write_in(*row) for row in sql.execute(query, [self._origin]))
             return [environment_from_proto(each.environment) for each in writes]
 
@@ -95,12 +98,12 @@ class HostQueue:
         """Returns the writes for one problem or for all, by fingerprint, each with one result."""
 
         def work(sql: sqlite3.Connection) -> dict[bytes, list[Write]]:
-            query = "SELECT fingerprint, is_tuning, request FROM unsent WHERE place = :place"
+            query = f"SELECT {_WRITE} FROM unsent WHERE place = :place"
             query += " AND fingerprint = :key ORDER BY serial" if key else " ORDER BY serial"
             found = defaultdict(list)
             values = {"place": place_of(self._origin, environment), "key": key}
-            for fingerprint, *row in sql.execute(query, values):
-                found[fingerprint].append(_write_in(*row))
+            for row in sql.execute(query, values):
+                found[row[0]].append(_write_in(*row))
             return dict(found)
 
         return self._database.read(work)
@@ -108,10 +111,11 @@ class HostQueue:
     def _add(self, request: Write, *, is_refused: bool) -> bool:
         place = place_of(self._origin, environment_from_proto(request.environment))
         batch, now = uuid.uuid4().bytes, time.time()
-        facts = batch, isinstance(request, rpc.RecordTuningRequest), is_refused
+        is_tuning = int(isinstance(request, rpc.RecordTuningRequest))
+        facts = batch, is_tuning, is_refused
         rows = [
-            (self._origin, place, Problem(item.problem).fingerprint, *facts, seal(single), now)
-            for item, single in _split(request)
+            (self._origin, place, key, *facts, seal(single, key, is_tuning), now)
+            for key, single in _split(request)
         ]
 
         def work(sql: sqlite3.Connection) -> bool:
@@ -138,7 +142,7 @@ class HostQueue:
 
         def work(sql: sqlite3.Connection) -> tuple[bytes, Write | None]:
             rows = sql.execute(
-                "SELECT batch, is_tuning, request FROM unsent WHERE origin = ? AND is_refused = ?"
+                f"SELECT batch, {_WRITE} FROM unsent WHERE origin = ? AND is_refused = ?"
                 " ORDER BY serial",
                 [self._origin, is_refused],
             )
@@ -153,16 +157,17 @@ class HostQueue:
         return self._database.read(work)
 
 
-def _split(request: Write) -> Iterator[tuple[rpc.RecordItem, Write]]:
-    """Yields each result, and a request for it alone."""
+def _split(request: Write) -> Iterator[tuple[bytes, Write]]:
+    """Yields each result's fingerprint, and a request for it alone."""
     if isinstance(request, rpc.RecordTuningRequest):
-        yield request.item, request
+        yield Problem(request.item.problem).fingerprint, request
         return
     fields = {field.name: value for field, value in request.ListFields() if field.name != "items"}
-    yield from ((item, rpc.RecordRequest(**fields, items=[item])) for item in request.items)
+    for item in request.items:
+        yield Problem(item.problem).fingerprint, rpc.RecordRequest(**fields, items=[item])
 
 
-def _write_in(is_tuning: bool, sealed: bytes) -> Write:
-    return (
-        unseal(rpc.RecordTuningRequest, sealed) if is_tuning else unseal(rpc.RecordRequest, sealed)
-    )
+def _write_in(key: bytes, is_tuning: int, sealed: bytes) -> Write:
+    if is_tuning:
+        return unseal(rpc.RecordTuningRequest, sealed, key, is_tuning)
+    return unseal(rpc.RecordRequest, sealed, key, is_tuning)
