@@ -39,7 +39,7 @@ groups:
           summary: One look-up in a hundred takes over a second. Clients give up after five.
       - alert: ConvcacheMostlyMisses
         expr: |
-          sum(rate(convcache_lookups_total{result="miss"}[1h])) / sum(rate(convcache_lookups_total[1h])) > 0.5
+          sum(rate(convcache_lookups_total{result!="hit"}[1h])) / sum(rate(convcache_lookups_total[1h])) > 0.5
             and sum(increase(convcache_lookups_total[1h])) > 1000
         for: 2h
         labels: {severity: info}

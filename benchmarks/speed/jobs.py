@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -19,8 +20,10 @@ from typing import IO, cast
 import redis
 
 from convcache import Problem, connect
+from convcache._core.environment import environment_to_proto
 from convcache._run.host_copy.mirror import Mirror
 from convcache._transport.rpc_client import RpcClient
+from convcache.v1 import cache_pb2 as pb
 from convcache_server.service.usage import SAVE_EVERY_SECONDS
 from servers import Running, convcache_server, free_port, redis_server
 from speed.imports import import_command
@@ -157,6 +160,12 @@ def _time_the_server(fleet: Fleet, rounds: int) -> None:
         [environment] = cache.environments()
         entries = [e for e in cache.entries(environment) if e.problem.kind]
     problems, calls = [Problem(entry.problem) for entry in entries], []
+    where = environment_to_proto(environment)
+    launcher = pb.Launcher(job="job", launch="all", exit_status=0)
+    launcher.environments.add(environment=where, counts=pb.Counts(hits=len(problems)))
+    used = pb.JobProblems(job="job", environment=where)
+    for each in problems:
+        used.problems.add(fingerprint=each.fingerprint, problem=str(each), outcome="hit")
 
     def start_ours() -> None:
         before = fleet.calls()
@@ -166,7 +175,9 @@ def _time_the_server(fleet: Fleet, rounds: int) -> None:
                 assert environment in mirror.environments
                 for problem in problems:
                     assert mirror.find(environment, problem).entry.candidates
-                    mirror.usage.hit(environment, problem.fingerprint, 1)
+                for rank in range(_RANKS):
+                    launcher.id = launcher.rank = uuid.uuid4().hex
+                    mirror.usage.save_report(launcher, [] if rank else [used])
                 mirror.finish()
         time.sleep(SAVE_EVERY_SECONDS)  # The server saves the last hits only now.
         calls.append((fleet.calls() - before) / _HOSTS)

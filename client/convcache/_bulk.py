@@ -1,6 +1,7 @@
 """Reads whole environments in few calls, however many environments there are."""
 
 import difflib
+import math
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
+_JOBS_AT_ONCE = 50
 _NUMBER = re.compile(r"\d+")
 
 
@@ -48,6 +50,26 @@ class Bulk:
             rpc.ListHistoryRequest, environment, fingerprint_prefix=prefix
         )
         return (event for page in self._server.pages(request) for event in page.events)
+
+    def jobs(self, within_seconds: float | None = None) -> Iterator[pb.Job]:
+        """Yields the jobs, the one that was last heard from first."""
+        request = self._server.request(rpc.ListJobsRequest, None, within_seconds=within_seconds)
+        return (job for page in self._server.pages(request, _JOBS_AT_ONCE) for job in page.jobs)
+
+    def job(self, name: str, problems: int | None) -> rpc.GetJobResponse:
+        """Returns a job with so many of its slowest problems, or with all."""
+        request = self._server.request(rpc.GetJobRequest, None, name=name)
+        pages = self._server.pages(request, min(problems or limits.PAGE_ITEMS, limits.PAGE_ITEMS))
+        found: rpc.GetJobResponse = next(pages)
+        while len(found.problems) < (problems or math.inf) and (page := next(pages, None)):
+            for each in page.problems:  # The job may have met another environment meanwhile.
+                if (environment := page.environments[each.environment]) not in found.environments:
+                    found.environments.append(environment)
+                found.problems.add(
+                    environment=found.environments[:].index(environment), use=each.use
+                )
+        del found.problems[problems or len(found.problems) :]
+        return found
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         if environment not in self._blocks:

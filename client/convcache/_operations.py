@@ -103,6 +103,7 @@ class Operations:
         fingerprint_prefix: str = "",
         pinned: bool = False,
         source: str = "",
+        job: str = "",
     ) -> Iterator[pb.Entry]:
         """Iterates over an environment's entries in order of fingerprint, fetching page by page.
 
@@ -118,11 +119,13 @@ class Operations:
             fingerprint_prefix: The start of the problem's fingerprint, in hexadecimal.
             pinned: List only the entries that have a pin.
             source: List only those with a sample from this source.
+            job: List only those whose problems this job of `convcache run` has used.
 
         Raises:
             Error: A call to the server failed, during the iteration.
         """
         where = entry_filter(kind, dtype, algorithm, fingerprint_prefix, pinned, source)
+        where.job = checks.text("job", job)
         pages = self._server.pages(
             self._server.request(rpc.ListEntriesRequest, _checked(env), filter=where)
         )
@@ -145,7 +148,7 @@ class Operations:
         return self._session.bulk().namespaces()
 
     def namespace_stats(self) -> rpc.GetStatsResponse:
-        """Returns the server's counts of entries, hits, misses and time saved, by environment.
+        """Returns the server's counts of entries, look-ups and time saved, by environment.
 
         They cover every client of the namespace, where `stats` covers this one.
 
@@ -155,8 +158,13 @@ class Operations:
         pages = list(self._server.pages(rpc.GetStatsRequest(namespace=self.namespace)))
         rows = [row for page in pages for row in page.environments]
         rows.sort(key=lambda row: environment_order(environment_from_proto(row.environment)))
-        unknown = pages[0].unknown_environment_misses
-        return rpc.GetStatsResponse(environments=rows, unknown_environment_misses=unknown)
+        first = pages[0]
+        return rpc.GetStatsResponse(
+            environments=rows,
+            unknown_environment_misses=first.unknown_environment_misses,
+            elsewhere=first.elsewhere,
+            last_week=first.last_week,
+        )
 
     def diff(
         self,
@@ -408,7 +416,7 @@ class Operations:
         return self._session.bulk().history(env, key.hex())
 
     def wanted(
-        self, env: Environment, *, like_version: str | None = None, limit: int = 1000
+        self, env: Environment, *, like_version: str | None = None, job: str = "", limit: int = 1000
     ) -> list[rpc.Wanted]:
         """Returns what jobs missed, the most asked first, and then what wants a second opinion.
 
@@ -418,6 +426,7 @@ class Operations:
             env: The environment, which need not have any entries.
             like_version: Return instead what this version of the library has timed and `env`
                 lacks, the most used first. If that version has other tags, the nearest are taken.
+            job: With `like_version`, return only the problems of this job of `convcache run`.
             limit: The maximum number to return. The server returns at most 10,000.
 
         Raises:
@@ -430,7 +439,9 @@ class Operations:
             checks.text("like_version", like_version)
         limit = min(checks.integer("limit", limit, minimum=1), limits.WANTED_PROBLEMS)
         self._session.fail_open.misses.flush()
-        return self._server.wanted(env, limit, like_version=like_version)
+        return self._server.wanted(
+            env, limit, like_version=like_version, job=checks.text("job", job)
+        )
 
     def want(self, env: Environment, problems: Iterable[Problem] | Mapping[Problem, int]) -> None:
         """Adds `problems` to the wanted list, as if each had missed once, or as often as mapped.

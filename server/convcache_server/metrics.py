@@ -5,6 +5,8 @@
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
+from convcache._core.counts import OUTCOMES
+
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 calls = Counter("convcache_calls", "gRPC calls that ended.", ["method", "code"])
@@ -18,6 +20,7 @@ calls_in_flight = Gauge("convcache_calls_in_flight", "Calls running or waiting."
 streams = Gauge("convcache_streams", "Open streams, waiting or not.", ["method"])
 commits = Counter("convcache_commits", "Transactions that wrote to an environment.")
 lookups = Counter("convcache_lookups", "Problems looked up.", ["result"])
-hits, misses = lookups.labels("hit"), lookups.labels("miss")
-seconds_saved = Counter("convcache_saved_seconds", "Tuning time that hits saved.")
+counts = {field: lookups.labels(outcome) for field, outcome in OUTCOMES.items()}
+"""The counter for each field of a Counts message that has one."""
+counts["seconds_saved"] = Counter("convcache_saved_seconds", "Tuning time that hits saved.")
 ready = Gauge("convcache_ready", "1 while the database answers and the server is not stopping.")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import sys
@@ -39,8 +40,21 @@ class Run:
         stdout, ended_with = self.process.stdout.read(), self.process.wait()
         assert ended_with == status, self.stderr
         self.said = [json.loads(line) for line in stdout.splitlines()]
-        self.summary = self.stderr.splitlines()[-1].removeprefix("convcache: ")
+        self.last_line = self.stderr.splitlines()[-1].removeprefix("convcache: ")
+        self.summary = self.last_line.removesuffix(".").partition(". ")[0]
         return self
+
+    @property
+    def only_summary(self):
+        """The counts in the last line, which must be all that was printed."""
+        assert self.stderr == f"convcache: {self.last_line}\n"
+        return self.summary
+
+    @property
+    def moved(self):
+        """How many entries the last line says were pulled into files, and how many stored."""
+        patterns = r"(\d+) entr\w+ pulled", r"Stored (\d+) result"
+        return tuple(sum(map(int, re.findall(each, self.last_line))) for each in patterns)
 
 
 @pytest.fixture

@@ -25,11 +25,11 @@ def test_a_library_with_files_is_served_in_an_outage_and_then_on_other_hosts(
         there = {"command": TUNES, "CONVCACHE_SERVER": server.address}
         assert [job(**there).said for _ in range(2)] == [[], ["hit"]]
         server.start()
-        assert job(**there).summary == "pulled 1 entry, pushed 1"
+        assert job(**there).moved == (1, 1)
         assert job(**there, CONVCACHE_FOLDER=tmp_path / "other-host").said == ["hit"]
 
 
 def test_a_library_that_fails_costs_only_itself(job):
     done = job("os.unlink(os.environ['TOY_FILE'])", "find(1)")
     assert "warning: Toy's results are not pushed" in done.stderr
-    assert done.summary == "pulled 0 entries, pushed 1"
+    assert done.moved == (0, 1)

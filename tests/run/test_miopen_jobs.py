@@ -24,17 +24,17 @@ def test_eight_ranks_on_one_host_then_a_job_on_another_finds_everything(start, j
     elsewhere = {"HOME": tmp_path / "empty", "CONVCACHE_FOLDER": tmp_path / "other-host"}
     later = job("for batch in (1, *range(10, 18)): find(batch)", **elsewhere)
     assert later.said == [["hit", "ConvFresh"]] * 9
-    assert later.stderr == "convcache: pulled 9 entries, pushed 0\n"
+    assert (later.moved, later.stderr.count("\n")) == ((9, 0), 1)
 
 
 def test_an_echo_is_no_vote_even_in_a_line_that_grew(cli, job, sources, tmp_path):
     cli("import", write_database(tmp_path), write_database(tmp_path, PERF_DB, PERF_LINES))
-    assert job("find(32)").summary == "pulled 4 entries, pushed 0"
+    assert job("find(32)").moved == (4, 0)
     assert sources() == {"sha256"}
 
     grow = "text.replace('GemmFwdRest', 'ConvNew:7,0,miopenConvolutionFwdAlgoDirect;GemmFwdRest')"
     rewrite = ["path = DATABASE / FIND_DB", "text = path.read_text()", f"path.write_text({grow})"]
-    assert job(*rewrite).summary == "pulled 4 entries, pushed 1"
+    assert job(*rewrite).moved == (4, 1)
     [shown] = json.loads(cli("show", KEY, "--json").stdout)
     assert [len(candidate["samples"]) for candidate in shown["entry"]["candidates"]] == [1] * 4
 
@@ -56,7 +56,7 @@ def test_it_starts_from_the_users_own_database_and_leaves_that_alone(cli, job, t
     run = job("find(32)", "find(2)", "find(3)", "say(*sorted(os.listdir(DATABASE)))", **where)
     assert run.said[:3] == [["hit", WINNER], ["hit", "Mine"], ["tuned", "ConvFresh"]]
     assert run.said[3] == ["batchnorm_gfx90a68.udb.txt", FIND_DB]
-    assert run.summary == "pulled 3 entries, pushed 2"
+    assert run.moved == (3, 2)
     assert {path: path.read_bytes() for path in own.iterdir()} == before
 
 
@@ -69,7 +69,7 @@ def test_the_users_lines_count_as_an_import_and_fill_the_gaps_of_a_perf_db(
     key = PERF_LINES[0].partition("=")[0]
     write_database(tmp_path / "own", PERF_DB, [f"{key}={WINNER}:stale;Mine:7,7"])
     own = {"MIOPEN_USER_DB_PATH": tmp_path / "own"}
-    assert job("find(32)", options=["--library", "xla"], **own).summary.endswith("pushed 0")
+    assert job("find(32)", options=["--library", "xla"], **own).moved[1] == 0
     run = job(f"say((DATABASE / {PERF_DB!r}).read_text())", **own)
     assert run.said == [[PERF_LINES[0] + ";Mine:7,7\n"]]
     assert (run.summary, sources()) == ("pulled 1 entry, pushed 4", {"sha256"})
@@ -105,7 +105,7 @@ def test_results_are_pushed_while_the_job_runs_but_never_half_a_line(cli, start)
     eventually(lambda: count(cli))
     assert count(cli) == 1
     run.resume()
-    assert run.finish().summary == "pulled 0 entries, pushed 2"
+    assert run.finish().moved == (0, 2)
     cli("export", "--format", "miopen", "--output", "out")
     with open(f"out/{PERF_DB}") as exported:  # noqa: PTH123
         assert exported.read() == first + rest
@@ -114,7 +114,7 @@ def test_results_are_pushed_while_the_job_runs_but_never_half_a_line(cli, start)
 def test_a_bad_line_is_named_and_the_others_are_pushed(job):
     run = job("append(KEY + '=nonsense\\n')", "find(1)")
     assert f"{FIND_DB}:1: 'nonsense' is not" in run.stderr
-    assert run.summary == "pulled 0 entries, pushed 1"
+    assert run.moved == (0, 1)
 
 
 def test_an_outage_costs_nothing_but_time(cli, job, sqlite_url, tmp_path):
@@ -143,7 +143,7 @@ def test_a_frozen_namespace_serves_and_takes_nothing(cli, job, namespace, tmp_pa
     assert run.summary == "pulled 3 entries, pushed 0, 1 refused"
     again = job("find(1)", **frozen)
     assert again.said == [["hit", "ConvFresh"]]
-    assert again.stderr == "convcache: pulled 4 entries, pushed 0\n"
+    assert (again.moved, again.stderr.count("\n")) == ((4, 0), 1)
 
 
 def test_it_warns_when_the_job_picks_a_blocked_solver(cli, job, tmp_path):

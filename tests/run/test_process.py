@@ -28,7 +28,7 @@ def launch():
 
 
 def test_a_failed_job_keeps_its_status_and_its_results(job):
-    assert job("find(1)", "sys.exit(3)", status=3).summary == "pulled 0 entries, pushed 1"
+    assert job("find(1)", "sys.exit(3)", status=3).moved == (0, 1)
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGHUP"])
@@ -36,18 +36,18 @@ def test_a_signal_ends_the_job_and_then_us_after_a_push(start, name):
     run = start("find(1)", "sleep()")
     run.until_it_waits()
     run.process.send_signal(signal.Signals[name])
-    assert run.finish(-signal.Signals[name]).summary == "pulled 0 entries, pushed 1"
+    assert run.finish(-signal.Signals[name]).moved == (0, 1)
 
 
 def test_a_job_may_handle_a_signal_and_go_on(start):
     run = start("import signal", "signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))", "sleep()")
     run.until_it_waits()
     run.process.send_signal(signal.SIGUSR1)
-    assert run.finish(7).summary == "pulled 0 entries, pushed 0"
+    assert run.finish(7).moved == (0, 0)
 
 
 def test_a_killed_job_keeps_its_results(job):
-    assert job("find(1)", "os.kill(os.getpid(), 9)", status=-9).summary.endswith("pushed 1")
+    assert job("find(1)", "os.kill(os.getpid(), 9)", status=-9).moved[1] == 1
 
 
 def test_a_signal_that_was_ignored_stays_so(variables):

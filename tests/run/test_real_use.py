@@ -170,7 +170,7 @@ def test_a_control_reaches_a_line_of_the_system_database(cli, job, tmp_path, con
     cli(*control)
     run = job("find(32)", "say(len((DATABASE / FIND_DB).read_text().splitlines()))")
     assert run.said == [["hit", RUNNER_UP], [1]]
-    assert run.summary.endswith("pushed 0")
+    assert run.moved[1] == 0
 
 
 def test_a_block_that_cannot_reach_the_system_database_is_named(cli, job, tmp_path):

@@ -42,13 +42,13 @@ def test_a_job_is_told_of_the_option_then_tunes_and_the_next_hits(job):
         r"convcache: PyTorch: 0 hits, 5 searches, \d changes? of algorithm, the last after \d+ s\n",
         cold.stderr,
     )
-    assert warm.stderr == "convcache: PyTorch: 5 hits, 0 searches\n"
+    assert warm.only_summary == "PyTorch: 5 hits, 0 searches"
     assert cold.said[0] == pytest.approx(stock.said[0], rel=1e-4) == warm.said[0]
 
 
 def test_the_hint_can_be_turned_off(job):
     done = job("import torch, time", "time.sleep(1.5)", options=["--no-tune-torch"])
-    assert done.summary == "pulled 0 entries, pushed 0"
+    assert done.moved == (0, 0)
 
 
 def test_the_ranks_of_a_ddp_job_tune_each_problem_once_and_never_deadlock(job, cache):
@@ -83,7 +83,7 @@ def test_a_data_loaders_workers_convolve_in_silence(job):
 def test_a_job_may_import_convcache_before_torch(job):
     script = "import convcache.torch", MODEL, "train(model, 1)"
     done = job(*script, CONVCACHE_TUNE_TORCH=1, CONVCACHE_PRELOAD=1)
-    assert done.stderr == "convcache: PyTorch: 0 hits, 0 searches, 5 misses\n"
+    assert done.only_summary == "PyTorch: 0 hits, 0 searches, 5 misses"
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_in_an_outage_its_results_serve_the_next_job_and_are_sent_later(job, sql
         assert "kept 5 for the next run; PyTorch: 0 hits, 5 searches" in cold.summary
         assert warm.summary.endswith("PyTorch: 5 hits, 0 searches")
         server.start()
-        assert job("pass", CONVCACHE_SERVER=server.address).summary.endswith("pushed 5")
+        assert job("pass", CONVCACHE_SERVER=server.address).moved[1] == 5
         [stats] = connect(server.address).namespace_stats().environments
     assert (stats.entries, stats.hits, stats.misses) == (5, 5, 5)
     assert stats.seconds_saved > 0

@@ -62,8 +62,8 @@ def test_what_was_forgotten_is_pushed_again_only_if_it_is_tuned_again(cli, start
     job("compile(1)")
     job("compile(1)")
     cli("forget", "--all", "--yes")
-    assert job("pass").summary == "pulled 0 entries, pushed 0"
-    assert job("compile(1)").summary == "pulled 0 entries, pushed 1"
+    assert job("pass").moved == (0, 0)
+    assert job("compile(1)").moved == (0, 1)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_users_own_files_stay_theirs(job, tmp_path):
     run = job(FLAGS, "compile(1)", "compile(2)", XLA_FLAGS=own)
     assert run.said == [[own], ["hit", 9], ["tuned", 5]]
     assert "XLA gets nothing from the cache" in run.stderr
-    assert run.summary == "pulled 0 entries, pushed 1"
+    assert run.moved == (0, 1)
 
 
 def test_a_half_written_dump_is_tried_again(cli, start):
@@ -123,7 +123,7 @@ def test_a_dump_that_stays_half_written_is_named(job):
     whole = "whole_dump(7)"
     run = job(f"{DUMP}.write_bytes({whole}[:-4])")
     assert "xla-dump.pb is cut short" in run.stderr
-    assert run.summary == "pulled 0 entries, pushed 0"
+    assert run.moved == (0, 0)
 
 
 @pytest.mark.parametrize("damage", [b"", b"\x08\x03\x22\x7f"])
@@ -148,7 +148,7 @@ def test_a_folder_that_fills_fails_no_compile_and_loses_no_result(given, start, 
     small_disk.fill()
     run.resume()
     assert run.finish().said == [["hit", 28], ["tuned", 5]]
-    assert run.summary == "pulled 1 entry, pushed 1"
+    assert run.moved == (1, 1)
 
 
 def test_with_no_room_for_a_dump_xla_is_asked_for_none(given, variables, small_disk):
@@ -200,7 +200,7 @@ def test_an_xla_from_before_entry_versions_is_given_none(given, job, tmp_path):
     pretend_jax(tmp_path / "venv/lib/python3.11/site-packages", "0.5.3")
     (tmp_path / "venv/bin").mkdir()
     (tmp_path / "venv/bin/python").symlink_to(sys.executable)
-    assert job(command=["venv/bin/python", "-c", ""]).summary == "pulled 1 entry, pushed 0"
+    assert job(command=["venv/bin/python", "-c", ""]).moved == (1, 0)
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ class Toy(Library):
             if served := served_candidate(entry):
                 self._known.add(f"{entry.problem.variant}={served.name}")
         self._path.write_text("".join(f"{line}\n" for line in self._known))
-        self.pulled = len(self._known)
+        self.job.ledger.add_pull((self.name, ENVIRONMENT), len(self._known))
         self.job.variables.set("TOY_FILE", str(self._path))
 
     def poll(self, processes):
@@ -28,7 +28,10 @@ class Toy(Library):
             self._known.add(line)
             key, algorithm = line.split("=")
             problem, runs = Problem.opaque(key).to_proto(), [Measurement(name=algorithm)]
-            self.job.mirror.record(ENVIRONMENT, [RecordItem(problem=problem, measurements=runs)])
+            self.note_searches(
+                ENVIRONMENT, items := [RecordItem(problem=problem, measurements=runs)]
+            )
+            self.job.mirror.record(ENVIRONMENT, items)
 
 
 if __name__ == "__main__":

@@ -28,6 +28,7 @@ from convcache._formats.xla.environments import is_on
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.dnn_pb2 import AlgorithmProto
+from convcache.v1.service_pb2 import GetJobResponse
 
 T = TypeVar("T")
 Pairs = tuple[tuple[str, str], ...]
@@ -53,6 +54,11 @@ shape_type = _option_type(units.shape)
 
 max_workspace_option = click.option(
     "--max-workspace", metavar="SIZE", type=size_type, help="For example 512MiB, or 0."
+)
+
+
+job_option = click.option(
+    "--job", metavar="NAME", help="Only the problems that this job has used; see `convcache jobs`."
 )
 
 
@@ -120,9 +126,17 @@ class EnvironmentFilter:
             raise NoEnvironmentError(describe_empty(cache))
         raise NoEnvironmentError(f"no environment matches; {namespace} has:{_listing(known)}")
 
-    def one(self, cache: Client) -> Environment:
-        """Returns the matching environment. Raises if there is none, or several."""
+    def one(self, cache: Client, job: str | None = None) -> Environment:
+        """Returns the matching environment. Raises if there is none, or several.
+
+        Where several match, it prefers those that a `job` has used.
+        """
         matching = self.all(cache)
+        if job is not None:
+            used = environments_of(cache, job)
+            matching = [each for each in matching if each in used] or matching
+            if len(matching) == 1:
+                return matching[0]
         # A job's setting makes these, and must not change what an operator's command selects.
         found = [e for e in matching if RESTRICTED in self.tags or RESTRICTED not in e.tags]
         if not found:
@@ -186,6 +200,25 @@ def count_entries(cache: Client, environments: Container[Environment]) -> int:
     """Returns how many entries these environments have together."""
     rows = cache.namespace_stats().environments
     return sum(r.entries for r in rows if environment_from_proto(r.environment) in environments)
+
+
+def find_job(cache: Client, name: str, problems: int | None = 1) -> GetJobResponse:
+    """Returns a job with so many of its problems, or with all. Raises if there is no such job."""
+    bulk = Session.of(cache).bulk()
+    if (found := bulk.job(checks.required_text("job", name), problems)).HasField("job"):
+        return found
+    near = difflib.get_close_matches(name, [job.name for job in itertools.islice(bulk.jobs(), 500)])
+    advice = f"Did you mean {near[0]!r}?" if near else "`convcache jobs` lists those that have"
+    raise InvalidInputError(
+        f"no job {name!r} has run in the namespace {cache.namespace!r}. {advice}"
+    )
+
+
+def environments_of(cache: Client, job: str) -> set[Environment]:
+    """Returns the environments that a job has used. Raises if it has used none."""
+    if not (found := find_job(cache, job).environments):
+        raise InvalidInputError(f"the job {job!r} has not been seen to use any problem")
+    return set(map(environment_from_proto, found))
 
 
 def environment_options(command: Command) -> Command:

@@ -10,6 +10,8 @@ from convcache._core.checks import InvalidInputError
 from convcache.v1 import cache_pb2 as pb
 
 DEFAULT_NAMESPACE = "default"
+OUR_TUNER = "torch"
+"""The library of `convcache.torch`. No job would race without it, so its hits save no time."""
 RESTRICTED = "restricted"
 """The tag of results that were found with some algorithms switched off. Its value says how."""
 

@@ -36,6 +36,14 @@ WANTED_PROBLEMS, WANTED_SECONDS = 10_000, 30 * DAY
 WANTED_BYTES = 8192
 HISTORY_EVENTS, HISTORY_SECONDS = 100_000, 90 * DAY
 
+JOBS, JOB_RUNS, JOB_PROBLEMS, JOB_SECONDS = 10_000, 1000, 20_000, 90 * DAY
+RUN_HOSTS, RUN_ALGORITHMS = 100, 256
+RUN_ITEMS = 32
+"""How many environments, causes and stale algorithms a run lists."""
+REPORT_SECONDS = 7 * DAY
+"""How long a launcher's report may wait on its host. The server remembers the last one as long."""
+HEARTBEAT_SECONDS, SILENT_SECONDS = 60, 300
+
 # A line holds at most one entry, and JSON can take six characters for one byte.
 LINE_LENGTH = 32 * MiB
 # An XLA file is one protobuf message, so it is read whole.

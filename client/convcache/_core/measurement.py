@@ -56,6 +56,12 @@ def measurement_to_proto(measurement: Measurement) -> pb.Measurement:
     )
 
 
+def as_candidate(run: pb.Measurement) -> pb.Candidate:
+    """Returns the candidate that a run has timed, without its native bytes."""
+    algorithm = run.algorithm if run.HasField("algorithm") else None
+    return pb.Candidate(name=run.name, algorithm=algorithm, seconds=run.seconds)
+
+
 def identity(candidate: pb.Measurement | pb.Candidate) -> Identity:
     """Returns the key under which reports of the same candidate are merged."""
     return candidate.name or algorithm_identity(candidate) or candidate.native

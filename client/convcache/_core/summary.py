@@ -159,6 +159,13 @@ def filter_for(problem: pb.Problem) -> EntryFilter:
     return EntryFilter(kind=ours.kind)
 
 
+def layer_and_input(problem: pb.Problem) -> tuple[str, str]:
+    """Returns what stays the same in a network's layer whatever its input, and that input."""
+    conv = problem.conv
+    layer = problem.kind, *problem.filter.dimensions[:], *conv.strides[:], *conv.dilations[:]
+    return format_shape([*layer, conv.group_count]), format_shape(problem.input.dimensions[:])
+
+
 def format_shape(sizes: Iterable[int]) -> str:
     return "x".join(map(str, sizes))
 

@@ -67,6 +67,13 @@ def format_age(amount: float) -> str:
     return _format(round(amount, 2), {unit: _AGES[unit] for unit in ("s", "min", "h")})
 
 
+def format_duration(amount: float) -> str:
+    """Returns a time that was saved or spent, to two or three digits."""
+    unit = "h" if amount >= 3600 else "min" if amount >= 120 else "s"
+    number = amount / _AGES[unit]
+    return f"{number:,.0f} {unit}" if number >= 10 else f"{max(round(number, 3), 0.001):.2g} {unit}"
+
+
 def _quantity(text: str, units: Mapping[str, Fraction | int], wanted: str) -> Fraction:
     factors = {unit.lower(): factor for unit, factor in units.items()}
     match = _QUANTITY.fullmatch(text.strip().lower())

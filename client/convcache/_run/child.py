@@ -59,12 +59,13 @@ class Child:
             self._witness.communicate()
 
     @property
-    def has_failed(self) -> bool:
-        return bool(self._job.returncode)
+    def status(self) -> int:
+        """The exit status of a job that has ended, or the negative of the signal that ended it."""
+        return int(self._job.returncode)
 
     def exit_with_same_status(self) -> NoReturn:
         """Exits with the job's status, or dies by the signal that killed the job."""
-        if (status := self._job.returncode) < 0:
+        if (status := self.status) < 0:
             _die_by(-status)
         raise SystemExit(status)
 

@@ -11,8 +11,9 @@ from pathlib import Path
 from convcache._core.answer import look_up
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
+from convcache._core.sources import has_source
 from convcache._run.host_copy.mirror import Found, Mirror
-from convcache._run.tally import Outcome, unserved
+from convcache._run.ledger import Outcome
 from convcache._tuning.leases import Leases, LeasesRefusedError, Results
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -25,7 +26,6 @@ WAITS_IN_ALL = 4
 _MAX_KEPT = 50_000
 # Enough for the calls to the server around one wait, each of which may run to its deadline.
 _CALLS_SECONDS = 20
-_VERBS = {Outcome.SEARCH: "searched", Outcome.MISS: "guessed", Outcome.FALLBACK: "fell back on"}
 
 
 @dataclass(eq=False)
@@ -84,11 +84,15 @@ class Claim:
         self._key = environment, problem.fingerprint
         self._leases: Leases | None = None
         self._has_turn = self.has_waited = False
-        self._waited, self._began = 0.0, time.monotonic()
+        self.waited, self._began = 0.0, time.monotonic()
+        self._search_seconds: float | None = None
+        self.entry = pb.Entry()
         if found := rank.found.get((self._key, is_reproducible)):
             self.entry, self.blocks = found
         else:
             self.refresh()
+        self.first_entry = self.entry
+        """What the cache had before any search."""
 
     @property
     def holds_lease(self) -> bool:
@@ -139,13 +143,14 @@ class Claim:
         The search took so many `seconds`, or else the time since its turn began.
         """
         session = self._mirror.session
+        self._search_seconds = time.monotonic() - self._began if seconds is None else seconds
         request = session.server.request(
             rpc.RecordTuningRequest,
             self.environment,
             source=session.source,
             max_workspace=limit,
             item=self._item(runs),
-            tuning_seconds=time.monotonic() - self._began if seconds is None else seconds,
+            tuning_seconds=self._search_seconds,
         )
         # Of two searches for a problem that wanted one, the first stays. Any other is a new vote.
         if self.look_up(limit).wants_tuning:
@@ -155,7 +160,9 @@ class Claim:
         if is_stored:
             self._mirror.feed.catch_up(self.environment)
         self.refresh()
-        if is_stored and self.look_up(limit).wants_tuning and runs:
+        if is_stored and has_source(self.entry, session.source):
+            self._mirror.stored_searches += 1
+        elif is_stored and self.look_up(limit).wants_tuning and runs:
             log.warning("the source %s is blocked, so its results are not stored", session.source)
             self._mirror.keep_for_this_job(self.environment, request)
             self.refresh()
@@ -172,22 +179,20 @@ class Claim:
             self._rank.counted.add(self._key)
         return is_first
 
-    def count(self, outcome: Outcome, *, would_search: bool, wants: bool = True) -> None:
-        """Counts the look-up for the server. A hit saves time only if the job `would_search`.
+    def counts(self, outcome: Outcome, *, would_search: bool) -> pb.Counts:
+        """Returns what the look-up adds to the job's counts.
 
-        If the job `wants` that, a miss goes on the wanted list.
+        A hit saves a search only if the job `would_search` without us, and did not wait for one.
+        What the hit itself took comes off that.
         """
-        usage = self._mirror.usage
-        if outcome is Outcome.HIT:
-            saved = self.entry.tuning_seconds if would_search and not self.has_waited else 0
-            usage.hit(self.environment, self.problem.fingerprint, saved)
-        else:
-            usage.miss(self.environment)
-            unserved.info("%s %s in %s", _VERBS[outcome], self.problem, self.environment)
-        if outcome is Outcome.MISS and wants and not self.is_reproducible:
-            usage.want(self.environment, self.problem)
-        elif outcome is Outcome.FALLBACK:
-            usage.mark_used(self.environment, [self.problem.fingerprint])
+        counts, took = outcome.counted(seconds_waiting=self.waited), time.monotonic() - self._began
+        if outcome is Outcome.SEARCH:
+            counts.seconds_searching = (
+                took if self._search_seconds is None else self._search_seconds
+            )
+        elif outcome is Outcome.HIT and would_search and not self.has_waited:
+            counts.seconds_saved = max(self.entry.tuning_seconds - took, 0)
+        return counts
 
     def close(self) -> None:
         """Releases the lease, and lets the job's next process take its turn."""
@@ -250,7 +255,7 @@ class Claim:
                             return False
         except LeasesRefusedError as refusal:
             self._mirror.session.fail_open.warn_once(str(refusal))
-            self._want()
+            self.want()
             return False
         if lease == rpc.LEASE_NOT_NEEDED:
             self._mirror.feed.catch_up(self.environment)
@@ -263,7 +268,7 @@ class Claim:
         """Returns whether the lease's last holder has left an answer in another entry."""
         return False
 
-    def _want(self) -> None:
+    def want(self) -> None:
         self._mirror.usage.want(self.environment, self.problem)
 
     @contextmanager
@@ -271,8 +276,8 @@ class Claim:
         """Yields how long this claim may still wait, and counts the time spent."""
         began, limit = time.monotonic(), self._claims.max_wait
         self.has_waited = True
-        yield max(min(limit / WAITS_IN_ALL - self._waited, limit - self._rank.waited), 0)
-        self._waited += (spent := time.monotonic() - began)
+        yield max(min(limit / WAITS_IN_ALL - self.waited, limit - self._rank.waited), 0)
+        self.waited += (spent := time.monotonic() - began)
         self._rank.waited += spent
 
     def _leases_under(self, limit: int | None) -> Leases:

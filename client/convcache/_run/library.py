@@ -5,26 +5,38 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from convcache._core.answer import served_candidate
 from convcache._core.environment import Environment
-from convcache._core.summary import describe_candidate, describe_problem
+from convcache._core.measurement import as_candidate
+from convcache._core.problem import Problem
+from convcache._core.summary import describe_candidate
 from convcache._core.withholding import is_blocked
+from convcache._run.causes import cause_in
 from convcache._run.claims import Claim, Claims
 from convcache._run.folder import Slot
 from convcache._run.host_copy.mirror import Mirror
+from convcache._run.ledger import Ledger, Outcome, unserved
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
-from convcache._run.tally import Outcome, Tally, unserved
 from convcache._run.variables import Variables
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
 log = logging.getLogger("convcache")
+
+
+_VERBS = {
+    Outcome.SEARCH: "searched",
+    Outcome.FALLBACK: "fell back on",
+    Outcome.GUESS: "guessed",
+    Outcome.MISS: "missed",
+}
 
 
 class Options(NamedTuple):
@@ -39,6 +51,8 @@ class Options(NamedTuple):
     max_wait: float = 120
     snapshot: Path | None = None
     require_hits: bool = False
+    job: str | None = None
+    report: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,7 @@ class Job:
     is_wanted: Callable[[Environment], bool]
     """Whether --device, --library, --version and --tag allow an environment."""
     is_preloaded: bool
+    ledger: Ledger = field(default_factory=Ledger)
 
     @property
     def environments(self) -> list[Environment]:
@@ -82,9 +97,7 @@ class Library:
     """As people write it. In lower case, it names the library in its hook's events."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.tally = job, Tally(self.name)
-        self.pulled = 0
-        """How many entries it has written to the job's files."""
+        self.job = job
 
     @classmethod
     def has_hook(cls, options: Options) -> bool:
@@ -112,28 +125,51 @@ class Library:
         """Records the last results, once the job has ended."""
         self.poll([])
 
-    def summary(self) -> str:
-        """Returns this library's part of the last line, or an empty string."""
-        return str(self.tally)
-
-    def has_served(self) -> bool:
-        """Returns whether the job has used any of the cache's results."""
-        return bool(self.tally.counts[Outcome.HIT])
-
-    def advice(self) -> str:
-        """Names an option that would have helped. It is shown if no library has a summary."""
+    def remark(self) -> str:
+        """Returns a sentence for the last line, such as advice, or an empty string."""
         return ""
 
-    def count(self, claim: Claim, outcome: Outcome, *, would_search: bool) -> None:
-        """Counts a look-up, for the last line and for the server's statistics."""
-        self.tally.add(outcome)
-        claim.count(outcome, would_search=would_search)
+    def count(
+        self,
+        claim: Claim,
+        outcome: Outcome,
+        *,
+        would_search: bool,
+        ran: pb.Candidate | None = None,
+        cause: str = "",
+    ) -> None:
+        """Counts a look-up. A miss goes on the wanted list, unless no tuning could serve it.
 
+        `ran` is the algorithm that the job runs, if that is not the entry's answer.
+        """
+        if outcome in (Outcome.HIT, Outcome.SEARCH):
+            ran = ran or served_candidate(claim.entry)
+        if outcome is Outcome.MISS and claim.is_reproducible:
+            cause = "a reproducible job gets only pins, and the answers of a frozen namespace"
+        elif outcome is Outcome.MISS:
+            claim.want()
+        counts = claim.counts(outcome, would_search=would_search)
+        cause = cause or cause_in(claim.first_entry, outcome)
+        self.note(claim.environment, claim.problem, counts, ran, cause)
 
-def note_searches(environment: Environment, items: Iterable[rpc.RecordItem]) -> None:
-    """Notes the searches that a job's files show."""
-    for item in items if unserved.isEnabledFor(logging.INFO) else ():
-        unserved.info("searched %s in %s", describe_problem(item.problem), environment)
+    def note(
+        self,
+        environment: Environment,
+        problem: Problem,
+        counts: pb.Counts,
+        ran: pb.Candidate | None = None,
+        cause: str = "",
+    ) -> None:
+        """Writes a look-up into the ledger."""
+        self.job.ledger.add((self.name, environment), problem, counts, ran, cause)
+        for outcome, verb in _VERBS.items():
+            if getattr(counts, outcome.value) > 0:
+                unserved.info("%s %s in %s", verb, problem, environment)
+
+    def note_searches(self, environment: Environment, items: Iterable[rpc.RecordItem]) -> None:
+        """Counts the searches that the job's files show. They do not say how long those took."""
+        for item in items:
+            self.note(environment, Problem(item.problem), Outcome.SEARCH.counted(), _pick(item))
 
 
 def warn_of_blocked_picks(
@@ -153,7 +189,4 @@ def _pick(item: rpc.RecordItem) -> pb.Candidate | None:
     """Returns the candidate that the job picked, unless the item only reports a failure."""
     if not (working := [run for run in item.measurements if run.outcome <= pb.OUTCOME_OK]):
         return None
-    best = min(working, key=lambda run: run.seconds or math.inf)
-    return pb.Candidate(
-        name=best.name, algorithm=best.algorithm if best.HasField("algorithm") else None
-    )
+    return as_candidate(min(working, key=lambda run: run.seconds or math.inf))

@@ -43,8 +43,9 @@ def open_snapshot(path: Path) -> Mirror:
 
 
 def send_local_results(server: RpcClient) -> None:
-    """Gives the local cache's server what jobs tuned while there was none."""
+    """Gives the local cache's server what jobs have tuned and counted while there was none."""
     local = server.local
     if local and local.is_ours and local.is_installed and (local.folder.path / "copy").exists():
         with closing(Mirror(server, default_source(), local.folder.path / "copy")) as mirror:
             mirror.session.fail_open.flush(threading.Event())
+            mirror.usage.send(older_than=0)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from convcache._run.tally import unserved
+from convcache._run.ledger import unserved
 
 MARK = "CONVCACHE_RUN"
 """Names the job that a process belongs to, and lists our changes so that they can be undone."""

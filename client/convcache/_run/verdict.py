@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 
-from convcache._run.tally import unserved
+from convcache._run.ledger import unserved
 
 NOT_ALL_HITS = 90
 """The exit status. Shells, sysexits.h and schedulers give this number no meaning."""

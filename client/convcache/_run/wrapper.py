@@ -11,18 +11,19 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from convcache._core.environment import Environment
-from convcache._display.units import plural
 from convcache._local.folders import make, own_folder
 from convcache._run import folder, origin
 from convcache._run.child import Child
 from convcache._run.claims import Claims
 from convcache._run.host_copy.mirror import Mirror
+from convcache._run.last_line import last_line
+from convcache._run.ledger import unserved
 from convcache._run.libraries import LIBRARIES, hooks_for
 from convcache._run.library import Job, Library, Options
 from convcache._run.preload import build
 from convcache._run.preload.channel import Channel, Connection, Event
 from convcache._run.processes import Descendants, Process
-from convcache._run.tally import unserved
+from convcache._run.reporting import Reporter, write_report
 from convcache._run.variables import MARK, Variables, assigned_in
 from convcache._run.verdict import NOT_ALL_HITS, Verdict
 from convcache._transport.rpc_client import RpcClient
@@ -66,7 +67,7 @@ def wrap(
             else:
                 mirror = origin.open_server(connect(), root, child.began, say)
             cleanup.callback(mirror.close)
-            serving = _Serving(command, root, mirror, matcher, options, cleanup)
+            serving = _Serving(command, child.began, root, mirror, matcher, options, cleanup)
             variables = serving.job.variables.for_the_job()
         if verdict and verdict.fails("the job was not started"):
             raise SystemExit(NOT_ALL_HITS)
@@ -83,10 +84,10 @@ def wrap(
             with _repeating(serving.poll):
                 child.wait()
             with _warn_on_error("results not pushed"):
-                say(serving.finish())
+                say(serving.finish(child.status))
             if verdict and not (verdict.reasons or serving.has_served()):
                 unserved.info("no library was seen to use a result from the cache")
-    if verdict and verdict.fails("the job did not run on hits alone") and not child.has_failed:
+    if verdict and verdict.fails("the job did not run on hits alone") and not child.status:
         raise SystemExit(NOT_ALL_HITS)
     child.exit_with_same_status()
 
@@ -97,6 +98,7 @@ class _Serving:
     def __init__(
         self,
         command: Sequence[str],
+        began: float,
         root: Path,
         mirror: Mirror,
         matcher: EnvironmentMatcher,
@@ -130,6 +132,7 @@ class _Serving:
         variables.set(*self._channel.variable)
 
         self._check_the_namespace()
+        self._reporter = Reporter(self.job, began)
         for kind in LIBRARIES:
             with _warn_on_error(f"{kind.name} runs without the cache"):
                 library = kind(self.job)
@@ -168,9 +171,11 @@ class _Serving:
         for library in self._libraries:
             with _warn_on_error(f"{library.name}'s results are not pushed"):
                 library.poll(processes)
+        with _warn_on_error("the job is not reported", log):
+            self._reporter.poll()
         self.job.mirror.poll(stop)
 
-    def finish(self) -> str:
+    def finish(self, exit_status: int) -> str:
         """Pushes the last results, and returns the last line."""
         mirror = self.job.mirror
         mirror.feed.is_closed.set()
@@ -178,48 +183,24 @@ class _Serving:
         for library in self._libraries:
             with _warn_on_error(f"{library.name}'s results are not pushed"):
                 library.finish()
+        with _warn_on_error("the job is not reported", log):
+            self._reporter.finish(exit_status)
         mirror.finish()
         for process in self.job.slot.release():
             if any(map(process.has_mapped, _GPU_LIBRARIES)):
                 unserved.warning(
                     "process %d outlives the job. What it tunes is not stored", process.pid
                 )
-        summaries = "; ".join(filter(None, (each.summary() for each in self._libraries)))
-        if mirror.environments and not (self.job.environments or summaries or mirror.pushed):
+        ledger, report = self.job.ledger, self.job.options.report
+        if mirror.environments and not (self.job.environments or ledger.totals or mirror.stored):
             log.warning("no environment matches; `convcache environments` lists them")
-        advice = next(filter(None, (each.advice() for each in self._libraries)), "")
-        return "; ".join(
-            filter(None, [self._transfers(bool(summaries or advice)), summaries or advice])
-        )
+        if report:
+            with _warn_on_error(f"cannot write {report}", log):
+                write_report(report, self._reporter.launcher, ledger, mirror.stored)
+        return last_line(self.job, self._libraries)
 
     def has_served(self) -> bool:
-        return any(each.has_served() for each in self._libraries)
-
-    def _transfers(self, says_more: bool) -> str:
-        """Says what was pulled into files and pushed. If that is nothing, the rest stands alone."""
-        mirror, pulled = self.job.mirror, sum(each.pulled for each in self._libraries)
-        entries, kept = plural(pulled, "entry", "entries"), mirror.queue.waiting()
-        if mirror.is_offline:
-            said = [f"pulled {entries}"] if pulled or not says_more else []
-            said += (
-                [f"kept {kept:,} on this host"] if kept and not self.job.options.snapshot else []
-            )
-            return ", ".join(said)
-        refused = mirror.session.counters.snapshot().lost - mirror.queue.lost
-        parts = {
-            f"pulled {entries}"
-            if mirror.is_up_to_date
-            else f"ran on the last pull, of {entries}": (pulled or not says_more),
-            f"pushed {mirror.pushed:,}": pulled
-            or not says_more
-            or mirror.pushed
-            or refused
-            or kept,
-            f"{refused:,} refused": refused,
-            f"kept {kept:,} for the next run": kept,
-            f"lost {mirror.queue.lost:,}": mirror.queue.lost,
-        }
-        return ", ".join(text for text, is_shown in parts.items() if is_shown)
+        return bool(self.job.ledger.counts_of().hits or any(self.job.ledger.pulled.values()))
 
     def _check(self, variables: Mapping[str, str]) -> None:
         self.job.variables.warn_of_replaced(variables)

@@ -118,9 +118,9 @@ class RpcClient:
         """Returns a cheap request that any token may send."""
         return rpc.ListEnvironmentsRequest(namespace=self.namespace, page_size=1)
 
-    def pages(self, request: Any) -> Iterator[Any]:
+    def pages(self, request: Any, size: int | None = None) -> Iterator[Any]:
         """Yields each page of a listing."""
-        request.page_size = limits.PAGE_ITEMS
+        request.page_size = size or limits.PAGE_ITEMS
         while True:
             yield (page := self.send(request))
             if not page.next_page_token:
@@ -171,11 +171,7 @@ class RpcClient:
     def want(
         self, environment: Environment, asks: Iterable[tuple[Problem, int]], *, durable: bool
     ) -> None:
-        items = (
-            rpc.WantRequest.Item(problem=p.to_proto(), asks=min(n, 2**32 - 1)) for p, n in asks
-        )
-        small = (item for item in items if item.ByteSize() <= limits.WANTED_BYTES)
-        for batch in limits.batches(small, rpc.WantRequest.Item.ByteSize, limits.PAGE_ITEMS):
+        for batch in want_batches(asks):
             self.call(rpc.WantRequest, environment, items=batch, durable=durable)
 
     def wanted(
@@ -184,6 +180,14 @@ class RpcClient:
         limit: int,
         source: str = "",
         like_version: str | None = None,
+        job: str = "",
     ) -> list[rpc.Wanted]:
-        fields = {"limit": limit, "source": source, "like_version": like_version}
+        fields = {"limit": limit, "source": source, "like_version": like_version, "job": job}
         return list(self.call_long(rpc.ListWantedRequest, environment, **fields).wanted)
+
+
+def want_batches(asks: Iterable[tuple[Problem, int]]) -> Iterator[list[rpc.WantRequest.Item]]:
+    """Yields the items of requests for these misses, without those that the list cannot hold."""
+    items = (rpc.WantRequest.Item(problem=p.to_proto(), asks=min(n, 2**32 - 1)) for p, n in asks)
+    small = (item for item in items if item.ByteSize() <= limits.WANTED_BYTES)
+    return limits.batches(small, rpc.WantRequest.Item.ByteSize, limits.PAGE_ITEMS)

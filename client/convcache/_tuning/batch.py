@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from convcache._arguments import Results, record_item
 from convcache._core import limits
 from convcache._core.answer import Answer, answer_in, is_provisional
-from convcache._core.environment import Environment, blocked_by
+from convcache._core.environment import OUR_TUNER, Environment, blocked_by
 from convcache._core.problem import Problem
 from convcache._memory import Keep
 from convcache._progress import progress_bar
@@ -86,7 +86,9 @@ class TuningBatch:
     def look_up(self) -> None:
         """Resolves the problems that are already tuned."""
         is_repeat = self._session.local.note_asked(self._environment, self._pending)
-        self._look_up(list(self._pending), repeated=is_repeat)
+        self._look_up(
+            list(self._pending), repeated=is_repeat or self._environment.library == OUR_TUNER
+        )
 
     def step(self) -> None:
         """Resolves those that are already tuned, and tunes the first whose lease is free."""

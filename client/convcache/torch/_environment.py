@@ -7,7 +7,7 @@ import torch
 from torch import backends
 
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import Environment
+from convcache._core.environment import OUR_TUNER, Environment
 from convcache._processor import processor_name
 
 DEVICE_TYPES = ("cpu", "cuda")
@@ -53,7 +53,7 @@ def environment(device: torch.device | str = "cpu") -> Environment:
             "deterministic": deterministic or backends.cudnn.deterministic,
         }
     spelled = {key: str(value).lower() for key, value in tags.items()}
-    return Environment(name, "torch", str(torch.__version__), spelled)
+    return Environment(name, OUR_TUNER, str(torch.__version__), spelled)
 
 
 def settings(is_cpu: bool) -> tuple[object, ...]:

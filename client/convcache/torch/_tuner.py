@@ -84,7 +84,7 @@ class Tuner(ForkAware):
         advisor: Advisor | None = None,
     ) -> None:
         self.shapes: dict[object, Shape] = {}
-        self.on_event: Callable[[str], None] = lambda _: None
+        self.on_event: Callable[[str, Shape], None] = lambda *_: None
         self._cache, self._budget, self._limit = cache, budget, max_workspace
         self._advisor = advisor
         self._by_call: dict[object, Shape | None] = {}
@@ -146,9 +146,9 @@ class Tuner(ForkAware):
         if not self._cache.is_reachable():
             return None  # As in a DataLoader's worker.
         shape = Shape(conv, key[0], weight_is_constant, self._on_recurrence)
-        shape.on_fallback = lambda: self.on_event(f"fell back on {conv.to_problem()}")
+        shape.on_fallback = lambda: self.on_event("fallback", shape)
         is_hit = self._look_up_fixed(shape) if is_fixed else self._look_up_if_affordable(shape)
-        self.on_event("hit" if is_hit else "miss")
+        self.on_event("hit" if is_hit else "miss", shape)
         self.shapes[key] = shape
         return shape
 
@@ -249,9 +249,9 @@ class Tuner(ForkAware):
 
     def _settle(self, shape: Shape, served: Served) -> None:
         shape.settle(served, time.monotonic() - self._began)
-        self.on_event("search" if served.was_tuned else "late hit")
+        self.on_event("search" if served.was_tuned else "late hit", shape)
         if shape.changed_at is not None:
-            self.on_event("change")
+            self.on_event("change", shape)
             log.info("%s now runs %s", shape.problem, shape.report().algorithm)
 
     def _set_aside(self, shape: Shape, error: Exception) -> None:

@@ -14,6 +14,7 @@ from convcache._core.problem import Problem
 from convcache._signals import SignalHandlers
 from convcache._tuning.batch import Tune
 from convcache.torch import _override
+from convcache.torch._shape import Shape
 from convcache.torch._tuner import Tuner
 from convcache.v1 import service_pb2 as rpc
 
@@ -49,9 +50,7 @@ class _RunCache:
     ) -> Answer | None:
         with self._asking() as ask:
             asked = _event("look_up", env, problem, limit)
-            return answer_in(
-                ask(asked | {"will_tune": False, "is_reproducible": is_reproducible}).lookup
-            )
+            return answer_in(ask(asked | {"is_reproducible": is_reproducible}).lookup)
 
     def get_or_tune_some(
         self, env: Environment, problems: list[Problem], tune: Tune | None, limit: int | None
@@ -75,9 +74,9 @@ class _RunCache:
         with self._asking() as ask:
             ask(_event("want", env, problem, None))
 
-    def note(self, note: str) -> None:
+    def note(self, note: str, shape: Shape) -> None:
         with self._asking() as ask:
-            ask({"event": "note", "note": note})
+            ask(_event("note", shape.environment, shape.problem, None) | {"note": note})
 
     @contextmanager
     def _asking(self) -> Iterator[Callable[[dict[str, object]], rpc.LeaseResult]]:

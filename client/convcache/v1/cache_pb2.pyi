@@ -532,3 +532,382 @@ class Neighbour(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["distance", b"distance", "problem", b"problem", "seconds", b"seconds", "slowdown", b"slowdown"]) -> None: ...
 
 global___Neighbour = Neighbour
+
+@typing.final
+class Counts(google.protobuf.message.Message):
+    """The rest is what jobs have asked of the cache. A job is a name. A run is one execution of it, with
+    all its ranks and hosts. A launcher is one process that reports on a part of a run, as
+    `convcache run` does.
+
+    What became of the problems that processes asked about. Each count is from 0 to 2^32 in a report,
+    and each time from 0 to 10^12 seconds.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HITS_FIELD_NUMBER: builtins.int
+    SEARCHES_FIELD_NUMBER: builtins.int
+    MISSES_FIELD_NUMBER: builtins.int
+    FALLBACKS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
+    SECONDS_SAVED_FIELD_NUMBER: builtins.int
+    SECONDS_SEARCHING_FIELD_NUMBER: builtins.int
+    SECONDS_WAITING_FIELD_NUMBER: builtins.int
+    hits: builtins.int
+    """The process ran the algorithm that the cache serves."""
+    searches: builtins.int
+    """It timed the candidates itself."""
+    misses: builtins.int
+    """It got no answer and did not search, so its library chose without timing anything."""
+    fallbacks: builtins.int
+    """It got an answer that it could not use, and ran another algorithm."""
+    guesses: builtins.int
+    """It ran an algorithm that did well on similar problems."""
+    seconds_saved: builtins.float
+    """How long the searches would have taken that the process would have made without the cache."""
+    seconds_searching: builtins.float
+    seconds_waiting: builtins.float
+    """How long it waited for other workers' searches."""
+    def __init__(
+        self,
+        *,
+        hits: builtins.int = ...,
+        searches: builtins.int = ...,
+        misses: builtins.int = ...,
+        fallbacks: builtins.int = ...,
+        guesses: builtins.int = ...,
+        seconds_saved: builtins.float = ...,
+        seconds_searching: builtins.float = ...,
+        seconds_waiting: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fallbacks", b"fallbacks", "guesses", b"guesses", "hits", b"hits", "misses", b"misses", "searches", b"searches", "seconds_saved", b"seconds_saved", "seconds_searching", b"seconds_searching", "seconds_waiting", b"seconds_waiting"]) -> None: ...
+
+global___Counts = Counts
+
+@typing.final
+class EnvironmentUse(google.protobuf.message.Message):
+    """What a launcher, or a whole run, has done in one environment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    ALGORITHMS_FIELD_NUMBER: builtins.int
+    @property
+    def environment(self) -> global___Environment: ...
+    @property
+    def counts(self) -> global___Counts: ...
+    @property
+    def algorithms(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
+        """The different algorithms that its processes run, with only `name` and `algorithm` set. At most
+        256.
+        """
+
+    def __init__(
+        self,
+        *,
+        environment: global___Environment | None = ...,
+        counts: global___Counts | None = ...,
+        algorithms: collections.abc.Iterable[global___Candidate] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts", "environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["algorithms", b"algorithms", "counts", b"counts", "environment", b"environment"]) -> None: ...
+
+global___EnvironmentUse = EnvironmentUse
+
+@typing.final
+class Launcher(google.protobuf.message.Message):
+    """All that one launcher has counted so far. A later report replaces an earlier one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class CausesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    HOST_FIELD_NUMBER: builtins.int
+    LAUNCH_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    COUNTED_FIELD_NUMBER: builtins.int
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    ENVIRONMENTS_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
+    STALE_ALGORITHMS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Required. A unique id that it chooses."""
+    job: builtins.str
+    """Required."""
+    host: builtins.str
+    launch: builtins.str
+    """The same for all launchers that a scheduler started together, or empty if there is no telling.
+    A launcher joins its job's latest run with that `launch`, unless the run has its `rank`, or
+    was last heard from ten minutes before it began. Without a `launch`, it must also have begun
+    within a minute of the run, and before the run ended.
+    """
+    rank: builtins.str
+    """Whatever tells it from the other launchers of its run."""
+    exit_status: builtins.int
+    """Unset while the job runs. It is negative if a signal ended the job."""
+    @property
+    def began(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """These two are on the caller's clock. Report at least once a minute while the job runs."""
+
+    @property
+    def counted(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnvironmentUse]:
+        """At most 32."""
+
+    @property
+    def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many of the problems that were no hits had each cause. At most 32."""
+
+    @property
+    def stale_algorithms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The algorithms that it runs, and that were blocked or reported wrong since. At most 32."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        job: builtins.str = ...,
+        host: builtins.str = ...,
+        launch: builtins.str = ...,
+        rank: builtins.str = ...,
+        began: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        counted: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        exit_status: builtins.int | None = ...,
+        environments: collections.abc.Iterable[global___EnvironmentUse] | None = ...,
+        causes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        stale_algorithms: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "began", b"began", "counted", b"counted", "exit_status", b"exit_status"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "began", b"began", "causes", b"causes", "counted", b"counted", "environments", b"environments", "exit_status", b"exit_status", "host", b"host", "id", b"id", "job", b"job", "launch", b"launch", "rank", b"rank", "stale_algorithms", b"stale_algorithms"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
+
+global___Launcher = Launcher
+
+@typing.final
+class ProblemUse(google.protobuf.message.Message):
+    """The latest use of one problem by a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
+    ALGORITHM_FIELD_NUMBER: builtins.int
+    CAUSE_FIELD_NUMBER: builtins.int
+    fingerprint: builtins.bytes
+    """16 bytes. Empty means every problem of the environment: the job read them all from a file."""
+    problem: builtins.str
+    """Its description."""
+    outcome: builtins.str
+    """"hit", "search", "miss", "fallback" or "guess"."""
+    cause: builtins.str
+    """Why it was no hit, if that is known."""
+    @property
+    def algorithm(self) -> global___Candidate:
+        """What the job ran, with only `name`, `algorithm` and `seconds` set. Unset if that is unknown."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: builtins.bytes = ...,
+        problem: builtins.str = ...,
+        outcome: builtins.str = ...,
+        algorithm: global___Candidate | None = ...,
+        cause: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["algorithm", b"algorithm"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "cause", b"cause", "fingerprint", b"fingerprint", "outcome", b"outcome", "problem", b"problem"]) -> None: ...
+
+global___ProblemUse = ProblemUse
+
+@typing.final
+class JobProblems(google.protobuf.message.Message):
+    """Some of the problems that a job has used in one environment."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    """Required."""
+    @property
+    def environment(self) -> global___Environment: ...
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ProblemUse]: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        environment: global___Environment | None = ...,
+        problems: collections.abc.Iterable[global___ProblemUse] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "job", b"job", "problems", b"problems"]) -> None: ...
+
+global___JobProblems = JobProblems
+
+@typing.final
+class Run(google.protobuf.message.Message):
+    """The sum of a run's launchers. Times are on the server's clock."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _State:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _StateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Run._State.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        STATE_UNSPECIFIED: Run._State.ValueType  # 0
+        STATE_RUNNING: Run._State.ValueType  # 1
+        STATE_NEEDS_RESTART: Run._State.ValueType  # 2
+        """It is running an algorithm that has been blocked, or reported wrong, since it chose that."""
+        STATE_SUCCEEDED: Run._State.ValueType  # 3
+        STATE_FAILED: Run._State.ValueType  # 4
+        """A launcher's job exited with another status than 0."""
+        STATE_SILENT: Run._State.ValueType  # 5
+        """It has not ended, and nothing was heard of it for five minutes."""
+
+    class State(_State, metaclass=_StateEnumTypeWrapper): ...
+    STATE_UNSPECIFIED: Run.State.ValueType  # 0
+    STATE_RUNNING: Run.State.ValueType  # 1
+    STATE_NEEDS_RESTART: Run.State.ValueType  # 2
+    """It is running an algorithm that has been blocked, or reported wrong, since it chose that."""
+    STATE_SUCCEEDED: Run.State.ValueType  # 3
+    STATE_FAILED: Run.State.ValueType  # 4
+    """A launcher's job exited with another status than 0."""
+    STATE_SILENT: Run.State.ValueType  # 5
+    """It has not ended, and nothing was heard of it for five minutes."""
+
+    @typing.final
+    class CausesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    STATE_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    HEARD_FIELD_NUMBER: builtins.int
+    HOSTS_FIELD_NUMBER: builtins.int
+    HOST_COUNT_FIELD_NUMBER: builtins.int
+    LAUNCHERS_FIELD_NUMBER: builtins.int
+    RUNNING_FIELD_NUMBER: builtins.int
+    FAILED_FIELD_NUMBER: builtins.int
+    STALE_FIELD_NUMBER: builtins.int
+    ENVIRONMENTS_FIELD_NUMBER: builtins.int
+    CAUSES_FIELD_NUMBER: builtins.int
+    STALE_ALGORITHMS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    state: global___Run.State.ValueType
+    host_count: builtins.int
+    launchers: builtins.int
+    running: builtins.int
+    """How many launchers are running, have failed, and are running with stale algorithms."""
+    failed: builtins.int
+    stale: builtins.int
+    @property
+    def began(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def heard(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def hosts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The first 100."""
+
+    @property
+    def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnvironmentUse]:
+        """These three have the limits of a Launcher's."""
+
+    @property
+    def causes(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def stale_algorithms(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def counts(self) -> global___Counts:
+        """The sum over all environments."""
+
+    def __init__(
+        self,
+        *,
+        state: global___Run.State.ValueType = ...,
+        began: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        heard: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        hosts: collections.abc.Iterable[builtins.str] | None = ...,
+        host_count: builtins.int = ...,
+        launchers: builtins.int = ...,
+        running: builtins.int = ...,
+        failed: builtins.int = ...,
+        stale: builtins.int = ...,
+        environments: collections.abc.Iterable[global___EnvironmentUse] | None = ...,
+        causes: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        stale_algorithms: collections.abc.Iterable[builtins.str] | None = ...,
+        counts: global___Counts | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["began", b"began", "counts", b"counts", "heard", b"heard"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["began", b"began", "causes", b"causes", "counts", b"counts", "environments", b"environments", "failed", b"failed", "heard", b"heard", "host_count", b"host_count", "hosts", b"hosts", "launchers", b"launchers", "running", b"running", "stale", b"stale", "stale_algorithms", b"stale_algorithms", "state", b"state"]) -> None: ...
+
+global___Run = Run
+
+@typing.final
+class Job(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    COUNTS_FIELD_NUMBER: builtins.int
+    RUN_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    name: builtins.str
+    runs: builtins.int
+    """These two cover all its runs, including those that are no longer kept."""
+    @property
+    def counts(self) -> global___Counts: ...
+    @property
+    def run(self) -> global___Run:
+        """Its most urgent run, without `environments` and `hosts`: the newest that needs a restart, or
+        else the newest that is running, or else the newest.
+        """
+
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        name: builtins.str = ...,
+        runs: builtins.int = ...,
+        counts: global___Counts | None = ...,
+        run: global___Run | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["counts", b"counts", "run", b"run"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["counts", b"counts", "name", b"name", "namespace", b"namespace", "run", b"run", "runs", b"runs"]) -> None: ...
+
+global___Job = Job

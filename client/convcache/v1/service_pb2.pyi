@@ -211,40 +211,66 @@ global___LookupResult = LookupResult
 class ReportUsageRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    NAMESPACE_FIELD_NUMBER: builtins.int
-    ENVIRONMENT_FIELD_NUMBER: builtins.int
-    HITS_FIELD_NUMBER: builtins.int
-    MISSES_FIELD_NUMBER: builtins.int
-    SECONDS_SAVED_FIELD_NUMBER: builtins.int
-    FINGERPRINTS_FIELD_NUMBER: builtins.int
-    namespace: builtins.str
-    hits: builtins.int
-    """Both may be 0. If the namespace does not have the environment, `misses` adds to its
-    `unknown_environment_misses`.
-    """
-    misses: builtins.int
-    seconds_saved: builtins.float
-    """The tuning time that the hits spared. From 0 to 10^9 for each hit."""
-    @property
-    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
-    @property
-    def fingerprints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
-        """The entries that were read, which Prune then keeps. At most 10,000, of 16 bytes each. One that
-        has no entry is ignored.
-        """
+    @typing.final
+    class Marks(google.protobuf.message.Message):
+        """Entries that were read without being asked for, and problems that missed."""
 
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENVIRONMENT_FIELD_NUMBER: builtins.int
+        USED_FIELD_NUMBER: builtins.int
+        WANTED_FIELD_NUMBER: builtins.int
+        @property
+        def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+        @property
+        def used(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+            """Prune keeps these entries. Each fingerprint has 16 bytes."""
+
+        @property
+        def wanted(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WantRequest.Item]:
+            """As in WantRequest."""
+
+        def __init__(
+            self,
+            *,
+            environment: convcache.v1.cache_pb2.Environment | None = ...,
+            used: collections.abc.Iterable[builtins.bytes] | None = ...,
+            wanted: collections.abc.Iterable[global___WantRequest.Item] | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["environment", b"environment", "used", b"used", "wanted", b"wanted"]) -> None: ...
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    SENT_FIELD_NUMBER: builtins.int
+    LAUNCHERS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    MARKS_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def sent(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """On the caller's clock. The server shifts the launchers' times by its own clock's lead over this."""
+
+    @property
+    def launchers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Launcher]:
+        """Each list has at most 10,000 items, and so has each list in those."""
+
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.JobProblems]:
+        """Prune keeps their entries too. The job must have a launcher, in this report or an earlier one."""
+
+    @property
+    def marks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ReportUsageRequest.Marks]: ...
     def __init__(
         self,
         *,
         namespace: builtins.str = ...,
-        environment: convcache.v1.cache_pb2.Environment | None = ...,
-        hits: builtins.int = ...,
-        misses: builtins.int = ...,
-        seconds_saved: builtins.float = ...,
-        fingerprints: collections.abc.Iterable[builtins.bytes] | None = ...,
+        sent: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        launchers: collections.abc.Iterable[convcache.v1.cache_pb2.Launcher] | None = ...,
+        problems: collections.abc.Iterable[convcache.v1.cache_pb2.JobProblems] | None = ...,
+        marks: collections.abc.Iterable[global___ReportUsageRequest.Marks] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "fingerprints", b"fingerprints", "hits", b"hits", "misses", b"misses", "namespace", b"namespace", "seconds_saved", b"seconds_saved"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["sent", b"sent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["launchers", b"launchers", "marks", b"marks", "namespace", b"namespace", "problems", b"problems", "sent", b"sent"]) -> None: ...
 
 global___ReportUsageRequest = ReportUsageRequest
 
@@ -257,6 +283,153 @@ class ReportUsageResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 global___ReportUsageResponse = ReportUsageResponse
+
+@typing.final
+class ListJobsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    WITHIN_SECONDS_FIELD_NUMBER: builtins.int
+    FINGERPRINT_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    NAME_CONTAINS_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    within_seconds: builtins.float
+    """Only those that were heard from in so many seconds. 0 means all."""
+    fingerprint: builtins.bytes
+    """Only those that use this problem in `environment`. Set both, or neither."""
+    name_contains: builtins.str
+    """Only those with this in their name."""
+    page_size: builtins.int
+    """These two are as in ListEntriesRequest. A job that reports meanwhile may be passed over."""
+    page_token: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        within_seconds: builtins.float = ...,
+        fingerprint: builtins.bytes = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        name_contains: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "fingerprint", b"fingerprint", "name_contains", b"name_contains", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token", "within_seconds", b"within_seconds"]) -> None: ...
+
+global___ListJobsRequest = ListJobsRequest
+
+@typing.final
+class ListJobsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Job]: ...
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[convcache.v1.cache_pb2.Job] | None = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs", "next_page_token", b"next_page_token"]) -> None: ...
+
+global___ListJobsResponse = ListJobsResponse
+
+@typing.final
+class GetJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    name: builtins.str
+    """Required."""
+    page_size: builtins.int
+    """Of the problems. These two are as in ListEntriesRequest."""
+    page_token: builtins.str
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        name: builtins.str = ...,
+        page_size: builtins.int = ...,
+        page_token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+
+global___GetJobRequest = GetJobRequest
+
+@typing.final
+class GetJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Problem(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ENVIRONMENT_FIELD_NUMBER: builtins.int
+        USE_FIELD_NUMBER: builtins.int
+        environment: builtins.int
+        """An index into `environments`."""
+        @property
+        def use(self) -> convcache.v1.cache_pb2.ProblemUse: ...
+        def __init__(
+            self,
+            *,
+            environment: builtins.int = ...,
+            use: convcache.v1.cache_pb2.ProblemUse | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["use", b"use"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["environment", b"environment", "use", b"use"]) -> None: ...
+
+    JOB_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    ENVIRONMENTS_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
+    TOTAL_PROBLEMS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    total_problems: builtins.int
+    """How many there are on all pages."""
+    next_page_token: builtins.str
+    @property
+    def job(self) -> convcache.v1.cache_pb2.Job:
+        """Unset if the namespace has no such job."""
+
+    @property
+    def runs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Run]:
+        """The newest 100, newest first, as far as they fit 1 MiB. Only on the first page."""
+
+    @property
+    def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Environment]:
+        """Those of all its problems."""
+
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GetJobResponse.Problem]:
+        """The slowest first."""
+
+    def __init__(
+        self,
+        *,
+        job: convcache.v1.cache_pb2.Job | None = ...,
+        runs: collections.abc.Iterable[convcache.v1.cache_pb2.Run] | None = ...,
+        environments: collections.abc.Iterable[convcache.v1.cache_pb2.Environment] | None = ...,
+        problems: collections.abc.Iterable[global___GetJobResponse.Problem] | None = ...,
+        total_problems: builtins.int = ...,
+        next_page_token: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environments", b"environments", "job", b"job", "next_page_token", b"next_page_token", "problems", b"problems", "runs", b"runs", "total_problems", b"total_problems"]) -> None: ...
+
+global___GetJobResponse = GetJobResponse
 
 @typing.final
 class SuggestRequest(google.protobuf.message.Message):
@@ -714,6 +887,7 @@ class ListWantedRequest(google.protobuf.message.Message):
     LIMIT_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
     LIKE_VERSION_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     limit: builtins.int
     """0 means 100, and more than 10,000 means 10,000. Fewer are returned if they would exceed 3 MiB."""
@@ -724,6 +898,8 @@ class ListWantedRequest(google.protobuf.message.Message):
     Of that version's environments on this device, it takes the one whose tags differ least.
     INVALID_ARGUMENT if there is none, or a tie.
     """
+    job: builtins.str
+    """With `like_version`, list only the problems of this job, as in EntryFilter."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment:
         """Unset, the response has only `environments`."""
@@ -736,9 +912,10 @@ class ListWantedRequest(google.protobuf.message.Message):
         limit: builtins.int = ...,
         source: builtins.str = ...,
         like_version: builtins.str | None = ...,
+        job: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_like_version", b"_like_version", "environment", b"environment", "like_version", b"like_version"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_like_version", b"_like_version", "environment", b"environment", "like_version", b"like_version", "limit", b"limit", "namespace", b"namespace", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_like_version", b"_like_version", "environment", b"environment", "job", b"job", "like_version", b"like_version", "limit", b"limit", "namespace", b"namespace", "source", b"source"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_like_version", b"_like_version"]) -> typing.Literal["like_version"] | None: ...
 
 global___ListWantedRequest = ListWantedRequest
@@ -1686,6 +1863,8 @@ class EntryFilter(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     OVERRIDDEN_FIELD_NUMBER: builtins.int
     SOURCE_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    FINGERPRINTS_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"forward", "backward_data", "backward_filter", "forward_bias_activation" or "opaque"."""
     dtype: builtins.str
@@ -1704,9 +1883,17 @@ class EntryFilter(google.protobuf.message.Message):
     """A pin, a block or failures keep its first-ranked candidate from being served."""
     source: builtins.str
     """It has a sample from this source, or one that `convcache run` inherited on that host."""
+    job: builtins.str
+    """This job of the namespace has used its problem, in any environment, or has read all of this
+    environment from a file.
+    """
     @property
     def filter_shapes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Any of these, as in "64x64x3x3". At most 400."""
+
+    @property
+    def fingerprints(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Any of these. At most 400."""
 
     def __init__(
         self,
@@ -1720,8 +1907,10 @@ class EntryFilter(google.protobuf.message.Message):
         pinned: builtins.bool = ...,
         overridden: builtins.bool = ...,
         source: builtins.str = ...,
+        job: builtins.str = ...,
+        fingerprints: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "filter_shapes", b"filter_shapes", "fingerprint_prefix", b"fingerprint_prefix", "input_shape", b"input_shape", "kind", b"kind", "overridden", b"overridden", "pinned", b"pinned", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "filter_shapes", b"filter_shapes", "fingerprint_prefix", b"fingerprint_prefix", "fingerprints", b"fingerprints", "input_shape", b"input_shape", "job", b"job", "kind", b"kind", "overridden", b"overridden", "pinned", b"pinned", "source", b"source"]) -> None: ...
 
 global___EntryFilter = EntryFilter
 
@@ -2111,7 +2300,7 @@ global___GetStatsRequest = GetStatsRequest
 class GetStatsResponse(google.protobuf.message.Message):
     """Look-ups are counted by item. Each server saves its counts every few seconds, so those of
     other servers lag by that much. AcquireLeases counts a final result as Lookup does, and a grant
-    as a miss. ReportUsage adds the look-ups that callers made in their own copies.
+    as a search. ReportUsage adds the look-ups that callers made in their own copies.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -2119,19 +2308,32 @@ class GetStatsResponse(google.protobuf.message.Message):
     ENVIRONMENTS_FIELD_NUMBER: builtins.int
     UNKNOWN_ENVIRONMENT_MISSES_FIELD_NUMBER: builtins.int
     NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    ELSEWHERE_FIELD_NUMBER: builtins.int
+    LAST_WEEK_FIELD_NUMBER: builtins.int
     unknown_environment_misses: builtins.int
-    """Look-ups in environments that the namespace did not have."""
+    """The misses of `elsewhere`."""
     next_page_token: builtins.str
     @property
     def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EnvironmentStats]: ...
+    @property
+    def elsewhere(self) -> convcache.v1.cache_pb2.Counts:
+        """The look-ups in environments that the namespace did not have, or has no more."""
+
+    @property
+    def last_week(self) -> convcache.v1.cache_pb2.Counts:
+        """All look-ups of today and the six days before it, in UTC."""
+
     def __init__(
         self,
         *,
         environments: collections.abc.Iterable[global___EnvironmentStats] | None = ...,
         unknown_environment_misses: builtins.int = ...,
         next_page_token: builtins.str = ...,
+        elsewhere: convcache.v1.cache_pb2.Counts | None = ...,
+        last_week: convcache.v1.cache_pb2.Counts | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["environments", b"environments", "next_page_token", b"next_page_token", "unknown_environment_misses", b"unknown_environment_misses"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["elsewhere", b"elsewhere", "last_week", b"last_week"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["elsewhere", b"elsewhere", "environments", b"environments", "last_week", b"last_week", "next_page_token", b"next_page_token", "unknown_environment_misses", b"unknown_environment_misses"]) -> None: ...
 
 global___GetStatsResponse = GetStatsResponse
 
@@ -2142,15 +2344,27 @@ class EnvironmentStats(google.protobuf.message.Message):
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     ENTRIES_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
+    SEARCHES_FIELD_NUMBER: builtins.int
     MISSES_FIELD_NUMBER: builtins.int
+    FALLBACKS_FIELD_NUMBER: builtins.int
+    GUESSES_FIELD_NUMBER: builtins.int
     SECONDS_SAVED_FIELD_NUMBER: builtins.int
+    SECONDS_SEARCHING_FIELD_NUMBER: builtins.int
+    SECONDS_WAITING_FIELD_NUMBER: builtins.int
     entries: builtins.int
     hits: builtins.int
+    """The counts mean what those of a Counts message do."""
+    searches: builtins.int
     misses: builtins.int
+    fallbacks: builtins.int
+    guesses: builtins.int
     seconds_saved: builtins.float
     """The sum of `tuning_seconds` over the hits that spared a caller a tuning: those of
     AcquireLeases, and of Lookup with `will_tune`, that were not `repeated`. ReportUsage adds to it.
     """
+    seconds_searching: builtins.float
+    """Only ReportUsage adds to these two."""
+    seconds_waiting: builtins.float
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     def __init__(
@@ -2159,10 +2373,15 @@ class EnvironmentStats(google.protobuf.message.Message):
         environment: convcache.v1.cache_pb2.Environment | None = ...,
         entries: builtins.int = ...,
         hits: builtins.int = ...,
+        searches: builtins.int = ...,
         misses: builtins.int = ...,
+        fallbacks: builtins.int = ...,
+        guesses: builtins.int = ...,
         seconds_saved: builtins.float = ...,
+        seconds_searching: builtins.float = ...,
+        seconds_waiting: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entries", b"entries", "environment", b"environment", "hits", b"hits", "misses", b"misses", "seconds_saved", b"seconds_saved"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries", b"entries", "environment", b"environment", "fallbacks", b"fallbacks", "guesses", b"guesses", "hits", b"hits", "misses", b"misses", "searches", b"searches", "seconds_saved", b"seconds_saved", "seconds_searching", b"seconds_searching", "seconds_waiting", b"seconds_waiting"]) -> None: ...
 
 global___EnvironmentStats = EnvironmentStats

@@ -19,8 +19,8 @@ class ConvCacheServiceStub(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -209,6 +209,16 @@ class ConvCacheServiceStub(object):
                 request_serializer=convcache_dot_v1_dot_service__pb2.DiffRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.DiffResponse.FromString,
                 )
+        self.ListJobs = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ListJobs',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+                )
+        self.GetJob = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/GetJob',
+                request_serializer=convcache_dot_v1_dot_service__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.GetJobResponse.FromString,
+                )
         self.GetStats = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/GetStats',
                 request_serializer=convcache_dot_v1_dot_service__pb2.GetStatsRequest.SerializeToString,
@@ -230,8 +240,8 @@ class ConvCacheServiceServicer(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -274,9 +284,9 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReportUsage(self, request, context):
-        """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
-        used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
-        dies first, and a retry counts them again.
+        """Records what a host's jobs have asked of its own copy of the cache. A frozen namespace accepts
+        it too. The server saves it within seconds, unless it dies first. A retry counts no launcher's
+        look-ups again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -552,6 +562,23 @@ class ConvCacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListJobs(self, request, context):
+        """Returns a namespace's jobs, the one that was last heard from first.
+
+        A namespace keeps 10,000 jobs, and a job its newest 1,000 runs and 20,000 problems. Each stays
+        for 90 days after it was last reported.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Returns one job, with its runs and a page of its problems.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
         """Counts a namespace's entries and look-ups.
         """
@@ -727,6 +754,16 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     request_deserializer=convcache_dot_v1_dot_service__pb2.DiffRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.DiffResponse.SerializeToString,
             ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ListJobsRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.GetJobRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.GetJobResponse.SerializeToString,
+            ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.GetStatsRequest.FromString,
@@ -753,8 +790,8 @@ class ConvCacheService(object):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -1330,6 +1367,40 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Diff',
             convcache_dot_v1_dot_service__pb2.DiffRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.DiffResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ListJobs',
+            convcache_dot_v1_dot_service__pb2.ListJobsRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ListJobsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/GetJob',
+            convcache_dot_v1_dot_service__pb2.GetJobRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.GetJobResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -31,8 +31,8 @@ class ConvCacheServiceStub:
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -79,9 +79,9 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.ReportUsageRequest,
         convcache.v1.service_pb2.ReportUsageResponse,
     ]
-    """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
-    used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
-    dies first, and a retry counts them again.
+    """Records what a host's jobs have asked of its own copy of the cache. A frozen namespace accepts
+    it too. The server saves it within seconds, unless it dies first. A retry counts no launcher's
+    look-ups again.
     """
 
     Suggest: grpc.UnaryUnaryMultiCallable[
@@ -346,6 +346,22 @@ class ConvCacheServiceStub:
     first while the server remembers it. Otherwise a write can move a difference between pages.
     """
 
+    ListJobs: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListJobsRequest,
+        convcache.v1.service_pb2.ListJobsResponse,
+    ]
+    """Returns a namespace's jobs, the one that was last heard from first.
+
+    A namespace keeps 10,000 jobs, and a job its newest 1,000 runs and 20,000 problems. Each stays
+    for 90 days after it was last reported.
+    """
+
+    GetJob: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.GetJobRequest,
+        convcache.v1.service_pb2.GetJobResponse,
+    ]
+    """Returns one job, with its runs and a page of its problems."""
+
     GetStats: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.GetStatsRequest,
         convcache.v1.service_pb2.GetStatsResponse,
@@ -366,8 +382,8 @@ class ConvCacheServiceAsyncStub:
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -413,9 +429,9 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.ReportUsageRequest,
         convcache.v1.service_pb2.ReportUsageResponse,
     ]
-    """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
-    used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
-    dies first, and a retry counts them again.
+    """Records what a host's jobs have asked of its own copy of the cache. A frozen namespace accepts
+    it too. The server saves it within seconds, unless it dies first. A retry counts no launcher's
+    look-ups again.
     """
 
     Suggest: grpc.aio.UnaryUnaryMultiCallable[
@@ -680,6 +696,22 @@ class ConvCacheServiceAsyncStub:
     first while the server remembers it. Otherwise a write can move a difference between pages.
     """
 
+    ListJobs: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ListJobsRequest,
+        convcache.v1.service_pb2.ListJobsResponse,
+    ]
+    """Returns a namespace's jobs, the one that was last heard from first.
+
+    A namespace keeps 10,000 jobs, and a job its newest 1,000 runs and 20,000 problems. Each stays
+    for 90 days after it was last reported.
+    """
+
+    GetJob: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.GetJobRequest,
+        convcache.v1.service_pb2.GetJobResponse,
+    ]
+    """Returns one job, with its runs and a page of its problems."""
+
     GetStats: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.GetStatsRequest,
         convcache.v1.service_pb2.GetStatsResponse,
@@ -700,8 +732,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     1,000, and fits in 4 MiB. Pass each `next_page_token` back as `page_token` until it is empty.
     Pages of environments come in a fixed order, but not sorted.
 
-    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetStats and the
-    List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
+    The role "read" may call the look-ups, ReportUsage, Want, Suggest, Diff, Follow, GetJob, GetStats
+    and the List RPCs. The role "write" may also call Record, RecordTuning and the lease RPCs. Every other
     call needs "admin". A stream's token is checked again for each response.
 
     The unary RPCs are all that a client needs. The three streams only save calls. A server that is
@@ -753,9 +785,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ReportUsageRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ReportUsageResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ReportUsageResponse]]:
-        """Counts look-ups that the caller made in its own copy of the cache, and marks their entries as
-        used. A frozen namespace accepts it too. The server saves the counts within seconds, unless it
-        dies first, and a retry counts them again.
+        """Records what a host's jobs have asked of its own copy of the cache. A frozen namespace accepts
+        it too. The server saves it within seconds, unless it dies first. A retry counts no launcher's
+        look-ups again.
         """
 
     @abc.abstractmethod
@@ -1079,6 +1111,26 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         their equal environments. An unknown one counts as empty. Later pages keep the order of the
         first while the server remembers it. Otherwise a write can move a difference between pages.
         """
+
+    @abc.abstractmethod
+    def ListJobs(
+        self,
+        request: convcache.v1.service_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ListJobsResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListJobsResponse]]:
+        """Returns a namespace's jobs, the one that was last heard from first.
+
+        A namespace keeps 10,000 jobs, and a job its newest 1,000 runs and 20,000 problems. Each stays
+        for 90 days after it was last reported.
+        """
+
+    @abc.abstractmethod
+    def GetJob(
+        self,
+        request: convcache.v1.service_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.GetJobResponse, collections.abc.Awaitable[convcache.v1.service_pb2.GetJobResponse]]:
+        """Returns one job, with its runs and a page of its problems."""
 
     @abc.abstractmethod
     def GetStats(

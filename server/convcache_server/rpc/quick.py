@@ -34,12 +34,6 @@ class QuickCalls:
         query = await self._query(Query.of, request)
         return self._lookups.respond(request, query, *await self._replies(query))
 
-    async def report_usage(self, request: rpc.ReportUsageRequest) -> rpc.ReportUsageResponse:
-        env_key = env_key_of(request)
-        found = await self._read(self._lookups.catch_up, env_key)
-        self._lookups.count_reported(request, env_key, found)
-        return rpc.ReportUsageResponse()
-
     async def list_changes(
         self, request: rpc.ListChangesRequest | rpc.FollowRequest
     ) -> rpc.FollowResponse:

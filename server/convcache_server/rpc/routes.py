@@ -52,7 +52,7 @@ def _unary_routes(services: Services, quick: QuickCalls) -> dict[str, Route]:
     return {
         "Lookup": Route(quick.lookup, "read", Role.READ),
         "ListChanges": Route(quick.list_changes, "read", Role.READ),
-        "ReportUsage": Route(quick.report_usage, "read", Role.READ),
+        "ReportUsage": Route(services.jobs.report_usage, "read", Role.READ),
         "ListNamespaces": Route(catalog.list_namespaces, "read", Role.READ),
         "ListEnvironments": Route(catalog.list_environments, "read", Role.READ),
         "ListEntries": Route(catalog.list_entries, "read", Role.READ),
@@ -63,6 +63,8 @@ def _unary_routes(services: Services, quick: QuickCalls) -> dict[str, Route]:
         "Suggest": Route(services.suggest, "search", Role.READ),
         "Diff": Route(services.comparisons.diff, "survey", Role.READ),
         "GetStats": Route(catalog.get_stats, "write", Role.READ),  # It saves the counts first.
+        "ListJobs": Route(services.jobs.list_jobs, "write", Role.READ),  # So do these two.
+        "GetJob": Route(services.jobs.get_job, "write", Role.READ),
         "AcquireLeases": Route(quick.acquire_leases, "lease", Role.WRITE),
         "LeaseWanted": Route(wanted.lease_wanted, "lease", Role.WRITE),
         "RenewLeases": Route(leases.renew_leases, "lease", Role.WRITE),

@@ -6,6 +6,7 @@ from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
 from convcache_server.service.following import Following
+from convcache_server.service.jobs import JobService
 from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
 from convcache_server.service.suggestions import suggest
@@ -24,6 +25,7 @@ class Services:
         self.leases = LeaseService(store, self.lookups, usage, terms)
         self.controls = Controls(store, usage)
         self.wanted = WantedService(store, usage, terms)
+        self.jobs = JobService(store, usage)
         self.following = Following(store)
         self.catalog = Catalog(store, usage)
         self.comparisons = Comparisons(store)

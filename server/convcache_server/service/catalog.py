@@ -17,11 +17,12 @@ from convcache._core.summary import OPAQUE, filter_for
 from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache.v1.cache_pb2 import Counts
 from convcache_server.service import events
 from convcache_server.service.following import cursor_at
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store, Usage
+from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store
 
 T = TypeVar("T")
 
@@ -70,7 +71,7 @@ class Catalog:
 
         if request.mark_used:
             for key, page in pages.items():
-                self._usage.add(key, Usage(), page.entries)
+                self._usage.add(key, Counts(), page.entries)
         return response
 
     def list_environments(
@@ -101,10 +102,13 @@ class Catalog:
         with self._store.read() as tables:
             rows = tables.environments.stats(namespace, _position(request.page_token))
             page, token = _page(request.page_size, rows, rpc.EnvironmentStats.ByteSize)
-            unknown = tables.namespaces.unknown_environment_misses(namespace)
+            elsewhere = tables.namespaces.counted_elsewhere(namespace)
+            last_week = tables.namespaces.counted_last_week(namespace)
         return rpc.GetStatsResponse(
             environments=sorted(page, key=lambda row: _order(row.environment)),
-            unknown_environment_misses=unknown,
+            unknown_environment_misses=elsewhere.misses,
+            elsewhere=elsewhere,
+            last_week=last_week,
             next_page_token=token,
         )
 
@@ -241,8 +245,9 @@ def _order(environment: pb.Environment) -> tuple[str, ...]:
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:
-    for field in ("kind", "dtype", "input_shape", "source"):
+    for field in ("kind", "dtype", "input_shape", "source", "job"):
         checks.text(field, getattr(where, field))
+    checks.at_most("fingerprints", len(where.fingerprints), limits.FILTER_SHAPES)
     checks.at_most("filter_shapes", len(where.filter_shapes), limits.FILTER_SHAPES)
     for shape in where.filter_shapes:
         checks.text("filter_shapes", shape)

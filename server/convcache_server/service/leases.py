@@ -14,12 +14,13 @@ from convcache._core.measurement import normalize_item
 from convcache._core.sources import is_from
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache.v1.cache_pb2 import Counts
 from convcache_server.service import events
 from convcache_server.service.lookups import Lookups, Query, fitting, untuned, usage_of
 from convcache_server.service.requests import env_key_of, limit_of, now
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Editor
-from convcache_server.store import Contents, LeaseTerms, Store, Usage
+from convcache_server.store import Contents, LeaseTerms, Store
 
 # A look-up's reply is also a serialized LeaseResult, which lacks only this field.
 _LEASE_FIELDS = {
@@ -107,10 +108,10 @@ class LeaseService:
         if is_last:
             final = [pair for pair in pairs if pair[0] not in plan.leases]
             usage, used = usage_of([key for key, _ in final], b"".join(reply for _, reply in final))
-            usage.misses += plan.granted
+            usage.searches += plan.granted
             if request.lookup.repeated:
                 usage.seconds_saved = 0
-            usage = Usage() if request.lookup.uncounted else usage
+            usage = Counts() if request.lookup.uncounted else usage
             self._usage.add(plan.query.env_key, usage, used)
         results = [reply + _LEASE_FIELDS[status(key, rpc.LEASE_NOT_NEEDED)] for key, reply in pairs]
         rest = rpc.AcquireLeasesResponse(lease_seconds=self._terms.seconds)

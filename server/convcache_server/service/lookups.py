@@ -1,4 +1,4 @@
-"""The Lookup and ReportUsage RPCs."""
+"""The Lookup RPC."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -11,11 +11,12 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.fingerprint import FINGERPRINT_BYTES, FINGERPRINT_VERSION
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
+from convcache.v1.cache_pb2 import Counts
 from convcache_server.errors import PreconditionError
 from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
 from convcache_server.service.result_cache import ResultCache
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import Column, Contents, EnvironmentKey, EnvironmentRow, Store, Usage
+from convcache_server.store import Column, Contents, EnvironmentKey, EnvironmentRow, Store
 
 INVALID = b""
 """The placeholder fingerprint of an invalid item."""
@@ -84,32 +85,13 @@ class Lookups:
         usage, used = usage_of(query.keys[: len(replies)], serialized, only_final=counts_later)
         if request.repeated or not request.will_tune:
             usage.seconds_saved = 0  # This caller would not have tuned on a miss.
-        self._usage.add(query.env_key, Usage() if request.uncounted else usage, used)
-        if (usage.misses or usage.unknown_environment_misses) and request.problems:
+        counts = Counts() if request.uncounted else usage
+        self._usage.add(query.env_key, counts, used, is_unknown=not found)
+        if usage.misses and request.problems:
             missed = set(untuned(query.keys, replies))
             asked = zip(query.keys, request.problems, strict=True)
             self._usage.misses.add(query.env_key, ((p, 1) for key, p in asked if key in missed))
         return serialized
-
-    def count_reported(
-        self, request: rpc.ReportUsageRequest, env_key: EnvironmentKey, found: EnvironmentRow
-    ) -> None:
-        """Counts the look-ups that a caller made in its own copy of an environment."""
-        checks.at_most("fingerprints", len(request.fingerprints), limits.BATCH_ITEMS)
-        used = request.fingerprints[:]
-        if set(map(len, used)) - {FINGERPRINT_BYTES}:
-            raise InvalidInputError(f"fingerprints must have {FINGERPRINT_BYTES} bytes each")
-        seconds = checks.duration("seconds_saved", request.seconds_saved)
-        if seconds > request.hits * limits.TUNING_SECONDS:
-            raise InvalidInputError(
-                f"seconds_saved must be at most {limits.TUNING_SECONDS:,} for each hit"
-            )
-        usage = Usage(request.hits, seconds_saved=seconds)
-        if found:
-            usage.misses = request.misses
-        else:
-            usage.unknown_environment_misses = request.misses
-        self._usage.add(env_key, usage, used if found else ())
 
     def _recall(self, query: Query, revision: int) -> list[Any]:
         """Returns the cached reply for each key, or None where there is none."""
@@ -150,24 +132,20 @@ def untuned(keys: list[bytes], replies: list[bytes]) -> list[bytes]:
 
 def usage_of(
     keys: list[bytes], response: bytes, *, only_final: bool = False
-) -> tuple[Usage, list[bytes]]:
+) -> tuple[Counts, list[bytes]]:
     """Returns the hit and miss counts, and the fingerprints of the entries that were read."""
     if (reply := Reply(response)).is_all_hits:
-        return Usage(len(keys), seconds_saved=reply.tuning_seconds()), keys
-    usage, used = Usage(), []
+        return Counts(hits=len(keys), seconds_saved=reply.tuning_seconds()), keys
+    usage, used = Counts(), []
     for key, result in zip(keys, reply.results(), strict=True):
         if key == INVALID or (only_final and result.wants_tuning):
             continue
-        miss = result.miss
-        if miss == rpc.MISS_UNKNOWN_ENVIRONMENT:
-            usage.unknown_environment_misses += 1
-            continue
-        if miss:
+        if miss := result.miss:
             usage.misses += 1
         else:
             usage.hits += 1
             usage.seconds_saved += result.tuning_seconds
-        if miss != rpc.MISS_NOT_TUNED:
+        if miss not in (rpc.MISS_NOT_TUNED, rpc.MISS_UNKNOWN_ENVIRONMENT):
             used.append(key)
     return usage, used
 

@@ -25,6 +25,10 @@ class _InEnvironment(_InNamespace, Protocol):
     def environment(self) -> pb.Environment: ...
 
 
+class _Paged(Protocol):
+    page_size: int
+
+
 def namespace_of(request: _InNamespace) -> str:
     return checks.text("namespace", request.namespace) or DEFAULT_NAMESPACE
 
@@ -49,7 +53,7 @@ def limit_of(
     return checks.integer("max_workspace", request.max_workspace)
 
 
-def page_size_of(request: rpc.ListEntriesRequest | rpc.DiffRequest | rpc.ListHistoryRequest) -> int:
+def page_size_of(request: _Paged) -> int:
     return min(request.page_size or _DEFAULT_PAGE, limits.PAGE_ITEMS)
 
 

@@ -11,12 +11,15 @@ from dataclasses import dataclass, field
 
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
+from convcache._core.counts import add
 from convcache._core.fingerprint import split_fingerprints
 from convcache.v1 import cache_pb2 as pb
+from convcache.v1.cache_pb2 import Counts
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
+from convcache_server.service.reports import Reports
 from convcache_server.service.requests import key_of
-from convcache_server.store import Contents, EnvironmentKey, Miss, Store, Usage
+from convcache_server.store import Contents, EnvironmentKey, Miss, Store
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,9 @@ Asks = Iterable[tuple[pb.Problem, int]]
 
 @dataclass
 class _Unsaved:
-    usage: Usage = field(default_factory=Usage)
+    counts: Counts = field(default_factory=Counts)
+    elsewhere: Counts = field(default_factory=Counts)
+    """The look-ups that found no such environment."""
     packs: Counter[bytes] = field(default_factory=Counter)
     """The fingerprints that a call read, joined, and how many calls read just those."""
 
@@ -46,6 +51,7 @@ class UsageCounter:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.misses = MissCounter(store)
+        self.reports = Reports(store, self.add)
         self._unsaved: defaultdict[EnvironmentKey, _Unsaved] = defaultdict(_Unsaved)
         self._waiting_bytes = 0
         self._has_lost_marks = False
@@ -53,36 +59,41 @@ class UsageCounter:
         self._counting = threading.Lock()
         self._saving = threading.Lock()
 
-    def add(self, env_key: EnvironmentKey, usage: Usage, used: Iterable[bytes]) -> None:
+    def add(
+        self,
+        env_key: EnvironmentKey,
+        counts: Counts,
+        used: Iterable[bytes],
+        *,
+        is_unknown: bool = False,
+    ) -> None:
         """Counts one call's look-ups. `used` has the fingerprints of the entries that it read."""
-        misses = usage.misses + usage.unknown_environment_misses
-        pack = b"".join(used)
-        if not (usage.hits or misses or pack):
-            return
-        if usage.hits:
-            metrics.hits.inc(usage.hits)
-        if misses:
-            metrics.misses.inc(misses)
-        if usage.seconds_saved:
-            metrics.seconds_saved.inc(usage.seconds_saved)
-        self._keep(env_key, usage, {pack: 1})
+        pack, counted = b"".join(used), counts.ListFields()
+        for described, value in counted:
+            if value > 0 and described.name in metrics.counts:
+                metrics.counts[described.name].inc(value)
+        if counted or pack:
+            self._keep(env_key, counts, {pack: 1}, is_unknown=is_unknown)
 
     def save(self) -> None:
         """Saves everything counted so far. If the database is down, keeps it for next time."""
         with self._saving:
+            self.reports.save()
             with self._counting:
                 batch, self._unsaved, self._waiting_bytes = self._unsaved, defaultdict(_Unsaved), 0
             try:
                 for env_key, unsaved in list(batch.items()):
                     self._mark_used(env_key, unsaved.packs)
-                    with self._store.write(env_key.namespace) as tables:
-                        tables.environments.add_usage(env_key, unsaved.usage)
+                    if unsaved.counts.ByteSize() or unsaved.elsewhere.ByteSize():
+                        with self._store.write(env_key.namespace) as tables:
+                            tables.environments.count(env_key, unsaved.counts, unsaved.elsewhere)
                     del batch[env_key]
                 self.misses.save()
             except DatabaseUnavailableError as error:
                 log.warning("could not save statistics: %s", error.__cause__)
                 for env_key, unsaved in batch.items():
-                    self._keep(env_key, unsaved.usage, unsaved.packs)
+                    self._keep(env_key, unsaved.counts, unsaved.packs, is_unknown=False)
+                    self._keep(env_key, unsaved.elsewhere, {}, is_unknown=True)
             if self._has_lost_marks:
                 self._has_lost_marks = False
                 log.warning("too many entries were read to mark all as used; prune may take some")
@@ -98,10 +109,17 @@ class UsageCounter:
         """Sets a deadline for saving at shutdown, since marking many entries can take minutes."""
         self._give_up_at = time.monotonic() + _LAST_SAVE_SECONDS
 
-    def _keep(self, env_key: EnvironmentKey, usage: Usage, packs: Mapping[bytes, int]) -> None:
+    def _keep(
+        self,
+        env_key: EnvironmentKey,
+        counts: Counts,
+        packs: Mapping[bytes, int],
+        *,
+        is_unknown: bool,
+    ) -> None:
         with self._counting:
             unsaved = self._unsaved[env_key]
-            unsaved.usage.add(usage)
+            add(unsaved.elsewhere if is_unknown else unsaved.counts, counts)
             for pack, calls in packs.items():
                 if pack not in unsaved.packs:
                     if self._waiting_bytes > _MAX_WAITING_BYTES:

@@ -52,7 +52,7 @@ class WantedService:
         env_key = env_key_of(request)
         limit = min(request.limit or _DEFAULT_LIMIT, limits.WANTED_PROBLEMS)
         if request.HasField("like_version"):
-            with closing(self._only_in(env_key, request.like_version)) as lacking:
+            with closing(self._only_in(env_key, request.like_version, request.job)) as lacking:
                 return rpc.ListWantedResponse(wanted=_fitting(lacking, limit))
         with self._store.reading(env_key) as contents:
             misses = contents.tables.wanted(namespace).misses(env_key.environment)
@@ -83,7 +83,9 @@ class WantedService:
         leases = self._store.write_together(env_key_of(request), (), grant)
         return rpc.LeaseWantedResponse(leases=leases, lease_seconds=self._terms.seconds)
 
-    def _only_in(self, env_key: EnvironmentKey, version: str) -> Generator[rpc.Wanted, None, None]:
+    def _only_in(
+        self, env_key: EnvironmentKey, version: str, job: str
+    ) -> Generator[rpc.Wanted, None, None]:
         like = replace(env_key.environment, version=checks.text("like_version", version))
         with self._store.read() as tables:
             other = _nearest(like, tables.environments.versions(env_key))
@@ -91,7 +93,7 @@ class WantedService:
         with self._store.reading(env_key._replace(environment=other)) as contents:
             if not contents.row:
                 raise InvalidInputError(f"like_version: there is no environment {other}")
-            uses = contents.entries.timed_and_not_in(ours.id, _MAX_READ)
+            uses = contents.entries.timed_and_not_in(ours.id, checks.text("job", job), _MAX_READ)
             for key, entry in contents.entries.each(list(uses)):
                 reason = rpc.Wanted.REASON_OTHER_VERSION
                 if entry.candidates:  # Otherwise it has just been deleted.

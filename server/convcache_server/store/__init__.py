@@ -9,8 +9,9 @@ from convcache_server.store.entries import winner_of as winner_of
 from convcache_server.store.environments import EnvironmentInfo as EnvironmentInfo
 from convcache_server.store.environments import EnvironmentKey as EnvironmentKey
 from convcache_server.store.environments import EnvironmentRow as EnvironmentRow
-from convcache_server.store.environments import Usage as Usage
 from convcache_server.store.freezing import Freeze as Freeze
+from convcache_server.store.jobs import JobRows as JobRows
+from convcache_server.store.jobs import StoredRun as StoredRun
 from convcache_server.store.leases import LeaseTerms as LeaseTerms
 from convcache_server.store.migrate import back_up as back_up
 from convcache_server.store.migrate import copy as copy

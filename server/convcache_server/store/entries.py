@@ -17,6 +17,7 @@ from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summar
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.similarity.position import position
+from convcache_server.store import jobs
 from convcache_server.store.aggregates import is_in
 from convcache_server.store.database import Database
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index, upsert
@@ -96,6 +97,9 @@ class Entries(EnvironmentRows):
         """Returns the next entries by fingerprint: at most `size`, and no more than fit a reply."""
         lowest, highest = prefix_range(where.fingerprint_prefix)
         query = _SIZES_AFTER if after >= lowest else _SIZES_FROM
+        if where.fingerprints:
+            query = query.where(entries.c.fingerprint.in_(where.fingerprints[:]))
+        query = query.where(*self._used_by(where.job))
         if conditions := list(_matching(where)):
             query = by_index(query.where(*conditions), entries)
         if where.source:  # Other fields may hold the same bytes, so it is checked again below.
@@ -143,10 +147,14 @@ class Entries(EnvironmentRows):
         """Returns the uses of the entries that may want a second opinion, the most used first."""
         return self._most_used(~entries.c.settled, count)
 
-    def timed_and_not_in(self, other_id: int, count: int) -> dict[bytes, int]:
-        """Returns the uses of the timed entries that another environment lacks, the most first."""
+    def timed_and_not_in(self, other_id: int, job: str, count: int) -> dict[bytes, int]:
+        """Returns the uses of the timed entries that another environment lacks, the most first.
+
+        With a `job`, it covers only that job's problems.
+        """
+        is_timed = entries.c.seconds.is_not(None)
         is_lacking = ~is_in(other_id, entries.c.fingerprint)
-        return self._most_used(entries.c.seconds.is_not(None) & is_lacking, count)
+        return self._most_used(sa.and_(is_timed, is_lacking, *self._used_by(job)), count)
 
     def delete(self, fingerprints: Collection[bytes]) -> int:
         self._note(fingerprints)
@@ -172,6 +180,12 @@ class Entries(EnvironmentRows):
     def count_unused(self, seconds: float) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT, self._unused(seconds))
         return int(self.execute(query).scalar_one())
+
+    def _used_by(self, job: str) -> list[sa.ColumnElement[bool]]:
+        """Returns the condition for a job's entries, or none if it has used them all."""
+        if not job or self.execute(jobs.reads_whole(job)).first():
+            return []
+        return [entries.c.fingerprint.in_(jobs.fingerprints_of(job))]
 
     def _most_used(self, condition: sa.ColumnElement[bool], count: int) -> dict[bytes, int]:
         query = _USES.where(condition).order_by(entries.c.uses.desc(), entries.c.fingerprint)

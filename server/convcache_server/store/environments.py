@@ -5,20 +5,21 @@ import hashlib
 import json
 import secrets
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from convcache._core.counts import FIELDS, total
 from convcache._core.environment import (
     Environment,
     environment_order,
     environment_to_proto,
     unrestricted,
 )
+from convcache.v1.cache_pb2 import Counts
 from convcache.v1.service_pb2 import EnvironmentStats
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
-from convcache_server.store.rows import Rows
+from convcache_server.store.rows import Rows, adding
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
 
 
@@ -54,22 +55,6 @@ class EnvironmentRow(NamedTuple):
 
     def __bool__(self) -> bool:
         return bool(self.id)
-
-
-@dataclass
-class Usage:
-    """Counts of look-ups in one environment."""
-
-    hits: int = 0
-    misses: int = 0
-    unknown_environment_misses: int = 0
-    seconds_saved: float = 0
-
-    def add(self, other: "Usage") -> None:
-        self.hits += other.hits
-        self.misses += other.misses
-        self.unknown_environment_misses += other.unknown_environment_misses
-        self.seconds_saved += other.seconds_saved
 
 
 # An environment's tags can take 128 KiB.
@@ -137,11 +122,14 @@ class Environments(Rows):
         update = environments.update().where(environments.c.id == found.id)
         self.connection.execute(update.values(columns))
 
-    def delete_if_no_entries(self, found: EnvironmentRow) -> None:
+    def delete_if_no_entries(self, namespace: str, found: EnvironmentRow) -> None:
+        """Deletes an empty environment. Its look-ups stay in the namespace's totals."""
         is_empty = ~sa.exists().where(entries.c.environment_id == found.id)
-        self.connection.execute(
-            environments.delete().where(environments.c.id == found.id, is_empty)
-        )
+        is_it = (environments.c.id == found.id) & is_empty
+        counts = total(self.connection.execute(environments.select().where(is_it)))
+        self.connection.execute(environments.delete().where(is_it))
+        if counts.ByteSize():
+            Namespaces(self.database, self.connection).count_elsewhere(namespace, counts)
 
     def listing(
         self, namespace: str, after: bytes
@@ -179,23 +167,20 @@ class Environments(Rows):
         wanted = {"namespace": env_key.namespace, "device": device, "library": library}
         return list(map(_environment, self.connection.execute(_VERSIONS, wanted)))
 
-    def add_usage(self, env_key: EnvironmentKey, usage: Usage) -> None:
-        if misses := usage.unknown_environment_misses:
-            Namespaces(self.database, self.connection).add_unknown_environment_misses(
-                env_key.namespace, misses
-            )
-        if (usage.hits or usage.misses) and (found := self.lock(env_key)):
-            self.update(
-                found,
-                hits=environments.c.hits + usage.hits,
-                misses=environments.c.misses + usage.misses,
-                seconds_saved=environments.c.seconds_saved + usage.seconds_saved,
-            )
+    def count(self, env_key: EnvironmentKey, counts: Counts, elsewhere: Counts) -> None:
+        """Adds look-ups in an environment, and those that found no such environment."""
+        namespace = Namespaces(self.database, self.connection)
+        both = total([counts, elsewhere])
+        if found := self.lock(env_key):
+            self.update(found, **adding(environments, counts))
+        if (outside := elsewhere if found else both).ByteSize():
+            namespace.count_elsewhere(env_key.namespace, outside)
+        namespace.count_today(env_key.namespace, both)
 
     def stats(self, namespace: str, after: bytes) -> Iterator[tuple[bytes, EnvironmentStats]]:
         """Lazily yields the digest and the counts of each environment after a digest."""
         count = sa.select(sa.func.count()).where(entries.c.environment_id == environments.c.id)
-        counts = environments.c["hits", "misses", "seconds_saved"]
+        counts = environments.c[FIELDS]
         for row in self._rows(namespace, after, count.scalar_subquery().label("entries"), *counts):
             counted = {name: row._mapping[name] for name in ("entries", *counts.keys())}
             where = environment_to_proto(_environment(row))

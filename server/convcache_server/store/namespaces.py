@@ -5,9 +5,14 @@ from collections.abc import Collection
 
 import sqlalchemy as sa
 
+from convcache._core import limits
+from convcache._core.counts import as_dict, total
+from convcache.v1.cache_pb2 import Counts
 from convcache.v1.service_pb2 import NamespaceInfo
-from convcache_server.store.rows import Rows
-from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
+from convcache_server.store.rows import Rows, adding
+from convcache_server.store.schema import IS_LISTED, days, entries, environments, namespaces
+
+_DAYS = 7
 
 IS_VISIBLE = namespaces.c.drafted_at.is_(None)
 
@@ -36,13 +41,28 @@ class Namespaces(Rows):
         stored = json.dumps(sorted(sources), ensure_ascii=False) if sources else None
         self.update(name, blocked_sources=stored)
 
-    def unknown_environment_misses(self, name: str) -> int:
-        query = sa.select(namespaces.c.unknown_environment_misses)
-        return self.connection.scalar(query.where(namespaces.c.name == name)) or 0
+    def counted_elsewhere(self, name: str) -> Counts:
+        """Returns the look-ups in environments that the namespace did not have, or has no more."""
+        row = self.connection.execute(namespaces.select().where(namespaces.c.name == name)).first()
+        return total([row] if row else [])
 
-    def add_unknown_environment_misses(self, name: str, count: int) -> None:
-        total = namespaces.c.unknown_environment_misses + count
-        self.update(name, unknown_environment_misses=total)
+    def count_elsewhere(self, name: str, counts: Counts) -> None:
+        self.update(name, **adding(namespaces, counts))
+
+    def counted_last_week(self, name: str) -> Counts:
+        is_recent = days.c.day > self.now // limits.DAY - _DAYS
+        query = sa.select(days).join(namespaces).where(namespaces.c.name == name, is_recent)
+        return total(self.connection.execute(query))
+
+    def count_today(self, name: str, counts: Counts) -> None:
+        key = {"namespace_id": self.find_or_create(name), "day": int(self.now // limits.DAY)}
+        insert = self.database.insert(days).values(key | as_dict(counts))
+        self.connection.execute(
+            insert.on_conflict_do_update(index_elements=days.primary_key, set_=adding(days, counts))
+        )
+
+    def drop_old_days(self) -> None:
+        self.connection.execute(days.delete().where(days.c.day < self.now // limits.DAY - _DAYS))
 
     def infos(self) -> list[NamespaceInfo]:
         """Returns the namespaces that have an environment, sorted, without their counts."""

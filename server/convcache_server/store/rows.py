@@ -5,6 +5,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from convcache._core.counts import as_dict
+from convcache.v1.cache_pb2 import Counts
 from convcache_server.store.database import Database
 from convcache_server.store.schema import AGGREGATES_INDEX
 
@@ -28,6 +30,11 @@ def upsert(database: type[Database], table: sa.Table, *kept: str) -> sa.Insert:
     names = [column.name for column in table.c if not column.primary_key]
     replacing = {name: insert.excluded[name] for name in names if name not in kept}
     return insert.on_conflict_do_update(index_elements=table.primary_key, set_=replacing)
+
+
+def adding(table: sa.Table, counts: Counts) -> dict[str, Any]:
+    """Returns the values of an update that adds to a table's columns of counts."""
+    return {name: table.c[name] + value for name, value in as_dict(counts).items()}
 
 
 class Rows:

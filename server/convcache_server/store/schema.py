@@ -3,11 +3,14 @@
 Times are seconds since 1970 on the database's clock, which all servers share.
 """
 
+from typing import Any
+
 import sqlalchemy as sa
 
+from convcache._core.counts import FIELDS, OUTCOMES
 from convcache_server.similarity.position import Position
 
-SCHEMA = "0005"
+SCHEMA = "0006"
 """The newest migration. Two tables have it in their names, so each migration renames them.
 
 Every call reads one of the two. A server that is still running when another release migrates the
@@ -16,6 +19,16 @@ database therefore fails its calls, and cannot write or serve by rules that no l
 
 metadata = sa.MetaData()
 
+# SQLite numbers rows by itself only in a column that is declared as INTEGER.
+_SERIAL = sa.BigInteger().with_variant(sa.Integer, "sqlite")
+
+
+def _counts() -> list[sa.Column[Any]]:
+    """Returns a column for each field of a Counts message."""
+    kinds = dict.fromkeys(FIELDS, sa.Double) | dict.fromkeys(OUTCOMES, sa.BigInteger)
+    return [sa.Column(name, kinds[name], nullable=False, server_default="0") for name in FIELDS]
+
+
 namespaces = sa.Table(
     f"namespaces_{SCHEMA}",
     metadata,
@@ -23,7 +36,7 @@ namespaces = sa.Table(
     sa.Column("name", sa.Text, nullable=False),
     # The id of the request that froze it. NULL if it can be written.
     sa.Column("frozen_by", sa.Text),
-    sa.Column("unknown_environment_misses", sa.BigInteger, nullable=False, server_default="0"),
+    *_counts(),  # The look-ups in environments that it did not have, or has no more.
     # Set while it is the hidden draft of a freeze: the time of the latest step.
     sa.Column("drafted_at", sa.Double),
     sa.Column("blocked_sources", sa.Text),  # A JSON array. NULL if there are none.
@@ -45,9 +58,7 @@ environments = sa.Table(
     # A new random number whenever an entry or block changes. A counter could repeat after a restore
     # or a failover.
     sa.Column("revision", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("hits", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("misses", sa.BigInteger, nullable=False, server_default="0"),
-    sa.Column("seconds_saved", sa.Double, nullable=False, server_default="0"),
+    *_counts(),
     # Set while some entries may not reflect `blocks` yet: the time of the latest step.
     sa.Column("blocking_at", sa.Double),
     sa.UniqueConstraint("namespace_id", "digest", name="environments_digest"),
@@ -164,7 +175,7 @@ wanted = sa.Table(
 history = sa.Table(
     f"history_{SCHEMA}",
     metadata,
-    sa.Column("id", sa.BigInteger().with_variant(sa.Integer, "sqlite"), primary_key=True),
+    sa.Column("id", _SERIAL, primary_key=True),
     sa.Column("namespace", sa.Text, nullable=False),
     sa.Column("digest", sa.LargeBinary, nullable=False),  # Its environment's, or empty.
     # Its problem's, or empty. For an import, 8 bytes by which later batches find the row.
@@ -173,6 +184,79 @@ history = sa.Table(
     sa.Column("event", sa.LargeBinary, nullable=False),  # An Event message, without its time.
     sa.Index("history_order", "namespace", "id"),
     sa.Index("history_problem", "namespace", "fingerprint"),
+)
+
+# Each namespace's look-ups of the last days, in all its environments.
+days = sa.Table(
+    "days",
+    metadata,
+    sa.Column("namespace_id", sa.ForeignKey(namespaces.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("day", sa.Integer, primary_key=True),  # Since 1970, in UTC.
+    *_counts(),
+)
+
+jobs = sa.Table(
+    "jobs",
+    metadata,
+    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("namespace_id", sa.ForeignKey(namespaces.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("name", sa.Text, nullable=False),
+    sa.Column("heard_at", sa.Double, nullable=False),
+    sa.Column("runs", sa.BigInteger, nullable=False, server_default="0"),
+    *_counts(),
+    sa.UniqueConstraint("namespace_id", "name", name="jobs_name"),
+    sa.Index("jobs_order", "namespace_id", "heard_at", "id"),
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("id", _SERIAL, primary_key=True),
+    sa.Column("job_id", sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("launch", sa.Text, nullable=False),
+    sa.Column("heard_at", sa.Double, nullable=False),
+    # 2 if it needs a restart, 1 if it is running, and otherwise 0, as of `heard_at`.
+    sa.Column("urgency", sa.SmallInteger, nullable=False),
+    sa.Column("run", sa.LargeBinary, nullable=False),  # A Run message, without its state.
+    sa.Index("runs_order", "job_id", "id"),
+    sa.Index("runs_launch", "job_id", "launch", "id"),
+    sa.Index("runs_urgency", "job_id", "urgency", "heard_at"),
+)
+
+# The last report of each launcher, which tells what its next one adds to the run.
+launchers = sa.Table(
+    "launchers",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("digest", sa.LargeBinary, primary_key=True),  # Of its id.
+    sa.Column("run_id", sa.ForeignKey(runs.c.id, ondelete="CASCADE"), nullable=False),
+    sa.Column("host", sa.Text, nullable=False),
+    sa.Column("rank", sa.Text, nullable=False),
+    sa.Column("heard_at", sa.Double, nullable=False),
+    sa.Column("launcher", sa.LargeBinary, nullable=False),  # A Launcher message.
+    sa.Index("launchers_host", "run_id", "host"),
+    sa.Index("launchers_rank", "run_id", "rank"),
+    sa.Index("launchers_age", "heard_at"),
+)
+
+job_environments = sa.Table(
+    "job_environments",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("digest", sa.LargeBinary, primary_key=True),  # As in `environments`.
+    sa.Column("environment", sa.LargeBinary, nullable=False),  # An Environment message.
+)
+
+job_problems = sa.Table(
+    "job_problems",
+    metadata,
+    sa.Column("job_id", sa.ForeignKey(jobs.c.id, ondelete="CASCADE"), primary_key=True),
+    sa.Column("digest", sa.LargeBinary, primary_key=True),
+    sa.Column("fingerprint", sa.LargeBinary, primary_key=True),
+    sa.Column("used_at", sa.Double, nullable=False),  # It lags by up to an hour.
+    sa.Column("seconds", sa.Double, nullable=False),  # The time of its algorithm, or 0.
+    sa.Column("problem_use", sa.LargeBinary, nullable=False),  # A ProblemUse message.
+    sa.Index("job_problems_problem", "fingerprint", "digest"),
 )
 
 tokens = sa.Table(

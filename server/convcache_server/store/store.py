@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import FrozenError
-from convcache_server.store import changes, environments, history, leases, namespaces, wanted
+from convcache_server.store import changes, environments, history, jobs, leases, namespaces, wanted
 from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
@@ -34,6 +34,9 @@ class Tables:
 
     def wanted(self, namespace: str) -> wanted.WantedList:
         return wanted.WantedList(self.database, self.connection, namespace)
+
+    def jobs(self, namespace: str) -> jobs.Jobs:
+        return jobs.Jobs(self.database, self.connection, namespace)
 
     def refuse_if_frozen(self, namespace: str) -> None:
         if self.namespaces.is_frozen(namespace):
@@ -87,7 +90,7 @@ class Contents:
         if self.events:
             self.tables.history(self.env_key.namespace).add(self.events, self.env_key)
         if self._may_be_empty and not (self.blocks or self.leases.holders()):
-            self.tables.environments.delete_if_no_entries(self.row)
+            self.tables.environments.delete_if_no_entries(self.env_key.namespace, self.row)
 
 
 class Store:
@@ -176,18 +179,22 @@ class Store:
         return self._groups.run(env_key, fingerprints, work)
 
     def trim(self) -> None:
-        """Deletes the events and wanted problems that are past their limits, a few at a time."""
+        """Deletes the events, jobs and wanted problems past their limits, a few at a time."""
         with self.database.read() as connection:
             logged = history.namespaces(connection)
             wanting = wanted.namespaces_with_misses(connection)
+            with_jobs = jobs.namespaces_with_jobs(connection)
         for name in wanting:
             with self.write(name) as tables:
                 tables.wanted(name).trim()
-        for name in logged:
-            has_more = True
-            while has_more:
-                with self.write(name) as tables:
-                    has_more = tables.history(name).trim()
+        with self.database.write() as connection:
+            namespaces.Namespaces(self.database, connection).drop_old_days()
+        for names, table_of in ((logged, Tables.history), (with_jobs, Tables.jobs)):
+            for name in names:
+                has_more = True
+                while has_more:
+                    with self.write(name) as tables:
+                        has_more = table_of(tables, name).trim()
 
     @contextmanager
     def _writing_together(self, env_key: EnvironmentKey, keys: set[bytes]) -> Iterator[Contents]:

@@ -11,13 +11,14 @@ import flask
 
 from convcache._core import summary
 from convcache._core.answer import served_candidate, workspace_of
+from convcache._core.counts import look_ups
+from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import conv_scale, fingerprint
 from convcache._core.summary import ACTIVATIONS, DTYPES, KINDS
-from convcache._display import explanation, units
+from convcache._display import explanation, jobs, units
 from convcache._display.units import printable
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
-from convcache.v1.service_pb2 import EnvironmentStats
 from convcache_server.store import EnvironmentInfo
 
 _PASSES = {
@@ -28,24 +29,6 @@ _PASSES = {
     dnn.FORWARD_GRAPH: "The forward pass, fused with other operations,",
 }
 _LAYOUTS = {"NCHW": "channels first", "NHWC": "channels last"}
-
-
-def total(rows: Sequence[EnvironmentStats], more_misses: int = 0) -> EnvironmentStats:
-    return EnvironmentStats(
-        entries=sum(row.entries for row in rows),
-        hits=sum(row.hits for row in rows),
-        misses=sum(row.misses for row in rows) + more_misses,
-        seconds_saved=sum(row.seconds_saved for row in rows),
-    )
-
-
-def hit_rate(stats: EnvironmentStats) -> str:
-    lookups = stats.hits + stats.misses
-    return f"{stats.hits / lookups:.1%}" if lookups else "\N{EN DASH}"
-
-
-def time_saved(stats: EnvironmentStats) -> str:
-    return units.format_age(stats.seconds_saved) if stats.seconds_saved else "\N{EN DASH}"
 
 
 def in_plain_words(problem: pb.Problem) -> Iterator[tuple[str, str]]:
@@ -158,15 +141,20 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "command": command,
     "counted": units.plural,
     "deviation": explanation.describe_deviation,
+    "duration": jobs.duration_or_nothing,
+    "environment": environment_from_proto,
     "exact_size": exact_size,
     "exact_workspace": lambda owner: exact_size(workspace_of(owner)),
-    "hit_rate": hit_rate,
+    "hit_rate": jobs.hit_rate,
+    "hosts": jobs.describe_hosts,
     "id": lambda problem: fingerprint(problem).hex(),
     "in_plain_words": in_plain_words,
     "instant": lambda stamp: f"{stamp.ToDatetime():%Y-%m-%d %H:%M} UTC",
     "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
+    "look_ups": look_ups,
     "number": "{:,}".format,
     "other_changes": explanation.other_changes,
+    "outcomes": jobs.outcomes_in,
     "place": explanation.describe_place,
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
@@ -176,10 +164,10 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
     "spelled_out": spelled_out,
+    "state": jobs.describe_state,
     "subject": explanation.describe_subject,
     "this_page": this_page,
     "time": units.format_seconds,
-    "time_saved": time_saved,
     "want": explanation.describe_want,
     "why_nothing_is_served": why_nothing_is_served,
     "workspace": lambda owner: units.format_size(workspace_of(owner)),

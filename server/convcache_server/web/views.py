@@ -8,6 +8,7 @@ import flask
 from convcache._core import checks
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
+from convcache._core.counts import look_ups, total
 from convcache._core.environment import (
     DEFAULT_NAMESPACE,
     Environment,
@@ -18,10 +19,11 @@ from convcache._core.fingerprint import fingerprint
 from convcache._display import units
 from convcache._display.explanation import describe_tuning, status_of
 from convcache._formats import pasted
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.server import Running
 from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search
-from convcache_server.web import filters, plot
+from convcache_server.web import plot
 from convcache_server.web.comparing import diff
 from convcache_server.web.guard import (
     ROWS,
@@ -31,8 +33,9 @@ from convcache_server.web.guard import (
     services,
     visible_environments,
 )
+from convcache_server.web.jobs import job, jobs, latest_jobs
 
-_BARS, _EVENTS = 10, 20
+_BARS, _EVENTS, _LATEST_JOBS = 10, 20, 5
 
 _WANTED_ROWS, _WANTED_ENVIRONMENTS = 200, 100
 
@@ -43,16 +46,24 @@ def blueprint(running: Running) -> flask.Blueprint:
     pages.get("/")(overview)
     pages.get("/environments/<int:number>")(environment)
     pages.get("/environments/<int:number>/entries/<key>")(entry)
-    for view in (find, diff, wanted, sources, history):
+    for view in (find, diff, jobs, job, wanted, sources, history):
         pages.get(f"/{view.__name__}")(view)
     return pages
 
 
 class _Namespace(NamedTuple):
     name: str
-    rows: list[tuple[EnvironmentInfo, rpc.EnvironmentStats]]
-    total: rpc.EnvironmentStats
-    unknown_misses: int
+    rows: list[tuple[EnvironmentInfo, int, pb.Counts]]
+    """Each environment, with its number of entries and its look-ups."""
+    stats: rpc.GetStatsResponse
+
+    @property
+    def entries(self) -> int:
+        return sum(entries for _, entries, _ in self.rows)
+
+    @property
+    def total(self) -> pb.Counts:
+        return total([*self.stats.environments, self.stats.elsewhere])
 
 
 def overview() -> str:
@@ -61,18 +72,17 @@ def overview() -> str:
     for name in filter(flask.g.grant.covers, services().catalog.namespaces()):
         stats = services().catalog.saved_stats(rpc.GetStatsRequest(namespace=name))
         rows = [
-            (env, row)
+            (env, row.entries, total([row]))
             for row in stats.environments
             if (env := envs.get(EnvironmentKey(name, environment_from_proto(row.environment))))
         ]
-        unknown = stats.unknown_environment_misses
-        total = filters.total([row for _, row in rows], unknown)
-        namespaces.append(_Namespace(name, rows, total, unknown))
+        namespaces.append(_Namespace(name, rows, stats))
     return flask.render_template(
         "overview.html",
         filled=[each for each in namespaces if each.rows],
-        missed=[each for each in namespaces if each.unknown_misses and not each.rows],
-        total=filters.total([each.total for each in namespaces]),
+        missed=[each for each in namespaces if look_ups(each.total) and not each.rows],
+        last_week=total(each.stats.last_week for each in namespaces),
+        jobs=latest_jobs([each.name for each in namespaces], _LATEST_JOBS),
     )
 
 
@@ -113,8 +123,10 @@ def entry(number: int, key: str) -> str:
     served, whole_key = served_candidate(entry, limit), fingerprint(entry.problem)
     about = {**request_fields(env), "fingerprint_prefix": whole_key.hex()}
     events = services().catalog.list_history(rpc.ListHistoryRequest(**about, page_size=_EVENTS))
+    using = rpc.ListJobsRequest(**request_fields(env), fingerprint=whole_key, page_size=_EVENTS)
     return flask.render_template(
         "entry.html",
+        jobs=services().jobs.saved_jobs(using),
         env=env,
         errors=errors,
         entry=entry,

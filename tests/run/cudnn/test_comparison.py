@@ -100,6 +100,6 @@ def test_a_resnet_50_trains_cold_and_then_warm_on_a_bad_day(job):
     )
     day = {"SPY_TICK_NS": 1024, "SPY_FLAKY": 10, "STAND_IN_MEMORY_MB": 2500}
     cold, warm = (job(*script, **day, SPY_SEED=n, SPY_NOISE=n) for n in (1, 2))
-    assert cold.stderr == "convcache: cuDNN: 0 hits, 68 searches\n"
-    assert warm.stderr == "convcache: cuDNN: 68 hits, 0 searches\n"
+    assert cold.only_summary == "cuDNN: 0 hits, 68 searches"
+    assert warm.only_summary == "cuDNN: 68 hits, 0 searches"
     assert warm.said == cold.said

@@ -138,7 +138,7 @@ def test_a_served_engine_that_pytorchs_errata_name_is_reported(job, stored, cach
     algorithm = dnn.AlgorithmProto(algo_id=23, tuning_knobs={int(k): int(v) for k, v in knobs})
     cache.record(stored.environment, Problem(entry.problem), [Measurement(algorithm, seconds=1e-6)])
     assert "is ruled out by PyTorch's errata" in job(script).stderr
-    assert job(script).stderr == "convcache: cuDNN: 3 hits, 0 searches\n"
+    assert job(script).only_summary == "cuDNN: 3 hits, 0 searches"
 
 
 def test_a_job_in_which_no_engine_works_fails_as_it_would_alone(job, searched):

@@ -84,7 +84,7 @@ def test_a_plan_that_is_serialized_and_loaded_on_another_thread_passes_through(j
     """An open pull request has PyTorch share its plans between threads in that way."""
     done = job("spy(forward)", SPY_RELOADS=1)
     assert names(*done.said, "reloaded") == searched[:1]
-    assert done.stderr == "convcache: cuDNN: 1 hit, 0 searches\n"
+    assert done.only_summary == "cuDNN: 1 hit, 0 searches"
 
 
 def test_a_job_that_drops_root_is_served(job, searched, variables, python):
@@ -92,7 +92,7 @@ def test_a_job_that_drops_root_is_served(job, searched, variables, python):
         pytest.skip("needs root")
     Path(variables["CONVCACHE_FOLDER"]).chmod(0o700)
     done = job("forward(9)", "os.setuid(65534)", "forward()")
-    assert done.stderr == "convcache: cuDNN: 1 hit, 1 search\n"
+    assert done.only_summary == "cuDNN: 1 hit, 1 search"
 
 
 def test_with_no_server_a_job_runs_as_it_would_alone(job, nobody):
@@ -120,7 +120,7 @@ def test_forks_and_child_processes_are_served(job, searched):
         "subprocess.run([sys.executable, __file__, 'spy(forward)'], check=True)",
     )
     assert list(map(chosen, done.said)) == searched[:1] * 3
-    assert done.stderr == "convcache: cuDNN: 7 hits, 0 searches\n"
+    assert done.only_summary == "cuDNN: 7 hits, 0 searches"
 
 
 def test_a_job_that_closes_every_file_is_served(job, searched):

@@ -51,7 +51,7 @@ def test_three_cold_resnets_search_each_problem_once_in_all(start, stored):
 
 def test_threads_search_each_problem_once(job, stored):
     done = job("spy(lambda: in_threads(*[lambda b=b: forward(b) for b in (8, 9) * 3]))")
-    assert done.stderr == "convcache: cuDNN: 4 hits, 2 searches\n"
+    assert done.only_summary == "cuDNN: 4 hits, 2 searches"
     assert len(names(*done.said, "timed")) == 2 * 10
 
 
@@ -135,7 +135,7 @@ def test_a_killed_holder_frees_its_lease(job, paused, sqlite_url, tmp_path):
         [log] = tmp_path.glob("calls-*")
         os.kill(int(log.name.removeprefix("calls-")), signal.SIGKILL)
         done = job("forward()", CONVCACHE_SERVER=server.address)
-    assert done.stderr == "convcache: cuDNN: 0 hits, 1 search\n"
+    assert done.only_summary == "cuDNN: 0 hits, 1 search"
 
 
 def test_the_lease_of_a_killed_host_expires(job, paused, sqlite_url):
@@ -143,4 +143,4 @@ def test_the_lease_of_a_killed_host_expires(job, paused, sqlite_url):
         holder = paused(CONVCACHE_SERVER=server.address)
         os.killpg(holder.process.pid, signal.SIGKILL)
         done = job("forward()", CONVCACHE_SERVER=server.address)
-    assert done.stderr == "convcache: cuDNN: 0 hits, 1 search\n"
+    assert done.only_summary == "cuDNN: 0 hits, 1 search"

@@ -19,7 +19,7 @@ OFF = "cudnn.benchmark = False"
 def test_a_search_is_stored_with_every_engine_that_it_timed(job, stored, cli):
     cold = job("spy(forward)", "say(cudnn.version(), torch.cuda.get_device_name())")
     calls, (version, device) = cold.said
-    assert cold.stderr == "convcache: cuDNN: 0 hits, 1 search\n"
+    assert cold.only_summary == "cuDNN: 0 hits, 1 search"
     assert (stored.environment.device, stored.environment.library) == (device, "cudnn")
     major, minor, patch = map(int, stored.environment.version.split("."))
     assert major * 10_000 + minor * 100 + patch == version
@@ -41,7 +41,7 @@ def test_a_later_job_runs_the_served_engine_with_benchmark_on_or_off(job, search
     assert names(first, "ran") == [searched[0]] * 2
     assert names(later, "ran") == names(unsearched, "ran") == searched[:1]
     assert names(unsearched, "built", "compiled") == searched[:1]
-    assert warm.stderr == "convcache: cuDNN: 2 hits, 0 searches\n"
+    assert warm.only_summary == "cuDNN: 2 hits, 0 searches"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +64,7 @@ def test_each_kind_of_layer_is_stored_under_its_own_shapes(job, stored):
         "train(nn.Conv1d(8, 16, 5, stride=2), 2, 8, 50)",
         "train(nn.Conv3d(8, 8, 3, padding=(0, 1, 1)), 2, 8, 6, 7, 8)",
     )
-    assert job(*script).stderr == "convcache: cuDNN: 0 hits, 12 searches\n"
+    assert job(*script).only_summary == "cuDNN: 0 hits, 12 searches"
     shapes = [
         ((2, 8, 20, 24), (16, 8, 4, 4), {"stride": 2, "padding": 1}),
         ((2, 32, 9, 9), (16, 8, 3, 3), {"groups": 4, "dilation": 2, "dtype": "f16"}),
@@ -76,7 +76,7 @@ def test_each_kind_of_layer_is_stored_under_its_own_shapes(job, stored):
         for x, w, options in shapes
         for kind in ("forward", "backward_data", "backward_filter")
     }
-    assert job(*script, SPY_SEED=2).stderr == "convcache: cuDNN: 12 hits, 0 searches\n"
+    assert job(*script, SPY_SEED=2).only_summary == "cuDNN: 12 hits, 0 searches"
 
 
 def test_whatever_else_changes_the_choice_is_in_the_key(job, stored):
@@ -93,12 +93,12 @@ def test_whatever_else_changes_the_choice_is_in_the_key(job, stored):
         "torch.use_deterministic_algorithms(False); cudnn.benchmark_limit = 3",
         "forward(10)",
     )
-    assert job(*script).stderr == "convcache: cuDNN: 0 hits, 8 searches\n"
+    assert job(*script).only_summary == "cuDNN: 0 hits, 8 searches"
     assert sorted(entry.problem.variant for entry in stored.entries) == [
         *("", "", "", "alignment=4,32,32", "benchmark_limit=3"),
         *("deterministic", "deterministic", "tf32=off"),
     ]
-    assert job(*script).stderr == "convcache: cuDNN: 8 hits, 0 searches\n"
+    assert job(*script).only_summary == "cuDNN: 8 hits, 0 searches"
 
 
 def test_a_variable_that_restricts_cudnn_makes_another_environment(job, searched, cache):
@@ -255,10 +255,8 @@ def test_an_errata_file_counts_by_its_rules_and_not_by_its_path(job, tmp_path):
 
     winner = int(number(chosen(*run_with("a.json", 900).said)))
     assert run_with("b.json", 900, indent=2).summary == "cuDNN: 1 hit, 0 searches"
-    assert run_with("a.json", winner).stderr == "convcache: cuDNN: 0 hits, 1 search\n"
-    assert (
-        run_with(str(tmp_path / "c.json"), winner).stderr == "convcache: cuDNN: 1 hit, 0 searches\n"
-    )
+    assert run_with("a.json", winner).only_summary == "cuDNN: 0 hits, 1 search"
+    assert run_with(str(tmp_path / "c.json"), winner).only_summary == "cuDNN: 1 hit, 0 searches"
 
 
 def test_a_plan_that_pytorchs_own_errata_drop_does_not_count_as_lacking_room(job, stored):

@@ -17,7 +17,7 @@ def test_ranks_tune_once_on_the_local_cache_and_its_export_is_warm(start, job, l
     local_cache.stop()
 
     warm = job("spy(forward)", OFF, "in_threads(forward)", options=OFFLINE, SPY_SEED=3)
-    assert warm.stderr == "convcache: cuDNN: 2 hits, 0 searches\n"
+    assert warm.only_summary == "cuDNN: 2 hits, 0 searches"
     assert chosen(warm.said[0]) == chosen(ranks[0].said[0]) == chosen(ranks[1].said[0])
     assert not local_cache.servers()
 

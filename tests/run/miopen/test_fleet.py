@@ -62,7 +62,7 @@ def test_threads_forks_and_children_search_each_problem_once(job):
         "os.system('true')",
     )
     assert sorted(how for how, _ in done.said[1:4]) == ["hit", "hit", "searched"]
-    assert done.stderr == "convcache: MIOpen: 2 hits, 2 searches\n"
+    assert done.only_summary == "MIOpen: 2 hits, 2 searches"
 
 
 def test_the_ranks_of_one_run_all_get_another_hosts_full_search(own_server, paused, start, job):

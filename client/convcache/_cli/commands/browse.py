@@ -13,11 +13,13 @@ from convcache._cli.options import (
     EnvironmentFilter,
     describe_empty,
     environment_options,
+    job_option,
     parse_numbered,
 )
 from convcache._cli.output import fixed_column, number_column
 from convcache._core import checks, limits
 from convcache._core.answer import served_candidate, workspace_of
+from convcache._core.counts import as_dict, look_ups, total
 from convcache._core.environment import environment_from_proto, environment_order
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.summary import (
@@ -31,13 +33,12 @@ from convcache._core.summary import (
     summarize,
 )
 from convcache._display.explanation import REASONS, describe_want
-from convcache._display.units import format_age, format_seconds, format_size, plural
+from convcache._display.jobs import duration_or_nothing, hit_rate, outcomes_in
+from convcache._display.units import format_seconds, format_size, plural
 from convcache._formats.miopen.driver_lines import format_line
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Wanted
-
-_COUNTS = ("entries", "hits", "misses", "seconds_saved")
 
 _WANTED_ROWS = 50
 
@@ -49,6 +50,7 @@ _WANTED_ROWS = 50
 @click.option("--algorithm", default="", help="The one that is served, as this command prints it.")
 @click.option("--pinned", is_flag=True, help="Only those that have a pin.")
 @click.option("--source", default="", help="Only those that have a sample from this source.")
+@job_option
 @output.limit_option(table_rows=50)
 @output.json_option
 def list_(
@@ -58,6 +60,7 @@ def list_(
     algorithm: str,
     pinned: bool,
     source: str,
+    job: str | None,
     limit: int,
 ) -> None:
     """List an environment's entries, with what each serves."""
@@ -65,12 +68,18 @@ def list_(
     # Checked here too, so that an error names the option.
     dtype = DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else ""
     checks.text("--algorithm", algorithm)
-    environment = where.one(cache)
+    environment = where.one(cache, job)
     numbered = parse_numbered(algorithm)
     if numbered and not next(cache.entries(environment, algorithm=algorithm), None):
         algorithm = describe_algorithm(numbered)
     entries = cache.entries(
-        environment, kind=kind or "", dtype=dtype, algorithm=algorithm, pinned=pinned, source=source
+        environment,
+        kind=kind or "",
+        dtype=dtype,
+        algorithm=algorithm,
+        pinned=pinned,
+        source=source,
+        job=job or "",
     )
     rows = map(_entry_json, itertools.islice(entries, limit or None))
     if output.wants_json():
@@ -131,42 +140,43 @@ def namespaces() -> None:
 @click.command()
 @output.json_option
 def stats() -> None:
-    """Count the namespace's entries, hits and misses, and the tuning time that it saved."""
+    """Count the namespace's entries, hits, searches and misses, and the time that hits saved."""
     cache = open_cache()
     reply = cache.namespace_stats()
-    counts = {
-        environment_from_proto(row.environment): {field: getattr(row, field) for field in _COUNTS}
-        for row in reply.environments
-    }
-    total = {field: sum(row[field] for row in counts.values()) for field in _COUNTS}
-    total["misses"] += (unknown := reply.unknown_environment_misses)
+    found = {environment_from_proto(row.environment): row for row in reply.environments}
+    entries, sums = (
+        sum(row.entries for row in found.values()),
+        total([*found.values(), reply.elsewhere]),
+    )
     if output.wants_json():
-        facts = {"namespace": cache.namespace, **total, "unknown_environment_misses": unknown}
-        listing = [output.environment_json(each) | row for each, row in counts.items()]
-        output.print_json(facts | {"environments": listing})
+        facts = {"namespace": cache.namespace, "entries": entries, **as_dict(sums)}
+        listing = [
+            output.environment_json(each) | {"entries": row.entries} | as_dict(row)
+            for each, row in found.items()
+        ]
+        unknown = reply.unknown_environment_misses
+        output.print_json(facts | {"unknown_environment_misses": unknown, "environments": listing})
         return
-
-    rows = [(str(environment), row) for environment, row in counts.items()]
-    if unknown:
-        rows.append(("(unknown environments)", dict.fromkeys(_COUNTS, 0) | {"misses": unknown}))
-    rows.append(("total", total))
-    numbers = map(number_column, ("entries", "hits", "misses", "hit rate", "time saved"))
-    output.print_table(["environment", *numbers], (_stats_row(label, **row) for label, row in rows))
+    rows = [(str(each), row.entries, total([row])) for each, row in found.items()]
+    if look_ups(reply.elsewhere):
+        rows.append(("(unknown environments)", 0, reply.elsewhere))
+    rows.append(("total", entries, sums))
+    outcomes = outcomes_in([sums, pb.Counts(misses=1)])
+    numbers = map(number_column, ("entries", *outcomes, "hit rate", "time saved"))
+    output.print_table(["environment", *numbers], (_stats_row(*row, outcomes) for row in rows))
     output.say(
-        "What XLA reads from a pulled file counts as neither hits nor misses."
-        " Time saved counts only tunings that a process skipped without waiting.",
+        "What a library finds in a pulled file is not counted. Time saved counts only the searches"
+        " that a job would have made without the cache.",
         "dim",
         stderr=True,
     )
 
 
 def _stats_row(
-    label: str, entries: int, hits: int, misses: int, seconds_saved: float
+    label: str, entries: int, counts: pb.Counts, outcomes: list[str]
 ) -> list[output.Cell]:
-    if not hits + misses:
-        return [label, entries, "-", "-", "-", "-"]
-    saved = format_age(seconds_saved) if seconds_saved else "-"
-    return [label, entries, hits, misses, f"{hits / (hits + misses):.1%}", saved]
+    numbers = (getattr(counts, each) if look_ups(counts) else "-" for each in outcomes)
+    return [label, entries, *numbers, hit_rate(counts), duration_or_nothing(counts.seconds_saved)]
 
 
 def _entry_json(entry: pb.Entry) -> dict[str, Any]:
@@ -202,6 +212,7 @@ def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
 @click.option(
     "--queue", is_flag=True, help="Add those to the list, for `tune --wanted` to work off."
 )
+@job_option
 @click.option("--driver-lines", is_flag=True, help="Print a MIOpenDriver line for each.")
 @click.option(
     "--limit",
@@ -213,6 +224,7 @@ def wanted(
     where: EnvironmentFilter,
     like_version: str | None,
     queue: bool,
+    job: str | None,
     driver_lines: bool,
     limit: int | None,
 ) -> None:
@@ -220,8 +232,8 @@ def wanted(
 
     It covers every matching environment, even one that has no entry yet.
     """
-    if queue and like_version is None:
-        raise click.UsageError("--queue needs --like-version")
+    if (queue or job is not None) and like_version is None:
+        raise click.UsageError(f"{'--queue' if queue else '--job'} needs --like-version")
     if like_version is not None and where.version is None:
         raise click.UsageError("--like-version needs --version, the new one")
     if driver_lines and (output.wants_json() or queue):
@@ -229,10 +241,12 @@ def wanted(
     cache = open_cache()
     is_table = not (output.wants_json() or queue or driver_lines)
     limit = limit or (_WANTED_ROWS if is_table else limits.WANTED_PROBLEMS)
-    matching = _environments_wanting(cache, where, like_version)
+    matching = _environments_wanting(cache, where, like_version, job)
     more = min(limit + 1, limits.WANTED_PROBLEMS)
     rows = [
-        (e, w) for e in matching for w in cache.wanted(e, like_version=like_version, limit=more)
+        (e, w)
+        for e in matching
+        for w in cache.wanted(e, like_version=like_version, job=job or "", limit=more)
     ]
     rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
     rows, is_cut = rows[:limit], len(rows) > limit or len(rows) == limits.WANTED_PROBLEMS
@@ -259,13 +273,13 @@ def wanted(
 
 
 def _environments_wanting(
-    cache: Client, where: EnvironmentFilter, like_version: str | None
+    cache: Client, where: EnvironmentFilter, like_version: str | None, job: str | None
 ) -> list[Environment]:
     if like_version is not None:
         # A --tag that the old version never had describes only the new one.
         older = replace(where, version=like_version, tags={})
         had = {tag for each in older.all(cache) for tag in each.tags.items()}
-        old = replace(older, tags=dict(where.tags.items() & had)).one(cache)
+        old = replace(older, tags=dict(where.tags.items() & had)).one(cache, job)
         return [replace(old, version=where.version or "", tags={**old.tags, **where.tags})]
     known = {*cache.environments(), *Session.of(cache).bulk().environments_with_misses()}
     return sorted(filter(where.matches, known), key=environment_order)

@@ -13,9 +13,16 @@ import click
 from convcache import Client
 from convcache._cli import output
 from convcache._cli.connecting import open_cache
-from convcache._cli.options import EnvironmentFilter, count_entries, environment_options
+from convcache._cli.options import (
+    EnvironmentFilter,
+    count_entries,
+    environment_options,
+    environments_of,
+    job_option,
+)
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import RESTRICTED, Environment
+from convcache._core.environment import RESTRICTED, Environment, blocked_by
+from convcache._core.summary import OPAQUE
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
 from convcache._formats.xla import text, writing
@@ -58,10 +65,16 @@ _XLA_FORMATS = ("legacy", "new", "directory")
     help="By default a binary file holds both formats, and a text file the one that was imported.",
 )
 @click.option("--force", is_flag=True, help="Replace MIOpen files that are already in the folder.")
+@job_option
 @environment_options
 @output.json_option
 def export(
-    where: EnvironmentFilter, format_: str, given_path: str, xla_format: str | None, force: bool
+    where: EnvironmentFilter,
+    format_: str,
+    given_path: str,
+    xla_format: str | None,
+    force: bool,
+    job: str | None,
 ) -> None:
     """Export every environment that matches.
 
@@ -84,6 +97,12 @@ def export(
         and not bulk.environments
     )
     environments = [] if has_only_blocks else where.all(cache)
+    used = None if job is None else environments_of(cache, job)
+    if used:
+        libraries = {each.library for each in used}
+        environments = [each for each in environments if each.library in libraries]
+        # With --version, the job's problems can be taken from a version that it has yet to run on.
+        used = used if used.intersection(environments) else set(environments)
     if format_ == "miopen" and RESTRICTED not in where.tags:
         # MIOpen's files cannot say that a search was restricted.
         for each in (each for each in environments if RESTRICTED in each.tags):
@@ -91,11 +110,12 @@ def export(
         environments = [each for each in environments if RESTRICTED not in each.tags]
 
     with output.progress() as progress:
-        total = None if progress.disable else count_entries(cache, environments)
+        total = None if progress.disable or job else count_entries(cache, environments)
         task = progress.add_task("export", total=total)
 
         def entries_of(environment: Environment) -> Iterator[pb.Entry]:
-            for entry in cache.entries(environment):
+            needed = _needed_by(cache, job, used, environment) if job and used else None
+            for entry in cache.entries(environment) if needed is None else needed:
                 progress.advance(task)
                 yield entry
 
@@ -107,6 +127,8 @@ def export(
             else:
                 bulk = Session.of(cache).bulk()
                 entries = progress.track(bulk.entries(environments), total=total, task_id=task)
+                if job:
+                    entries = ((each, entry) for each in environments for entry in entries_of(each))
                 selection = select(entries, blocks_in_new_format(bulk.environments, bulk.blocks))
                 written, skipped = _export_xla(selection, path, xla_format)
         except BrokenPipeError:
@@ -122,6 +144,23 @@ def export(
             output.say(f"{file}: {output.entries(count)}")
     if skipped:
         output.warn(f"Left out {output.entries(skipped)}: {_WHY_LEFT_OUT[format_]}.")
+
+
+def _needed_by(
+    cache: Client, job: str, used: set[Environment], environment: Environment
+) -> Iterator[pb.Entry]:
+    """Yields what a job needs of an environment. Of one that it has not used, that is nothing."""
+    twins = {twin for each in used for twin in blocked_by(each)}
+    is_miopen = environment.library == names.LIBRARY
+    # A pin in MIOpen's system database reaches every version on that GPU.
+    is_system = is_miopen and environment in {replace(each, version="") for each in twins}
+    if environment in twins or is_system:
+        # Nothing tells which of the solvers' tuned parameters a job has read.
+        for entry in cache.entries(environment, job=job):
+            if entry.problem.kind or not is_miopen:
+                yield entry
+        if is_miopen and environment in twins:
+            yield from cache.entries(environment, kind=OPAQUE)
 
 
 def _export_native(

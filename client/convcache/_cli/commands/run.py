@@ -9,6 +9,7 @@ import click
 
 from convcache._cli.connecting import say, server_address
 from convcache._cli.options import EnvironmentFilter, environment_options
+from convcache._core import checks
 from convcache._display.units import printable
 from convcache._run.verdict import NOT_ALL_HITS
 from convcache._transport.credentials import Credentials
@@ -20,6 +21,20 @@ _TIMEOUT_SECONDS = 5
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @environment_options
+@click.option(
+    "--job",
+    metavar="NAME",
+    envvar="CONVCACHE_JOB",
+    show_envvar=True,
+    help="The name under which `convcache jobs` lists the job. The default is the scheduler's name"
+    " for it, or else that of its script.",
+)
+@click.option(
+    "--report",
+    metavar="FILE",
+    type=Path,
+    help="When the job ends, write JSON with each problem's outcome, algorithm, cause and seconds.",
+)
 @click.option(
     "--folder",
     metavar="PATH",
@@ -86,7 +101,7 @@ _TIMEOUT_SECONDS = 5
 @click.option(
     "--require-hits",
     is_flag=True,
-    help=f"List each problem that was searched, guessed or fell back, and then exit with"
+    help=f"List each problem that was no hit, and then exit with"
     f" {NOT_ALL_HITS}. With nothing to serve from, do not start the job.",
 )
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
@@ -97,6 +112,7 @@ def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> N
     keeps its hits while the server is down. With no server set, results go into this user's local
     cache. The exit status is the job's.
     """
+    checks.text("--job", options["job"] or "")
     if options["cudnn"] and not options["preload"]:
         say("warning: --cudnn does nothing with --no-preload")
     given = click.get_current_context().get_parameter_source("tune_budget")

@@ -74,13 +74,17 @@ def solver_of(item: str) -> str:
     return old["solver"] if old else item.partition(":")[0]
 
 
+def fastest_first(line: str) -> list[pb.Candidate]:
+    """Returns the solvers of a find-db line, in the order in which MIOpen tries them."""
+    found = (each.item for each in read([(0, line)]) if isinstance(each, RecordLine))
+    runs = sorted((run for item in found for run in item.measurements), key=lambda x: x.seconds)
+    return [pb.Candidate(name=x.name, seconds=x.seconds, workspace=x.workspace) for x in runs]
+
+
 def best_solver(line: str) -> str | None:
     """Returns the solver that MIOpen picks from a find-db line, or None if two are as fast."""
-    for record in read([(0, line)]):
-        if isinstance(record, RecordLine):
-            best, *others = sorted(record.item.measurements, key=lambda run: run.seconds)
-            return None if others and others[0].seconds == best.seconds else best.name
-    return None
+    best, second, *_ = *fastest_first(line), None, None
+    return best.name if best and not (second and second.seconds == best.seconds) else None
 
 
 def is_perf_problem(problem: pb.Problem) -> bool:

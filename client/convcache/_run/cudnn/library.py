@@ -1,20 +1,29 @@
 """Serves a PyTorch job's searches in cuDNN, through the preloaded library."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
 from itertools import chain
 
+from convcache._core.counts import look_ups
 from convcache._run.cudnn import graphs
 from convcache._run.cudnn.search import Search
+from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import Job, Library, Options
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
-from convcache._run.tally import Outcome, unserved
 from convcache._session import Session
 
 # cuDNN loads the second when it is first asked for engines.
 _MAPPED = "/libtorch_cuda.so", "/libcudnn_heuristic.so"
+
+
+_OLD_INTERFACE = "TORCH_CUDNN_V8_API_DISABLED"
+_TURN_ON = "to fill the cache, run once with torch.backends.cudnn.benchmark = True"
+_PASS_TRUE = (
+    "the job calls an operator such as torch.cudnn_convolution, which ignores cudnn.benchmark. To"
+    " fill the cache, run once with True for that operator's own benchmark argument"
+)
 
 
 class Cudnn(Library):
@@ -24,7 +33,7 @@ class Cudnn(Library):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self._is_used_unserved = self._could_search = False
+        self._is_used_unserved, self._advice = False, ""
 
     @classmethod
     def has_hook(cls, options: Options) -> bool:
@@ -35,6 +44,13 @@ class Cudnn(Library):
         from convcache._run.cudnn.idle import CudnnSearcher
 
         return closing(CudnnSearcher(session, program))
+
+    def check(self, variables: Mapping[str, str]) -> None:
+        if self.job.options.cudnn and variables.get(_OLD_INTERFACE) == "1":
+            unserved.warning(
+                f"{_OLD_INTERFACE}=1 makes PyTorch use cuDNN's old interface, which the cache does"
+                " not serve"
+            )
 
     def poll(self, processes: Sequence[Process]) -> None:
         options = self.job.options
@@ -58,15 +74,12 @@ class Cudnn(Library):
                 connection.reply(reply)
             connection.hang_up()  # The job need not wait while a lease is released.
 
-    def summary(self) -> str:
-        advice = ". To fill the cache, run once with torch.backends.cudnn.benchmark = True"
-        is_outage = not (self.job.mirror.is_up_to_date or self.job.mirror.is_offline)
-        only_missed = set(self.tally.counts) == {Outcome.MISS} and not is_outage
-        return f"{self.tally}{advice if only_missed and self._could_search else ''}"
-
-    def advice(self) -> str:
-        advice = "the job uses cuDNN through PyTorch; add --cudnn to cache its engines"
-        return advice if self._is_used_unserved and self.job.options.cudnn is None else ""
+    def remark(self) -> str:
+        if self._is_used_unserved and self.job.options.cudnn is None:
+            return "the job uses cuDNN through PyTorch; add --cudnn to cache its engines"
+        counts, mirror = self.job.ledger.counts_of(self.name), self.job.mirror
+        is_outage = not (mirror.is_up_to_date or mirror.is_offline)
+        return self._advice if counts.misses == look_ups(counts) and not is_outage else ""
 
     def _begin(self, graph: Event, pid: int, cleanup: ExitStack) -> Search | None:
         if trouble := graphs.why_unreadable(graph):
@@ -77,7 +90,6 @@ class Cudnn(Library):
             unserved.info("cuDNN chose for itself for %s in %s", problem or "a graph", environment)
             return None
         settings = graphs.settings_of(graph)
-        self._could_search |= not settings.is_reproducible
         claim = self.job.claims.claim(
             pid, environment, problem, is_reproducible=settings.is_reproducible
         )
@@ -87,8 +99,11 @@ class Cudnn(Library):
 
     def _count(self, search: Search) -> None:
         # After a miss PyTorch may make the same graph again, on a new connection.
-        if search.outcome and (search.outcome is not Outcome.MISS or search.claim.is_first_use()):
-            self.count(search.claim, search.outcome, would_search=search.settings.benchmark)
+        claim, outcome, settings = search.claim, search.outcome, search.settings
+        if outcome and (outcome is not Outcome.MISS or claim.is_first_use()):
+            self.count(claim, outcome, would_search=search.would_search, ran=search.ran)
+        if outcome is Outcome.MISS and not settings.is_reproducible:
+            self._advice = _PASS_TRUE if settings.benchmark else _TURN_ON
 
 
 def _is_retry(search: Search | None, graph: Event, pid: int) -> bool:

@@ -14,8 +14,8 @@ from itertools import chain
 from convcache._run.claims import Claim
 from convcache._run.cudnn.graphs import NONDETERMINISTIC, TENSOR_CORE, Settings
 from convcache._run.cudnn.slots import Engine, Slot, ranked_engines
+from convcache._run.ledger import Outcome
 from convcache._run.preload.channel import Event
-from convcache._run.tally import Outcome
 from convcache.v1 import cache_pb2 as pb
 
 log = logging.getLogger("convcache")
@@ -35,6 +35,8 @@ class Search:
     def __init__(self, claim: Claim, settings: Settings, blocks: Sequence[pb.Selector]) -> None:
         self.claim, self.settings, self._blocks = claim, settings, blocks
         self.outcome: Outcome | None = None
+        self.ran: pb.Candidate | None = None
+        """The engine that the job runs, once that is known."""
         self._is_searching = False
         result = claim.look_up()
         # On a miss it waits before PyTorch builds any plan, since some take a second to compile.
@@ -51,6 +53,11 @@ class Search:
         self._passed_filters: list[Slot] = []
         self._limit: int | None = None
         self._is_timing = self._has_gpu_faulted = False
+
+    @property
+    def would_search(self) -> bool:
+        """Whether PyTorch has set out to time plans. Some operators ignore `cudnn.benchmark`."""
+        return bool(self._held)
 
     def reply_to(self, event: Event) -> _Reply | None:
         slot = self._slots[event["slot"]] if "slot" in event else None
@@ -172,6 +179,8 @@ class Search:
         """Tells the cache and the user what happened, now that an engine has run for real."""
         if chosen.is_blocked:
             log.warning("only blocked engines work for %s, so the job runs one", self.claim.problem)
+        known = ranked_engines(self.claim.entry).get(chosen.engine)
+        self.ran = known or pb.Candidate(algorithm=chosen.engine.algorithm, seconds=chosen.seconds)
         if self.outcome:
             return
         served = next(iter(self._ranked), None)

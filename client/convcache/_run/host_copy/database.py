@@ -33,14 +33,17 @@ CREATE TABLE IF NOT EXISTS places (
     is_frozen INTEGER, synced_at REAL);
 CREATE TABLE IF NOT EXISTS entries (
     serial INTEGER PRIMARY KEY AUTOINCREMENT, place BLOB, fingerprint BLOB, is_opaque INTEGER,
-    entry BLOB, UNIQUE (place, fingerprint));
+    layer TEXT, input TEXT, entry BLOB, UNIQUE (place, fingerprint));
+CREATE INDEX IF NOT EXISTS entries_by_layer ON entries (place, layer, input);
 CREATE INDEX IF NOT EXISTS entries_in_order ON entries (place, is_opaque);
 CREATE TABLE IF NOT EXISTS unsent (
     serial INTEGER PRIMARY KEY AUTOINCREMENT, origin TEXT, place BLOB, fingerprint BLOB,
     batch BLOB, is_tuning INTEGER, is_refused INTEGER, request BLOB, queued_at REAL);
 CREATE INDEX IF NOT EXISTS unsent_by_problem ON unsent (place, fingerprint);
 CREATE INDEX IF NOT EXISTS unsent_in_order ON unsent (origin, is_refused);
-CREATE TABLE IF NOT EXISTS uses (origin TEXT, report BLOB, wants BLOB, saved_at REAL);
+CREATE TABLE IF NOT EXISTS reports (
+    origin TEXT, name TEXT, report BLOB, saved_at REAL, UNIQUE (origin, name));
+CREATE TABLE IF NOT EXISTS met (problem BLOB UNIQUE);
 """
 _BUSY_SECONDS = 2
 _CHECKSUM_BYTES = 4

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_order
 from convcache._core.fingerprint import fingerprint
+from convcache._core.summary import layer_and_input
 from convcache._run.host_copy.database import Database, seal, unseal
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -16,6 +17,7 @@ from convcache.v1 import service_pb2 as rpc
 MAX_BYTES = 1024 * limits.MiB
 """Past this size the environments that were used longest ago are dropped."""
 
+_OF_A_LAYER = 32
 _AFTER_EVERY_FINGERPRINT = b"\xff" * 17
 
 
@@ -104,6 +106,18 @@ class Entries:
 
         return self._database.read(work)
 
+    def same_layer(self, environment: Environment, problem: pb.Problem) -> list[pb.Entry]:
+        """Returns some entries with a problem's kind and filter, those with its input first."""
+        place = self._place(environment)
+
+        def work(sql: sqlite3.Connection) -> list[pb.Entry]:
+            query = "SELECT fingerprint, entry FROM entries WHERE place = ? AND layer = ? AND input"
+            values = place, *layer_and_input(problem), _OF_A_LAYER
+            found = (sql.execute(f"{query} {each} ? LIMIT ?", values) for each in ("=", "!="))
+            return [unseal(pb.Entry, entry, place, key) for rows in found for key, entry in rows]
+
+        return self._database.read(work)
+
     def last_serial(self) -> int:
         query = "SELECT coalesce(max(serial), 0) FROM entries"
         return int(self._database.read(lambda sql: sql.execute(query).fetchone()[0]))
@@ -170,13 +184,16 @@ class Entries:
         return place_of(self._origin, environment)
 
 
-_Rows = dict[bytes, tuple[bool, bytes]]
+_Rows = dict[bytes, tuple[object, ...]]
 
 
 def _rows(place: bytes, entries: Iterable[pb.Entry]) -> _Rows:
     """Does the work that needs no lock."""
     keyed = ((fingerprint(each.problem), each) for each in entries)
-    return {key: (not each.problem.kind, seal(each, place, key)) for key, each in keyed}
+    return {
+        key: (not each.problem.kind, *layer_and_input(each.problem), seal(each, place, key))
+        for key, each in keyed
+    }
 
 
 def _state(sql: sqlite3.Connection, place: bytes) -> State:
@@ -204,7 +221,7 @@ def _put(sql: sqlite3.Connection, place: bytes, rows: _Rows) -> bool:
     if rows and not _make_room(sql, place):
         _delete(sql, place, rows)
         return False
-    query = "REPLACE INTO entries (place, fingerprint, is_opaque, entry) VALUES (?, ?, ?, ?)"
+    query = "REPLACE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)"
     sql.executemany(query, ((place, key, *row) for key, row in rows.items()))
     return True
 

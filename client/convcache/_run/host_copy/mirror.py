@@ -24,6 +24,7 @@ from convcache._core.environment import (
     environment_to_proto,
     unrestricted,
 )
+from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
 from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
@@ -80,6 +81,8 @@ class Mirror:
         self.usage = Usage(database, origin, self._fail_open)
         self.is_up_to_date = False
         """Whether `environments` came from the server since the job began."""
+        self.stored_searches = 0
+        """How many results the server has stored from claims."""
         self._stored = Counter[Environment]()
         self._fetched: set[tuple[Environment, bytes]] = set()
         self._unshared: dict[tuple[Environment, bytes], list[Write]] = {}
@@ -115,9 +118,9 @@ class Mirror:
         return self._fail_open.is_offline
 
     @property
-    def pushed(self) -> int:
-        """How many results from files or from the queue the server has stored."""
-        return self._stored.total() + self.queue.stored.total()
+    def stored(self) -> int:
+        """How many results the server has stored, including those that waited in the queue."""
+        return self.stored_searches + self._stored.total() + self.queue.stored.total()
 
     @cached_property
     def environments(self) -> dict[Environment, Listed]:
@@ -224,6 +227,19 @@ class Mirror:
         empty = ((pb.Entry(problem=_item_in(each[0]).problem), each) for each in own.values())
         return fetched + [_with_own(entry, writes, []) for entry, writes in empty]
 
+    def same_layer(self, environment: Environment, problem: pb.Problem) -> list[pb.Entry]:
+        """Returns some of the copy's entries for the same layer at any size, with any settings."""
+        return self._entries.same_layer(environment, problem) if problem.kind else []
+
+    def served_among(self, environment: Environment, keys: Sequence[bytes]) -> list[bytes]:
+        """Returns those problems that have an answer. It neither keeps nor marks their entries."""
+        server, where = self.session.server, rpc.EntryFilter(fingerprints=keys)
+        pages = server.pages(server.request(rpc.ListEntriesRequest, environment, filter=where))
+        found = self._fail_open.call(lambda: [e for p in pages for e in p.entries], problems=0)
+        if found is None:
+            found = [entry for key in keys if (entry := self._entries.get(environment, key)[1])]
+        return [fingerprint(each.problem) for each in found if served_candidate(each)]
+
     def controlled(self, environment: Environment) -> list[pb.Entry]:
         """Returns at least the entries that have a pin, or whose first candidate is withheld."""
         if not self.feed.sync(environment, self._listed_cursor(environment)).is_complete:
@@ -242,7 +258,7 @@ class Mirror:
     ) -> None:
         """Stores results that were found without a lease. The `source` defaults to this host.
 
-        What only adds to a search is not counted as `pushed`.
+        What only adds to a search is not counted as `stored`.
         """
         server, source = self.session.server, source or self.session.source
         for batch in limits.write_batches(items, rpc.RecordItem.ByteSize):
@@ -269,7 +285,7 @@ class Mirror:
                     self.session.server.send(request)
                     self.queue.retry_refused()
         self._fail_open.flush(stop)
-        self.usage.save()
+        self.usage.save_marks()
         self.usage.send(older_than=_REPORT_SECONDS)
 
     def finish(self) -> None:

@@ -1,138 +1,163 @@
-"""Counts the look-ups that jobs make in the host copy, and reports them for the whole host."""
+"""Keeps the reports of this host's jobs in the host copy, and sends them for the whole host."""
 
+import fcntl
 import sqlite3
 import threading
 import time
+import uuid
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
 from convcache._core.problem import Problem
+from convcache._errors import BadRequestError
 from convcache._run.host_copy.database import Database, seal, unseal
+from convcache._run.host_copy.entries import place_of
 from convcache._transport.fail_open import FailOpen
-from convcache.v1 import service_pb2 as rpc
+from convcache._transport.rpc_client import want_batches
+from convcache.v1 import cache_pb2 as pb
+from convcache.v1.service_pb2 import ReportUsageRequest as Report
 
-_MAX_SAVED_REPORTS = 1000
+_MAX_SAVED_REPORTS, _MAX_MET = 2000, 200_000
+# Each list of a request stays within the server's limit, and the whole within a message's.
+_ITEMS, _ROWS_AT_ONCE = limits.PAGE_ITEMS, 500
 
-
-@dataclass
-class _Counts:
-    hits: int = 0
-    misses: int = 0
-    seconds_saved: float = 0
-    used: set[bytes] = field(default_factory=set)
-    wanted: Counter[Problem] = field(default_factory=Counter)
-
-
-_ByEnvironment = defaultdict[Environment, _Counts]
+_Row = tuple[str, bytes]
 
 
 class Usage:
-    """Thread-safe. Counts go from memory to the copy, and from there to the server."""
+    """Thread-safe. A report leaves the copy only once the server has it."""
 
     def __init__(self, database: Database, origin: str, fail_open: FailOpen) -> None:
         self._database, self._origin, self._fail_open = database, origin, fail_open
-        self._unsaved: _ByEnvironment = defaultdict(_Counts)
+        self._used: defaultdict[Environment, set[bytes]] = defaultdict(set)
+        self._wanted: defaultdict[Environment, Counter[Problem]] = defaultdict(Counter)
         self._lock = threading.Lock()
-
-    def hit(self, environment: Environment, key: bytes, seconds_saved: float) -> None:
-        with self._lock:
-            counts = self._unsaved[environment]
-            counts.hits += 1
-            counts.seconds_saved += seconds_saved
-            counts.used.add(key)
-
-    def miss(self, environment: Environment) -> None:
-        with self._lock:
-            self._unsaved[environment].misses += 1
 
     def want(self, environment: Environment, problem: Problem) -> None:
         """Puts a problem on the wanted list, for idle machines to tune."""
         with self._lock:
-            self._unsaved[environment].wanted[problem] += 1
+            self._wanted[environment][problem] += 1
 
     def mark_used(self, environment: Environment, keys: Iterable[bytes]) -> None:
         """Keeps entries from `prune`, without counting a hit."""
         with self._lock:
-            self._unsaved[environment].used.update(keys)
+            self._used[environment].update(keys)
 
-    def save(self) -> None:
+    def meet(self, environment: Environment, key: bytes) -> bool:
+        """Returns True the first time that any job on this host calls it for a problem."""
+        row = [place_of(self._origin, environment) + key]
+
+        def work(sql: sqlite3.Connection) -> bool:
+            sql.execute(
+                "DELETE FROM met WHERE rowid < (SELECT max(rowid) FROM met) - ?", [_MAX_MET]
+            )
+            return bool(sql.execute("INSERT OR IGNORE INTO met VALUES (?)", row).rowcount)
+
+        return self._database.write(work, syncs=False)
+
+    def save_report(self, launcher: pb.Launcher, problems: Sequence[pb.JobProblems]) -> None:
+        """Saves a launcher's counts in place of its earlier ones, and the problems beside them."""
+        pieces = (
+            Report(
+                problems=[pb.JobProblems(job=each.job, environment=each.environment, problems=x)]
+            )
+            for each in problems
+            for x in limits.batches(each.problems, pb.ProblemUse.ByteSize, _ITEMS)
+        )
+        self._save({launcher.id: Report(launchers=[launcher])} | _numbered(pieces))
+
+    def save_marks(self) -> None:
         with self._lock:
-            unsaved, self._unsaved = self._unsaved, defaultdict(_Counts)
-        self._save(unsaved)
+            used, self._used = self._used, defaultdict(set)
+            wanted, self._wanted = self._wanted, defaultdict(Counter)
+        marks = []
+        for environment in {*used, *wanted}:
+            where = environment_to_proto(environment)
+            keys = limits.batches(used[environment], len)
+            marks += [Report.Marks(environment=where, used=some) for some in keys]
+            asks = want_batches(wanted[environment].items())
+            marks += [Report.Marks(environment=where, wanted=some) for some in asks]
+        self._save(_numbered(Report(marks=[each]) for each in marks))
 
     def send(self, older_than: float) -> None:
         """Reports all that the host has saved, if any of it has waited so many seconds."""
 
         def is_due(sql: sqlite3.Connection) -> bool:
-            query = "SELECT 1 FROM uses WHERE origin = ? AND saved_at NOT BETWEEN ? AND ?"
+            query = "SELECT 1 FROM reports WHERE origin = ? AND saved_at NOT BETWEEN ? AND ?"
             now = time.time()
             return bool(sql.execute(query, [self._origin, now - older_than, now]).fetchone())
 
-        if self._fail_open.can_read and self._database.read(is_due):
-            taken = self._database.write(self._take, syncs=False)
-            for environment in list(taken):
-                report = partial(self._report, environment, taken[environment])
-                if self._fail_open.call(report, problems=0):
-                    del taken[environment]
-            self._save(taken)
+        database, name = self._database, f"report {self._origin}"
+        should_send = self._fail_open.can_read and database.read(is_due)
+        if should_send and (not database.is_shared or database.try_lock(name)):
+            try:
+                self._fail_open.call(self._send_all, problems=0)
+            finally:
+                database.try_lock(name, fcntl.LOCK_UN)
 
-    def _save(self, counted: _ByEnvironment) -> None:
-        rows = [
-            (self._origin, *map(seal, _as_messages(environment, counts)), time.time())
-            for environment, counts in counted.items()
-        ]
+    def _save(self, reports: dict[str, Report]) -> None:
+        now = time.time()
+        rows = [(self._origin, name, seal(report), now) for name, report in reports.items()]
 
         def work(sql: sqlite3.Connection) -> None:
-            sql.executemany("INSERT INTO uses VALUES (?, ?, ?, ?)", rows)
-            newest = "SELECT rowid FROM uses ORDER BY rowid DESC LIMIT ?"
+            sql.execute("DELETE FROM reports WHERE saved_at < ?", [now - limits.REPORT_SECONDS])
+            sql.executemany(
+                "INSERT INTO reports VALUES (?, ?, ?, ?)"
+                " ON CONFLICT (origin, name) DO UPDATE SET report = excluded.report",
+                rows,
+            )
+            newest = "SELECT rowid FROM reports ORDER BY rowid DESC LIMIT ?"
             limit = max(_MAX_SAVED_REPORTS, len(rows))
-            sql.execute(f"DELETE FROM uses WHERE rowid NOT IN ({newest})", [limit])
+            sql.execute(f"DELETE FROM reports WHERE rowid NOT IN ({newest})", [limit])
 
         if rows:
             self._database.write(work, syncs=False)
 
-    def _take(self, sql: sqlite3.Connection) -> _ByEnvironment:
-        taken: _ByEnvironment = defaultdict(_Counts)
-        for row in sql.execute("SELECT report, wants FROM uses WHERE origin = ?", [self._origin]):
-            report, wants = unseal(rpc.ReportUsageRequest, row[0]), unseal(rpc.WantRequest, row[1])
-            counts = taken[environment_from_proto(report.environment)]
-            counts.hits += report.hits
-            counts.misses += report.misses
-            counts.seconds_saved += report.seconds_saved
-            counts.used.update(report.fingerprints)
-            counts.wanted.update({Problem(each.problem): each.asks for each in wants.items})
-        sql.execute("DELETE FROM uses WHERE origin = ?", [self._origin])
-        return taken
+    def _send_all(self) -> None:
+        def read(sql: sqlite3.Connection) -> list[tuple[_Row, Report]]:
+            query = "SELECT name, report FROM reports WHERE origin = ? ORDER BY rowid"
+            return [(row, unseal(Report, row[1])) for row in sql.execute(query, [self._origin])]
 
-    def _report(self, environment: Environment, counts: _Counts) -> bool:
-        server, used = self._fail_open.server, sorted(counts.used)
-        totals = {
-            "hits": counts.hits,
-            "misses": counts.misses,
-            "seconds_saved": counts.seconds_saved,
-        }
-        while used or counts.hits or counts.misses:
-            some, used = used[: limits.BATCH_ITEMS], used[limits.BATCH_ITEMS :]
-            server.call(rpc.ReportUsageRequest, environment, fingerprints=some, **totals)
-            counts.hits = counts.misses = counts.seconds_saved = 0  # A later call may fail.
-            totals = {}
-        server.want(environment, counts.wanted.items(), durable=False)
-        return True
+        server, saved = self._fail_open.server, self._database.read(read)
+        # The launchers go first, since the server takes no problems for an unknown job.
+        saved.sort(key=lambda pair: not pair[1].launchers)
+        for some in limits.batches(saved, lambda pair: len(pair[0][1]), _ROWS_AT_ONCE):
+            request = _merged(report for _, report in some)
+            request.namespace = server.namespace
+            request.sent.GetCurrentTime()
+            with suppress(BadRequestError):  # It would be refused again, and hold up all others.
+                server.send(request)
+            self._delete([row for row, _ in some])
+
+    def _delete(self, rows: list[_Row]) -> None:
+        """Deletes the rows that were sent. One that has been replaced meanwhile stays."""
+        query = "DELETE FROM reports WHERE name = ? AND report = ?"
+        self._database.write(lambda sql: sql.executemany(query, rows), syncs=False)
 
 
-def _as_messages(
-    environment: Environment, counts: _Counts
-) -> tuple[rpc.ReportUsageRequest, rpc.WantRequest]:
-    report = rpc.ReportUsageRequest(
-        environment=environment_to_proto(environment),
-        hits=counts.hits,
-        misses=counts.misses,
-        seconds_saved=counts.seconds_saved,
-        fingerprints=counts.used,
-    )
-    asks = (rpc.WantRequest.Item(problem=p.to_proto(), asks=n) for p, n in counts.wanted.items())
-    return report, rpc.WantRequest(items=asks)
+def _numbered(reports: Iterator[Report]) -> dict[str, Report]:
+    return {uuid.uuid4().hex: report for report in reports}
+
+
+def _merged(reports: Iterable[Report]) -> Report:
+    """Joins reports. Of a problem that several ranks have used, it keeps a search before a hit."""
+    merged = Report()
+    uses: defaultdict[tuple[str, Environment], dict[bytes, pb.ProblemUse]] = defaultdict(dict)
+    for report in reports:
+        merged.launchers.extend(report.launchers)
+        merged.marks.extend(report.marks)
+        for each in report.problems:
+            known = uses[each.job, environment_from_proto(each.environment)]
+            for use in each.problems:
+                earlier = known.get(use.fingerprint, use)
+                is_kept = use.outcome == "hit" and earlier.algorithm == use.algorithm
+                known[use.fingerprint] = earlier if is_kept else use
+    for (job, environment), known in uses.items():
+        for some in limits.batches(known.values(), pb.ProblemUse.ByteSize):
+            merged.problems.add(
+                job=job, environment=environment_to_proto(environment), problems=some
+            )
+    return merged

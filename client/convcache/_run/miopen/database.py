@@ -57,6 +57,7 @@ class Database:
         """By find-db, MIOpen's lock file. It is known once the job has opened that file."""
         self._files: defaultdict[str, _File] = defaultdict(_File)
         self._owner: tuple[int, int] | None = None
+        self._watched: set[str] = set()
         self._mutex = threading.RLock()
 
     def opened_by(self, process: Process) -> list[str]:
@@ -134,6 +135,18 @@ class Database:
                 file.truncate(known.size)
                 self._announce(name)
             _fallocate(file.fileno(), _KEEP_SIZE, known.size, _RESERVED_BYTES)
+
+    def watch(self, name: str) -> None:
+        """Resets a file's time of access, by which `was_read` tells of a job too short to see."""
+        with self._mutex, suppress(OSError):
+            if found := self._read(name).stamp:
+                os.utime(self.folder / name, ns=(0, found[-1]))
+                self._watched.add(name)
+
+    def was_read(self, name: str) -> bool:
+        with suppress(OSError):
+            return name in self._watched and (self.folder / name).lstat().st_atime_ns > 0
+        return False
 
     def has_room(self) -> bool:
         with suppress(OSError), tempfile.TemporaryFile(dir=self.folder) as file:

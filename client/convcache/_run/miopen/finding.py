@@ -15,11 +15,11 @@ from convcache._core.problem import Problem
 from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY
 from convcache._formats.miopen import records
 from convcache._run.claims import Claim
+from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import warn_of_blocked_picks
 from convcache._run.miopen import calls, settings, system
 from convcache._run.miopen.lines import Lines
 from convcache._run.preload.channel import Connection, Event
-from convcache._run.tally import Outcome, unserved
 
 if TYPE_CHECKING:
     from convcache._run.miopen.library import Miopen
@@ -76,7 +76,29 @@ class Call:
             self._claim.close()
         self._state.is_used = True
         if outcome and (self._claim.is_first_use() or outcome is Outcome.SEARCH):
-            self._miopen.count(self._claim, outcome, would_search=self._may_search)
+            self._connection.hang_up()  # The job need not wait while it is counted.
+            self._count(outcome)
+
+    def _count(self, outcome: Outcome) -> None:
+        ran = next(iter(records.fastest_first(self._state.line)), None)
+        cause = "MIOpen's settings make it search every time" if self._searches_always else ""
+        would_search = self._would_search_alone()
+        self._miopen.count(self._claim, outcome, would_search=would_search, ran=ran, cause=cause)
+
+    def _would_search_alone(self) -> bool:
+        if self._mode == _NORMAL or not self._may_search:
+            return bool(self._may_search)
+        # In its other modes MIOpen keeps what it finds, and so searches once on each host.
+        miopen, claim = self._miopen, self._claim
+        is_first = miopen.job.mirror.usage.meet(claim.environment, claim.problem.fingerprint)
+        return is_first and self._key not in miopen.home.keys and not self._is_built_in()
+
+    @property
+    def _searches_always(self) -> bool:
+        can_hit = self._mode != _NORMAL or self._call["can_set_mode"]
+        return self._may_search and (
+            not can_hit or settings.retunes(calls.variables_of(self._call))
+        )
 
     def _guess(self) -> Outcome | None:
         if self._state.line:
@@ -84,8 +106,7 @@ class Call:
         return None if self._is_built_in() else Outcome.MISS
 
     def _find(self) -> Outcome | None:
-        can_hit = self._mode != _NORMAL or self._call["can_set_mode"]
-        if settings.retunes(calls.variables_of(self._call)) or not can_hit:
+        if self._searches_always:
             self._search_as_alone()
             return Outcome.SEARCH
         if not self._has_good_line():

@@ -36,6 +36,8 @@ class Home:
     def __init__(self, variables: Mapping[str, str], database: Database) -> None:
         self._variables, self._database = variables, database
         self._unpushed: defaultdict[Environment, list[Path]] = defaultdict(list)
+        self.keys: set[str] = set()
+        """The keys that they have lines for, on any GPU."""
 
     @property
     def environments(self) -> list[Environment]:
@@ -61,7 +63,9 @@ class Home:
             except (InvalidInputError, OSError) as error:
                 log.warning("the job starts without %s: %s", path, error)
         for name, seed in seeds.items():
-            self._database.put(name, {line.partition("=")[0]: line for line in seed.lines()})
+            lines = {line.partition("=")[0]: line for line in seed.lines()}
+            self._database.put(name, lines)
+            self.keys.update(lines)
 
     def push(
         self,

@@ -16,7 +16,8 @@ from convcache._formats.files import BadLine, RecordLine
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import pairs
 from convcache._formats.miopen.switches import SWITCHES
-from convcache._run.library import Job, Library, Options, note_searches, warn_of_blocked_picks
+from convcache._run.ledger import unserved
+from convcache._run.library import Job, Library, Options, warn_of_blocked_picks
 from convcache._run.miopen import calls, finding, settings
 from convcache._run.miopen.database import Database
 from convcache._run.miopen.home import VARIABLE, Home
@@ -24,7 +25,6 @@ from convcache._run.miopen.lines import Lines, blocked_solvers, has_user_databas
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
-from convcache._run.tally import unserved
 from convcache._session import Session
 from convcache.v1.service_pb2 import RecordItem
 
@@ -32,6 +32,7 @@ log = logging.getLogger("convcache")
 
 # How long a caller that goes past the hook waits for a large environment. The rest follows live.
 _PULL_SECONDS = 10
+_UNSTEERED = "MIOpen was called past the preloaded library, where its guesses do not show"
 
 
 class Miopen(Library):
@@ -42,7 +43,7 @@ class Miopen(Library):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.database = Database(job.slot.path / "miopen")
-        self._home = Home(job.variables.users, self.database)
+        self.home = Home(job.variables.users, self.database)
         self._lines: dict[Environment, Lines] = {}
         self._in_use: set[Lines] = set()
         self._files: dict[tuple[int, str], list[str]] = {}
@@ -65,16 +66,17 @@ class Miopen(Library):
 
     def prepare(self) -> None:
         job = self.job
-        self._home.copy()
+        self.home.copy()
         users = list(dict.fromkeys(map(unrestricted, filter(has_user_database, job.environments))))
         self._bystanders.add(restrictions := settings.restrictions(job.variables.users))
         if not job.is_preloaded:
             self._warn_of_unreachable_blocks(users)
             for environment in users:
                 self._lines_of(environment).pull(settings.restricted(environment, restrictions))
-            for environment in filter(job.is_wanted, self._home.environments):
-                self._home.push(job.mirror, environment, self.parse, waits=True)
-        self.pulled = sum(len(each.pulled) for each in self._lines.values())
+            for environment in filter(job.is_wanted, self.home.environments):
+                self.home.push(job.mirror, environment, self.parse, waits=True)
+            for lines in self._lines.values():
+                self.database.watch(lines.name)
 
         if users and not restrictions and all(map(job.mirror.blocks, users)):
             blocked = set.intersection(
@@ -134,6 +136,10 @@ class Miopen(Library):
                 self.database.hand_over(process)
                 self._serve_unsteered(process, name, self._restrictions_of(process))
 
+        for lines in list(self._lines.values()):
+            if lines.pulled and (lines in self._in_use or self.database.was_read(lines.name)):
+                self.job.ledger.add_pull((self.name, lines.environment), len(lines.pulled))
+                unserved.info(_UNSTEERED)
         self._record_files()
         if len(self._suspects) > 1:  # An ended process has been collected, and explains no more.
             alive = {each.pid for each in processes} or self._suspects.keys()
@@ -143,7 +149,7 @@ class Miopen(Library):
             self.database.mend(lines.name)
             lines.add_changes()
         for lines in list(self._in_use):
-            self._home.push(self.job.mirror, lines.environment, self.parse, waits=False)
+            self.home.push(self.job.mirror, lines.environment, self.parse, waits=False)
 
     def record_parameters(self, lines: Lines) -> None:
         """Records the parameters that MIOpen has tuned. They hold under any restriction."""
@@ -173,8 +179,11 @@ class Miopen(Library):
                     " it do so in every process if torch.backends.cudnn.benchmark is on, unless the"
                     " preloaded library is there"
                 )
-            note_searches(environment, items := self.parse(lines.name, news))
-            if items and (where := self._searched_in(environment)):
+            if not (items := self.parse(lines.name, news)):
+                continue
+            where = self._searched_in(environment)
+            self.note_searches(where or environment, items)
+            if where:
                 warn_of_blocked_picks(where, items, self.job.mirror.blocks(where))
                 self.job.mirror.record(where, items, DYNAMIC_ONLY)  # The find mode is unknown.
 
@@ -194,7 +203,7 @@ class Miopen(Library):
         self, process: Process, name: str, restrictions: frozenset[str], **how: bool
     ) -> None:
         self._suspects[process.pid].add(restrictions)
-        unserved.info("MIOpen was called past the preloaded library, where its guesses do not show")
+        unserved.info(_UNSTEERED)
         if lines := self._use(name):
             lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
             self.database.mend(name, **how)

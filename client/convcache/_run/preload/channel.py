@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
-from convcache._run.tally import unserved
+from convcache._run.ledger import unserved
 
 Event = dict[str, Any]
 """It has the `library` that it is for, the name of the `event`, and that event's own fields."""

@@ -10,24 +10,28 @@ record   it has raced that problem
 import os
 import time
 from collections import Counter
-from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from convcache._core.environment import environment_from_proto
+from convcache._core.answer import served_candidate
+from convcache._core.counts import add
+from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.problem import Problem
-from convcache._display.units import plural
+from convcache._display.units import format_seconds, plural
 from convcache._run import folder
+from convcache._run.causes import cause_in
 from convcache._run.claims import Claim
+from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import Job, Library
 from convcache._run.preload.channel import Connection, Event
-from convcache._run.processes import Process
 from convcache._run.pytorch import autoload
-from convcache._run.tally import Outcome, unserved
 from convcache.v1 import service_pb2 as rpc
 
 _MODULE = "_convcache_autoload"
-_GPUS = "/dev/nvidia", "/dev/kfd", "/dev/dri/", "/libcudnn_heuristic.so"
+_DEFAULT = "default"
+_OUTCOMES = {str(each): each for each in Outcome} | {"late hit": Outcome.HIT}
+# A process counts each problem once, as the last of these that has become of it.
+_FINALITY = Outcome.MISS, Outcome.GUESS, Outcome.HIT, Outcome.FALLBACK, Outcome.SEARCH
 
 
 class Pytorch(Library):
@@ -37,7 +41,10 @@ class Pytorch(Library):
         super().__init__(job)
         self._notes = Counter[str]()
         self._began = self._last_change = time.monotonic()
-        self._uses_pytorch = self._uses_gpu = False
+        self._outcomes: dict[tuple[int, Environment, Problem], Outcome] = {}
+        self._race_seconds: dict[tuple[int, Environment, Problem], float] = {}
+        self._times: dict[tuple[Environment, Problem], tuple[float, float]] = {}
+        """For each problem, the time of PyTorch's own algorithm and that of the served one."""
 
     def prepare(self) -> None:
         """Installs a distribution in a folder. PyTorch calls its entry point, as for a backend."""
@@ -61,53 +68,66 @@ class Pytorch(Library):
         job.tell_the_sdk()
         job.variables.set(autoload.BUDGET, str(job.options.tune_budget))
 
-    def poll(self, processes: Sequence[Process]) -> None:
-        for each in processes if self.job.options.tune_torch is None and not self._uses_gpu else ():
-            self._uses_pytorch |= each.has_mapped("/libtorch_cpu.so")
-            self._uses_gpu |= any(map(each.has_mapped, _GPUS))
-
     def handle(self, connection: Connection, first: Event) -> None:
         event: Event | None = first
         while event:
             if event["event"] == "note":
-                self._note(event["note"])
+                self._note(connection.pid, event)
             else:
                 self._answer(connection, event)
             connection.reply(rpc.LeaseResult(lease=rpc.LEASE_NOT_NEEDED).SerializeToString())
             event = next(iter(connection), None)
 
     def finish(self) -> None:
-        notes = self._notes
-        if self.job.options.tune_torch and not notes:
+        if self.job.options.tune_torch and not self._notes:
             unserved.warning(
                 "--tune-torch did nothing: no process imported PyTorch with our folder on its"
                 " PYTHONPATH, and with TORCH_DEVICE_BACKEND_AUTOLOAD on"
             )
-        self.tally.counts += {
-            Outcome.HIT: notes["hit"] + notes["late hit"],
-            Outcome.SEARCH: notes["search"],
-            Outcome.MISS: notes["miss"] - notes["late hit"] - notes["search"],
-        }
-        if notes["miss"]:
-            unserved.info("PyTorch chose for itself in %s", plural(notes["miss"], "problem"))
 
-    def summary(self) -> str:
+    def remark(self) -> str:
+        """Says what the tuned algorithms gain over PyTorch's own, and when the last one changed."""
+        if not self._times:
+            return ""
+        own, tuned = map(sum, zip(*self._times.values(), strict=True))
+        gain = (
+            f"one pass over the tuned convolutions takes {format_seconds(tuned)}, where PyTorch's"
+            f" own take {format_seconds(own)}: a gain of {1 - tuned / own:.0%}"
+        )
         changes, seconds = self._notes["change"], self._last_change - self._began
-        last = f", {plural(changes, 'change')} of algorithm, the last after {seconds:,.0f} s"
-        return f"{self.tally}{last if changes else ''}"
+        last = (
+            f". It made {plural(changes, 'change')} of algorithm, the last after {seconds:,.0f} s"
+        )
+        return gain + last * bool(changes)
 
-    def advice(self) -> str:
-        advice = "the job uses PyTorch on a CPU; add --tune-torch to tune its convolutions"
-        return advice if self._uses_pytorch and not self._uses_gpu else ""
-
-    def _note(self, note: str) -> None:
-        self._notes[note] += 1
+    def _note(self, pid: int, event: Event) -> None:
+        self._notes[note := event["note"]] += 1
         if note == "change":
             self._last_change = time.monotonic()
-        elif note.startswith("fell back "):
-            unserved.info("%s", note)
         elif note.startswith("failed "):
             unserved.warning("--tune-torch failed in the job: %s", note.removeprefix("failed "))
+        elif note in _OUTCOMES:
+            asked = _request_in(event)
+            self._count(
+                pid, note, environment_from_proto(asked.environment), Problem(asked.item.problem)
+            )
+
+    def _count(self, pid: int, note: str, where: Environment, problem: Problem) -> None:
+        """Counts a look-up. A hit saves no time, since the job would not race without us."""
+        outcome, before = _OUTCOMES[note], self._outcomes.get((pid, where, problem))
+        if before and _FINALITY.index(outcome) <= _FINALITY.index(before):
+            return
+        self._outcomes[pid, where, problem], counts = outcome, outcome.counted()
+        if before:
+            add(counts, before.counted(-1))
+        counts.seconds_searching = self._race_seconds.pop((pid, where, problem), 0)
+        entry = self.job.mirror.find(where, problem).entry
+        served = served_candidate(entry) if outcome in (Outcome.HIT, Outcome.SEARCH) else None
+        cause = cause_in(entry, outcome)
+        self.note(where, problem, counts, served, "" if served else cause)
+        own = next((each.seconds for each in entry.candidates if each.name == _DEFAULT), 0)
+        if served and served.seconds and own:
+            self._times[where, problem] = own, served.seconds
 
     def _answer(self, connection: Connection, event: Event) -> None:
         asked = _request_in(event)
@@ -126,11 +146,8 @@ class Pytorch(Library):
                 _reply(connection, claim, limit, rpc.LEASE_GRANTED)
                 if raced := next(iter(connection), None):
                     claim.record(_request_in(raced).item.measurements, limit)
-                    _count(claim, Outcome.SEARCH, would_search=True)
-            elif claim.look_up(limit).HasField("answer"):
-                _count(claim, Outcome.HIT, would_search=event.get("will_tune", True))
-            elif not event.get("will_tune", True):
-                _count(claim, Outcome.MISS, would_search=False)
+                    took = claim.counts(Outcome.SEARCH, would_search=False).seconds_searching
+                    self._race_seconds[connection.pid, where, problem] = took
             _reply(connection, claim, limit, rpc.LEASE_NOT_NEEDED)
 
 
@@ -142,8 +159,3 @@ def _reply(
     connection: Connection, claim: Claim, limit: int | None, lease: rpc.Lease.ValueType
 ) -> None:
     connection.reply(rpc.LeaseResult(lookup=claim.look_up(limit), lease=lease).SerializeToString())
-
-
-def _count(claim: Claim, outcome: Outcome, *, would_search: bool) -> None:
-    if claim.is_first_use():
-        claim.count(outcome, would_search=would_search, wants=False)  # The tuner says that itself.

@@ -12,14 +12,17 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from convcache._core.answer import served_candidate
 from convcache._core.environment import Environment
+from convcache._core.measurement import as_candidate
 from convcache._core.problem import Problem
 from convcache._formats.xla import logs, names, reading
 from convcache._formats.xla.records import NewEntry, XlaEntry
 from convcache._run import folder
+from convcache._run.causes import cause_in
 from convcache._run.claims import WAITS_IN_ALL, Claim
+from convcache._run.ledger import Outcome
 from convcache._run.library import Library, warn_of_blocked_picks
-from convcache._run.tally import Outcome, unserved
 from convcache._run.xla import flags
 from convcache._run.xla.context import Context
 from convcache._run.xla.index import Index, Served
@@ -53,7 +56,7 @@ class _KeyClaim(Claim):
         self.refresh(doubts=True)
         return bool(self.served)
 
-    def _want(self) -> None:
+    def want(self) -> None:
         """Does nothing, since no idle machine could tune a name."""
 
 
@@ -69,10 +72,10 @@ class Compiler:
         """The hashes of the devices that it has asked about, in the new format."""
         self.written: set[Path] = set()
         self._missed: dict[str, _KeyClaim | None] = {}
-        self._hits: dict[str, Served] = {}
+        self._hits: dict[str, tuple[Served, pb.Counts]] = {}
         self._problems: list[pb.Problem] = []
         self._log, self._results_size = b"", 0
-        self._began = self._logged_at = 0.0
+        self._began = self._logged_at = self._waited = self._unpaid = 0.0
         self._lock, self._recording = threading.Lock(), threading.Lock()
 
     @property
@@ -94,9 +97,8 @@ class Compiler:
         claim.close()
         folder.publish(path := self._keys / name, names.contents(served.entry))
         self.written.add(path)
-        self._hits[name] = served
         self._problems.append(served.problem.to_proto())
-        self._count(served.environment, served.problem, Outcome.HIT, claim.has_waited)
+        self._hits[name] = served, self._count_hit(served)
         return True
 
     def add_log(self, log: bytes) -> None:
@@ -115,9 +117,12 @@ class Compiler:
             entries = {names.of_entry(each): each for each in reading.parse_dump(dump)}
             with self._lock:
                 for name in self._hits.keys() & entries.keys():
-                    hit = self._hits.pop(name)
+                    hit, counts = self._hits.pop(name)
                     if isinstance(hit.entry, NewEntry) and hit.entry != entries[name]:
-                        self._library.tally.add(Outcome.HIT, -1)  # XLA has refused it.
+                        refund = pb.Counts(
+                            hits=-1, seconds_saved=-counts.seconds_saved
+                        )  # XLA refused it.
+                        self._library.note(hit.environment, hit.problem, refund)
                         self._missed[name] = None
                 claims = {name: self._missed[name] for name in self._missed if name in entries}
                 log, seconds = self._log, (self._logged_at or time.monotonic()) - self._began
@@ -140,8 +145,8 @@ class Compiler:
         with self._recording:
             self._release()
             for name in self._missed:
-                self._library.tally.add(Outcome.MISS)
-                unserved.info("XLA found no result for %s", name)
+                where = self.context.environment_of(name)
+                self._library.note(where, Problem.opaque(name), Outcome.MISS.counted())
             self._missed = {}
 
     def _claim(self, name: str, keep_alive: Callable[[], object]) -> _KeyClaim:
@@ -155,7 +160,9 @@ class Compiler:
             # A process that will store nothing must not keep others waiting.
             if claim.served or not self.context.devices or flags.against_checking(self._flags):
                 break
-            if claim.take_turn(insists=not waits_left):
+            is_our_turn = claim.take_turn(insists=not waits_left)
+            self._waited += claim.waited
+            if is_our_turn:
                 # Another host may have finished just before this lease was granted.
                 claim.refresh(doubts=not self._missed)
                 break
@@ -172,25 +179,35 @@ class Compiler:
         for pick, search in sorted(pairs, key=lambda x: "BackwardFilter" in x[1].instruction):
             result = result_of(pick, search, self.context, self._problems)
             self._problems.append(result.problem)
-            self._count(result.environment, Problem(result.problem), Outcome.SEARCH)
-            if job.is_wanted(result.environment) and not flags.against_checking(self._flags):
-                with closing(
-                    job.claims.claim(self._pid, result.environment, Problem(result.problem))
-                ) as claim:
-                    claim.record([result.pick], None, seconds / len(picks))
-                self._index.add(result.environment, result.problem)
-                rest[result.environment].append(result.item())
+            where, problem, took = result.environment, Problem(result.problem), seconds / len(picks)
+            with closing(job.claims.claim(self._pid, where, problem)) as claim:
+                counts = self._with_waits(Outcome.SEARCH.counted(seconds_searching=took))
+                cause = cause_in(claim.entry, Outcome.SEARCH)
+                self._library.note(where, problem, counts, as_candidate(result.pick), cause)
+                if job.is_wanted(where) and not flags.against_checking(self._flags):
+                    claim.record([result.pick], None, took)
+                    self._index.add(where, result.problem)
+                    rest[where].append(result.item())
         # The picks went first, so a candidate that is faster only by noise leaves them served.
         for environment, items in rest.items():
             warn_of_blocked_picks(environment, items, self._index.blocks(environment))
             several = (each for each in items if len(each.measurements) > 1)
             job.mirror.record(environment, several, is_counted=False)
 
-    def _count(
-        self, environment: Environment, problem: Problem, outcome: Outcome, has_waited: bool = False
-    ) -> None:
-        with closing(self._library.job.claims.claim(self._pid, environment, problem)) as claim:
-            self._library.count(claim, outcome, would_search=not has_waited)
+    def _count_hit(self, served: Served) -> pb.Counts:
+        where, problem, _ = served
+        entry = self._library.job.mirror.find(where, problem).entry
+        # One wait covers all of a module's keys, so it comes off the savings of those that follow.
+        self._unpaid += self._waited
+        saved = max(entry.tuning_seconds - self._unpaid, 0)
+        self._unpaid = max(self._unpaid - entry.tuning_seconds, 0)
+        counts = self._with_waits(Outcome.HIT.counted(seconds_saved=saved))
+        self._library.note(where, problem, counts, served_candidate(entry))
+        return counts
+
+    def _with_waits(self, counts: pb.Counts) -> pb.Counts:
+        counts.seconds_waiting, self._waited = self._waited, 0
+        return counts
 
     def _release(self) -> None:
         with self._lock:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from convcache._core.environment import Environment
-from convcache._formats.xla import environments, hashes
+from convcache._formats.xla import environments, hashes, names
 from convcache._run.preload.channel import Event
 
 _ATTRIBUTES = 7
@@ -39,6 +39,12 @@ class Context(NamedTuple):
         """Returns the environment of its new-format entries for the device with this hash."""
         checked = (x for x in self.devices if hashes.AVAILABLE and hashes.of_device(x) == target)
         return environments.described(next(checked, target), target, self.cudnn, self.build)
+
+    def environment_of(self, name: str) -> Environment:
+        """Returns the likeliest environment of the key that has this file name."""
+        if names.is_new(name):
+            return self.environment_for(name.partition("/")[0])
+        return Environment(next(iter(self.devices), "unknown"), environments.LIBRARY, self.cudnn)
 
     def may_be_on(self, legacy: Environment) -> bool:
         """Returns whether a legacy environment can be this process's."""

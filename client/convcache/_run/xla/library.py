@@ -9,10 +9,10 @@ from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import algorithm_identity, identity
 from convcache._core.pins import is_pinned
 from convcache._formats.xla import environments
+from convcache._run.ledger import unserved
 from convcache._run.library import Job, Library, Options
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
-from convcache._run.tally import unserved
 from convcache._run.xla import flags
 from convcache._run.xla.installed import installed_xla
 from convcache._run.xla.on_demand import OnDemand
@@ -65,10 +65,6 @@ class Xla(Library):
 
     def finish(self) -> None:
         self._way.finish()
-
-    def has_served(self) -> bool:
-        has_used_the_pull = isinstance(self._way, Pulling) and self._way.has_dumped and self.pulled
-        return bool(has_used_the_pull) or super().has_served()
 
     def _controls(self) -> str:
         """Returns a digest of the blocks, the pins and the picks that failures have replaced.

@@ -8,10 +8,10 @@ from pathlib import Path
 from convcache._formats.xla import environments
 from convcache._local.folders import make
 from convcache._run import folder
+from convcache._run.ledger import unserved
 from convcache._run.library import Library
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
-from convcache._run.tally import unserved
 from convcache._run.xla import errata, flags
 from convcache._run.xla.compiler import Compiler
 from convcache._run.xla.context import Context

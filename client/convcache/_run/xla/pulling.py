@@ -4,23 +4,24 @@ import logging
 import os
 import shutil
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from convcache._core import limits
+from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments, reading, records, writing
-from convcache._formats.xla.conversion import blocks_in_new_format, is_converted
+from convcache._formats.xla.conversion import blocks_in_new_format
 from convcache._formats.xla.records import LegacyEntry, XlaEntry
 from convcache._formats.xla.selection import select
 from convcache._local.folders import make
 from convcache._run import folder
-from convcache._run.library import Library, note_searches, warn_of_blocked_picks
+from convcache._run.ledger import unserved
+from convcache._run.library import Library, warn_of_blocked_picks
 from convcache._run.processes import Process
-from convcache._run.tally import unserved
 from convcache._run.xla import flags
 from convcache._run.xla.installed import InstalledXla
 
@@ -44,7 +45,8 @@ class Pulling:
         self._dump: Path | None = None
         self._stamp: tuple[int, ...] | None = None
         self._seen: set[str] = set()
-        self._is_unchecked = self._removes_dump = self.has_dumped = False
+        self._is_unchecked = self._removes_dump = False
+        self._pulled = Counter[Environment]()
         self._unreadable = ""
 
     def prepare(self) -> list[str]:
@@ -92,7 +94,8 @@ class Pulling:
     def _pull(self) -> None:
         mirror = self.job.mirror
         wanted = filter(self._can_load, self.job.environments)
-        entries = ((each, entry) for each in wanted for entry in mirror.pull(each))
+        entries = [(each, entry) for each in wanted for entry in mirror.pull(each)]
+        self._pulled.update(each for each, entry in entries if served_candidate(entry))
         selection = select(entries, blocks_in_new_format(mirror.environments, mirror.blocks))
         if selection.unconverted:
             log.warning(selection.unconverted_warning())
@@ -110,7 +113,6 @@ class Pulling:
         self.job.slot.clear_beside(self._load, f"{name}-*.pb")
         with folder.readable_by_the_job():
             writing.write_file(self._load, selection.legacy, selection.new)
-        self._library.pulled = sum(not is_converted(entry) for entry in served)
 
     def _place_dump(self) -> Path | None:
         """Returns a path for the dump that is the same in every run, if there is room for one."""
@@ -120,7 +122,7 @@ class Pulling:
             is_shared = _is_a_rank_of_jax(self.job.variables.users, self._installed.is_jax)
         parent = make(slot.shared_in_memory() / "xla-dumps")
         parent.chmod(0o733 if os.geteuid() == 0 else 0o700)  # The job may change user.
-        repeated = self._load.stat().st_size if self._library.pulled else 0
+        repeated = self._load.stat().st_size if self._pulled else 0
         if shutil.disk_usage(parent).free < repeated + _DUMP_ROOM:
             unserved.warning("%s has no room for XLA's results, so they are not stored", parent)
             return None
@@ -141,7 +143,9 @@ class Pulling:
         except InvalidInputError as error:
             self._unreadable = f"{dump} {error}"
             return
-        self._stamp, self._unreadable, self.has_dumped = before, "", True
+        self._stamp, self._unreadable = before, ""
+        for environment, count in self._pulled.items():  # XLA has now shown that it runs.
+            self.job.ledger.add_pull((self._library.name, environment), count)
 
         # A dump repeats all that was loaded.
         self._seen.update((self.job.slot.path / _SERVED).read_text().split())
@@ -157,7 +161,7 @@ class Pulling:
         for environment, tuned in items.items():
             blocks_of = in_new_format if environments.is_new(environment) else mirror.blocks
             warn_of_blocked_picks(environment, tuned, blocks_of(environment))
-            note_searches(environment, tuned)
+            self._library.note_searches(environment, tuned)
             mirror.record(environment, tuned)
 
     def _can_load(self, environment: Environment) -> bool:
