@@ -193,7 +193,14 @@ class TestBrowsing:
         cli("lookup", DRIVER.replace("--forw 1", ""), status=1)
         stats = parsed(cli("stats", "--json"))
         assert (stats["entries"], stats["hits"], stats["misses"]) == (3, 1, 2)
-        assert cli("stats").stdout.splitlines()[-1].split()[:5] == ["total", "3", "1", "2", "33.3%"]
+        assert cli("stats").stdout.splitlines()[-1].split()[:6] == [
+            "total",
+            "3",
+            "1",
+            "0",
+            "2",
+            "33.3%",
+        ]
 
 
 def test_text_from_users_is_neither_markup_nor_escape_codes(cli, cache):

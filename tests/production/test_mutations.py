@@ -59,6 +59,8 @@ def test_requests(each_server, namespace):
     item = record_item(conv(), [timed(1, 1.0, 64), timed(2, 2.0)])
     lookup = rpc.LookupRequest(problems=[item.problem], max_workspace=1, **where)
     selector = {"algorithm": {"algo_id": 3, "workspace_size": {"value": 1}}}
+    used = {"environment": where["environment"], "counts": {"hits": 1, "seconds_saved": 1}}
+    use = {"fingerprint": bytes(16), "outcome": "hit", "algorithm": {"name": "fft", "seconds": 1}}
     requests = [
         rpc.RecordRequest(items=[item], source="a", max_workspace=9, **where),
         rpc.RecordTuningRequest(item=item, tuning_seconds=1, holder="h", **where),
@@ -71,7 +73,14 @@ def test_requests(each_server, namespace):
             filter={"fingerprint_prefix": "a"}, page_size=1, page_token="0" * 32, **where
         ),
         rpc.ListChangesRequest(cursor="1" * 16, **where),
-        rpc.ReportUsageRequest(hits=1, seconds_saved=1, fingerprints=[bytes(16)], **where),
+        rpc.ReportUsageRequest(
+            namespace=where["namespace"],
+            launchers=[{"id": "a", "job": "j", "causes": {"new": 1}, "environments": [used]}],
+            problems=[{"job": "j", "environment": used["environment"], "problems": [use]}],
+            marks=[{"environment": used["environment"], "used": [bytes(16)]}],
+        ),
+        rpc.ListJobsRequest(fingerprint=bytes(16), name_contains="j", **where),
+        rpc.GetJobRequest(namespace=where["namespace"], name="j", page_token="1"),
         rpc.PruneRequest(unused_seconds=1e6, dry_run=True, **where),
     ]
     with plain_channel(each_server.address) as channel:

@@ -24,7 +24,7 @@ def healthy(server, cache):
     series = {'up{job="convcache"}': "1x240"}
     for family in text_string_to_metric_families(server.get("/metrics")[1]):
         for name, labels, *_ in family.samples:
-            is_good = labels.get("code", "OK") == "OK" and labels.get("result") != "miss"
+            is_good = labels.get("code", "OK") == "OK" and labels.get("result", "hit") == "hit"
             pairs = "".join(f',{key}="{value}"' for key, value in labels.items())
             values = "1x240" if family.type == "gauge" else STEADY if is_good else "0x240"
             series[f'{name}{{job="convcache"{pairs}}}'] = values

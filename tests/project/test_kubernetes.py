@@ -276,5 +276,5 @@ def test_the_slurm_script_runs_a_job_on_the_cache(sqlite_url, fleet_secrets, tmp
         done = run("bash", EXAMPLES / "train.sbatch", env=variables, cwd=tmp_path)
     assert (done.stdout, done.stderr.splitlines()[-1]) == (
         "trained\n",
-        "convcache: pulled 0 entries, pushed 0",
+        "convcache: no library was seen to use the cache.",
     )

@@ -22,7 +22,7 @@ CLIENT = {
     "_transport": "_core _errors _forks _local _signals _stats",
     "_tuning": "_core _arguments _errors _memory _progress _session _transport",
     "_run": "Client _client _core _display _errors _formats _local _session _snapshot _transport"
-    " _tuning.leases torch._under_run",
+    " _tuning.leases _xla torch._under_run",
     "_run.host_copy": "_core _errors _session _transport",
     "_cli": "Client _arguments _client _core _display _errors _formats _local _progress _run"
     " _session _transport.credentials _transport.rpc_client.RpcClient torch._serving",

@@ -50,7 +50,7 @@ def test_one_searches_and_the_other_waits_for_its_answer(host, pool, nobody, whe
     waiter = host()() if where == "host" else job(rank=where != "thread")
     assert holder.take_turn()
     waiting = pool.submit(waiter.take_turn)
-    eventually(lambda: waiter._has_waited)
+    eventually(lambda: waiter.has_waited)
     holder.record(found("first"), None)
     assert (waiting.result(), waiter.look_up().answer.name) == (False, "first")
 
@@ -59,7 +59,7 @@ def test_a_waiter_takes_over_from_a_holder_that_gives_up(host, pool):
     holder, waiter = host()(), host()()
     holder.take_turn()
     waiting = pool.submit(waiter.take_turn)
-    eventually(lambda: waiter._has_waited)
+    eventually(lambda: waiter.has_waited)
     holder.close()
     assert (waiting.result(), waiter.holds_lease) == (True, True)
 
@@ -78,7 +78,7 @@ def test_it_still_waits_for_a_thread_of_its_own(host, pool):
     twin, other, late = job(), job(9), job()
     twin.take_turn(), other.take_turn()
     waiting = pool.submit(late.take_turn)
-    eventually(lambda: late._has_waited)
+    eventually(lambda: late.has_waited)
     twin.record(found("twin's"), None)
     assert (waiting.result(), late.look_up().answer.name) == (False, "twin's")
 
@@ -132,4 +132,4 @@ def test_unblocking_a_host_brings_back_nothing_that_it_found_meanwhile(
     with new_run() as mended:
         mended.finish()
         assert not mended.find(ENV, conv(8)).entry.candidates
-    assert (mended.pushed, cache.lookup(ENV, conv(8))) == (0, None)
+    assert (mended.stored, cache.lookup(ENV, conv(8))) == (0, None)

@@ -15,6 +15,7 @@ from convcache import Measurement, Problem
 from convcache._arguments import record_item
 from convcache._core import limits
 from convcache._core.answer import answer_in, look_up
+from convcache._core.environment import environment_to_proto
 from convcache._run.claims import Claims
 from convcache._run.host_copy import entries, queue
 from convcache._run.host_copy.database import Database
@@ -106,11 +107,14 @@ def test_hits_and_misses_make_no_call_and_are_reported_together(sqlite_url, conn
         assert (list(mirror.environments), served(mirror)) == ([ENV], 1)
         eventually(lambda: server.metrics["convcache_streams", "Follow"])
         began, before = time.monotonic(), calls(server)
-        for batch in range(51, 151):
-            if served(mirror, batch):
-                mirror.usage.hit(ENV, conv(batch).fingerprint, 2)
-            else:
-                mirror.usage.miss(ENV)
+        hit = [batch for batch in range(51, 151) if served(mirror, batch)]
+        counts = {"hits": len(hit), "misses": 100 - len(hit), "seconds_saved": 2 * len(hit)}
+        where = {"environment": environment_to_proto(ENV)}
+        uses = [{"fingerprint": conv(batch).fingerprint} for batch in hit]
+        mirror.usage.save_report(
+            pb.Launcher(id="a", job="train", environments=[where | {"counts": counts}]),
+            [pb.JobProblems(job="train", problems=uses, **where)],
+        )
         assert calls(server) == before
         mirror.finish()
         assert calls(server) == before + 1
@@ -190,7 +194,7 @@ def test_in_an_outage_it_keeps_the_controls_and_reuses_this_hosts_results(
             assert (served(later), served(later, 9), later.queue.waiting()) == (2, 3, 2)
         server.start()
         (after := new_run(server.address)).finish()
-        assert (after.pushed, after.queue.waiting()) == (2, 0)
+        assert (after.stored, after.queue.waiting()) == (2, 0)
         assert connect(server.address).lookup(ENV, conv(9)).config.algorithm.algo_id == 3
 
 
@@ -207,7 +211,7 @@ def test_what_was_sent_from_the_queue_still_serves_in_the_next_outage(
             mirror = new_run(relay.address)
         relay.fault = None
         mirror.finish()
-        assert (mirror.pushed, mirror.queue.waiting()) == (1, 0)
+        assert (mirror.stored, mirror.queue.waiting()) == (1, 0)
     later = new_run(relay.address)
     assert (list(later.environments), served(later)) == ([ENV], 3)
 
@@ -217,11 +221,11 @@ def test_refused_results_serve_this_host_and_are_sent_once_they_may_be(cache, na
     cache.freeze(frozen := f"{namespace}-frozen")
     new_run(namespace=frozen).record(ENV, [record_item(conv(9), [timed(3, 1)])])
     (later := new_run(namespace=frozen)).finish()
-    assert (served(later, 9), later.pushed) == (3, 0)
+    assert (served(later, 9), later.stored) == (3, 0)
     assert not later.find(ENV, conv(9), is_reproducible=True).entry.candidates
     cache.delete_namespace(frozen)
     (last := new_run(namespace=frozen)).finish()
-    assert (last.pushed, last.queue.oldest_refused()) == (1, None)
+    assert (last.stored, last.queue.oldest_refused()) == (1, None)
 
 
 def test_the_queue_drops_the_old_and_the_refused_before_it_takes_no_more(
@@ -298,8 +302,8 @@ DAMAGE = {
     "entry": in_bytes(b"stored", b"stoned"),
     "unsent key": in_sql(f"UPDATE unsent SET fingerprint = x'{conv(8).fingerprint.hex()}'"),
     "unsent kind": in_sql("UPDATE unsent SET is_tuning = 1"),
-    "column's name": in_bytes(b"is_opaque", b"is_opaqua"),
-    "definition": in_bytes(b"CREATE TABLE uses", b"CREATE \xd4ABLE uses"),
+    "column's name": in_bytes(b"synced_at", b"synced_ax"),
+    "definition": in_bytes(b"CREATE TABLE met", b"CREATE \xd4ABLE met"),
 }
 
 

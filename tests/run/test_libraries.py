@@ -31,5 +31,5 @@ def test_a_library_with_files_is_served_in_an_outage_and_then_on_other_hosts(
 
 def test_a_library_that_fails_costs_only_itself(job):
     done = job("os.unlink(os.environ['TOY_FILE'])", "find(1)")
-    assert "warning: Toy's results are not pushed" in done.stderr
+    assert "warning: Toy's results are not stored" in done.stderr
     assert done.moved == (0, 1)

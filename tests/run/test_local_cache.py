@@ -190,7 +190,7 @@ def test_without_the_extra_the_second_run_hits_and_loses_nothing(stand_in, varia
     assert (cold.stdout.count("tuned"), warm.stdout.count("hit")) == (2, 2)
     advice, summary = warm.stderr.splitlines()
     assert advice.endswith("pip install 'convcache[server]'")
-    assert summary == "convcache: pulled 2 entries, kept 2 on this host"
+    assert summary.endswith("1 entry pulled. Kept 2 results on this host.")
     assert not local.servers()
 
     assert "pip install 'convcache[server]'" in run(*WITHOUT_EXTRA, "list", env=variables).stderr
@@ -207,7 +207,7 @@ def test_a_host_that_has_used_the_default_address_never_moves_to_the_local_cache
         def job(statement, **more):
             return run(*command, "run", "--", *stand_in(statement), env=variables | more)
 
-        assert "pushed 1" in job("compile(1)").stderr
+        assert "Stored 1 result" in job("compile(1)").stderr
         assert not local.servers()
         server.kill()
         away = job("compile(1, 9)")

@@ -72,7 +72,7 @@ def test_the_users_lines_count_as_an_import_and_fill_the_gaps_of_a_perf_db(
     assert job("find(32)", options=["--library", "xla"], **own).moved[1] == 0
     run = job(f"say((DATABASE / {PERF_DB!r}).read_text())", **own)
     assert run.said == [[PERF_LINES[0] + ";Mine:7,7\n"]]
-    assert (run.summary, sources()) == ("pulled 1 entry, pushed 4", {"sha256"})
+    assert (run.moved[1], sources()) == (4, {"sha256"})
 
 
 def test_a_job_that_outlives_its_wrapper_keeps_its_database(start, job):
@@ -126,12 +126,14 @@ def test_an_outage_costs_nothing_but_time(cli, job, sqlite_url, tmp_path):
         run = job("find(32)", "find(1)", **there)
         assert run.said == [["hit", WINNER], ["tuned", "ConvFresh"]]
         assert run.stderr.count("is unavailable") == 1
-        assert run.summary == "ran on the last pull, of 1 entry, pushed 0, kept 1 for the next run"
+        assert run.last_line == (
+            "MIOpen: 1 search, 1 entry pulled. Kept 1 result on this host until the server is back."
+        )
         assert job("find(1)", **there).said == [["hit", "ConvFresh"]]
 
         server.start()
         run = job("find(1)", **there)
-        assert (run.said, run.summary) == ([["hit", "ConvFresh"]], "pulled 2 entries, pushed 1")
+        assert (run.said, run.moved) == ([["hit", "ConvFresh"]], (2, 1))
 
 
 def test_a_frozen_namespace_serves_and_takes_nothing(cli, job, namespace, tmp_path):
@@ -140,7 +142,7 @@ def test_a_frozen_namespace_serves_and_takes_nothing(cli, job, namespace, tmp_pa
     frozen = {"CONVCACHE_NAMESPACE": f"{namespace}-v1"}
     run = job("find(32)", "find(1)", **frozen)
     assert "frozen" in run.stderr
-    assert run.summary == "pulled 3 entries, pushed 0, 1 refused"
+    assert run.last_line == "MIOpen: 1 search, 3 entries pulled. The server refused 1 result."
     again = job("find(1)", **frozen)
     assert again.said == [["hit", "ConvFresh"]]
     assert (again.moved, again.stderr.count("\n")) == ((4, 0), 1)

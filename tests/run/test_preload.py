@@ -45,7 +45,7 @@ def test_ranks_can_build_it_at_the_same_time(start):
 
 def test_other_programs_do_not_notice_it(job):
     done = job(command=["sh", "-c", "echo '[1]' | cat | sort; (exit 3)"], status=3)
-    assert (done.said, done.stderr) == ([[1]], "convcache: pulled 0 entries, pushed 0\n")
+    assert (done.said, done.only_summary) == ([[1]], "no library was seen to use the cache")
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_without_it_the_job_runs_on_files_alone(job, settings, cause):
     assert done.said == [[], ["tuned", "ConvFresh"]]
     [warning, summary] = done.stderr.splitlines()
     assert cause in warning
-    assert summary.endswith("pushed 1")
+    assert summary.endswith("Stored 1 result.")
 
 
 def test_one_built_with_the_image_needs_no_compiler(variables, tmp_path):

@@ -166,7 +166,7 @@ def test_a_command_that_cannot_run_ends_as_in_a_shell(job, tmp_path):
 def test_a_script_with_no_first_line_runs_as_in_a_shell(job, tmp_path):
     (tmp_path / "job").write_text("exit $1")
     (tmp_path / "job").chmod(0o755)
-    assert job(command=["./job", 7], status=7).summary.startswith("pulled")
+    assert job(command=["./job", 7], status=7).summary.startswith("no library")
 
 
 def test_the_status_survives_a_parent_that_ignores_its_children(variables):
@@ -206,7 +206,7 @@ def test_the_default_folder_must_be_the_users_alone(tmp_path, monkeypatch, user,
 )
 def test_settings_that_defeat_the_cache(name, defeating, harmless):
     def warnings(value):
-        return [*settings.warnings({name: value}), *flags.warnings(flags.read({name: value}))]
+        return [*settings.warnings({name: value}), *flags.warnings({name: value})]
 
     [warning] = warnings(defeating)
     assert defeating in warning

@@ -76,13 +76,13 @@ def test_results_that_may_be_under_either_of_two_restrictions_are_not_stored(job
 
 
 def test_a_command_selects_a_restricted_search_only_by_its_tag(cli, job):
-    job("find(1, 'Gemm')", MIOPEN_DEBUG_CONV_FFT="0")
+    job("find(2, 'Restricted')", MIOPEN_DEBUG_CONV_FFT="0")
     assert "--tag restricted=MIOPEN_DEBUG_CONV_FFT=0" in cli("list", status=1).stderr
     cli("block", "--name", "Gemm", "--device", "gfx90a68", "--library", "miopen", *USER)
     job("find(1, 'Gemm')")
     assert job("find(1)").said == [["hit", "ConvSlow"]]
     assert "ConvSlow" in cli("list").stdout
-    assert "Gemm" in cli("list", "--tag", "restricted=MIOPEN_DEBUG_CONV_FFT=0").stdout
+    assert "Restricted" in cli("list", "--tag", "restricted=MIOPEN_DEBUG_CONV_FFT=0").stdout
 
 
 def test_a_winner_of_unknown_workspace_costs_only_itself(cli, job, tmp_path):
@@ -189,7 +189,7 @@ def test_a_block_that_leaves_a_system_line_empty_is_named(cli, job, tmp_path):
 def test_a_fusion_database_stays_on_its_host(cli, job, tmp_path):
     name = FIND_DB.replace(".ufdb", ".fusion.ufdb")
     run = job(f"append('6, 24FP16biasOn=X:0.1,0,fusion\\n', {name!r})")
-    assert (run.summary, "skipped" in run.stderr) == ("pulled 0 entries, pushed 0", False)
+    assert (run.moved, "skipped" in run.stderr) == ((0, 0), False)
     assert job("say(*os.listdir(DATABASE))").said == [[name]]
     assert "fusions" in cli("import", write_database(tmp_path, name), status=1).output
 
@@ -228,8 +228,8 @@ def test_a_run_inside_another_keeps_to_its_own_namespace(cli, job, connect, name
     done = job("find(32)", "compile(1)", "time.sleep(1)", under=inner)
     assert done.said == [["tuned", "ConvFresh"], ["tuned", 5]]
     assert done.stderr.splitlines() == [
-        "convcache: pulled 0 entries, pushed 2",
-        "convcache: pulled 4 entries, pushed 0",
+        "convcache: XLA: 0 hits, 1 search; MIOpen: 0 hits, 1 search. Stored 2 results.",
+        "convcache: no library was seen to use the cache.",
     ]
     tags = [each.tags for each in connect(namespace=namespace[::-1]).environments()]
     assert not any("restricted" in each for each in tags)

@@ -47,9 +47,12 @@ def reasons(done):
 
 
 def test_a_snapshot_serves_its_entries_pins_and_blocks(offline, cli, tmp_path):
-    done = offline(*BOTH, options=STRICT)
+    done = offline(*BOTH)
     assert done.said == [["hit", 5], ["hit", "ConvFresh"]]
-    assert done.stderr == "convcache: pulled 2 entries\n"
+    assert (
+        done.only_summary == "XLA: 0 searches, 1 entry pulled; MIOpen: 0 searches, 1 entry pulled"
+    )
+    assert offline("compile(1)", options=STRICT).said == [["hit", 5]]
 
     cli("block", "--library", "miopen", "--name", "ConvFresh")
     [entry] = json.loads(cli("list", "--library", "xla", "--json").stdout)
@@ -84,10 +87,8 @@ def test_a_bad_snapshot_is_named_and_stops_only_a_job_that_requires_hits(job, tm
 def test_each_search_is_listed(offline):
     done = offline(*BOTH, "compile(2)", "find(3)", options=STRICT, status=NOT_ALL_HITS)
     assert len(done.said) == 4
-    assert sorted(re.match(r"searched forward .*? (\d+)x", x)[1] for x in reasons(done)) == [
-        "2",
-        "3",
-    ]
+    assert sorted(re.findall(r"  searched forward .*? (\d+)x", done.stderr)) == ["2", "3"]
+    assert "MIOpen was called past the preloaded library" in done.stderr
 
 
 def test_the_jobs_own_failure_keeps_its_status(offline):
@@ -123,7 +124,7 @@ def test_without_a_compiler_cudnn_is_said_to_do_nothing(offline):
     warning = offline(*BOTH, options=["--cudnn"], **lacking).stderr
     assert re.search("--cudnn does nothing.*no C compiler.*build-preload", warning)
     assert offline(*BOTH, options=["--cudnn", *STRICT], status=NOT_ALL_HITS, **lacking).said == []
-    assert "on files alone" in offline(*BOTH, options=STRICT, **lacking).stderr
+    assert "on files alone" in offline("compile(1)", options=STRICT, **lacking).stderr
 
 
 @pytest.mark.parametrize(

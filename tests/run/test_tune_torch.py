@@ -34,21 +34,15 @@ def stand_in():
     return lambda *statements: [sys.executable, "-c", "\n".join(statements)]
 
 
-def test_a_job_is_told_of_the_option_then_tunes_and_the_next_hits(job):
-    stock = job(MODEL, "train(model)", "time.sleep(3)")  # `run` looks once a second.
-    assert stock.summary.endswith("PyTorch on a CPU; add --tune-torch to tune its convolutions")
+def test_a_job_tunes_and_is_told_what_it_gained_and_the_next_hits(job):
+    stock = job(MODEL, "train(model)", "time.sleep(1.5)")  # `run` looks once a second.
+    assert stock.last_line == "no library was seen to use the cache."
     cold, warm = (job(MODEL, "train(model)", options=TUNING) for _ in range(2))
-    assert re.fullmatch(
-        r"convcache: PyTorch: 0 hits, 5 searches, \d changes? of algorithm, the last after \d+ s\n",
-        cold.stderr,
-    )
+    assert cold.only_summary == "PyTorch: 0 hits, 5 searches"
     assert warm.only_summary == "PyTorch: 5 hits, 0 searches"
+    assert re.search(r"where PyTorch's own take .*: a gain of \d+%", warm.last_line)
+    assert "Saved" not in warm.last_line  # The job would not have raced without us.
     assert cold.said[0] == pytest.approx(stock.said[0], rel=1e-4) == warm.said[0]
-
-
-def test_the_hint_can_be_turned_off(job):
-    done = job("import torch, time", "time.sleep(1.5)", options=["--no-tune-torch"])
-    assert done.moved == (0, 0)
 
 
 def test_the_ranks_of_a_ddp_job_tune_each_problem_once_and_never_deadlock(job, cache):
@@ -105,13 +99,12 @@ def test_in_an_outage_its_results_serve_the_next_job_and_are_sent_later(job, sql
         there = {"options": TUNING, "CONVCACHE_SERVER": server.address}
         cold, warm = (job(MODEL, "train(model)", **there) for _ in range(2))
         assert cold.stderr.count("warning") == 1
-        assert "kept 5 for the next run; PyTorch: 0 hits, 5 searches" in cold.summary
+        assert "Kept 5 results on this host" in cold.last_line
         assert warm.summary.endswith("PyTorch: 5 hits, 0 searches")
         server.start()
         assert job("pass", CONVCACHE_SERVER=server.address).moved[1] == 5
         [stats] = connect(server.address).namespace_stats().environments
-    assert (stats.entries, stats.hits, stats.misses) == (5, 5, 5)
-    assert stats.seconds_saved > 0
+    assert (stats.entries, stats.hits, stats.searches, stats.seconds_saved) == (5, 5, 5, 0)
 
 
 def test_a_job_outlives_a_killed_run(start):
@@ -154,4 +147,4 @@ def test_an_algorithm_that_cannot_run_here_is_no_hit(job, cache):
     problem = Problem(next(cache.entries(environment)).problem)
     cache.record(environment, problem, [Measurement(name="from a later release", seconds=1e-6)])
     done = job(MODEL, "train(model)", options=[*TUNING, "--require-hits"], status=90)
-    assert done.summary == f"  fell back on {problem}"
+    assert done.last_line.startswith(f"  fell back on {problem} in ")

@@ -1,15 +1,20 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+from support import xla
 from support.processes import CONVCACHE
 from support.samples import eventually
 from support.xla import H100, batch_key, engine, legacy, write
 
 FLAGS = "say(os.environ['XLA_FLAGS'])"
 DUMP = "flag('dump_autotune_results_to')"
+
+PRINT_FLAGS = "import json, os; print(json.dumps(os.environ['XLA_FLAGS']))"
 
 
 @pytest.fixture
@@ -35,9 +40,9 @@ def count(cli):
 def test_what_one_job_tuned_the_next_is_served(job, is_new):
     narrowed = {"options": ["--device", H100]}
     first = job(f"compile(1, 5, {is_new})", **narrowed)
-    assert (first.said, first.summary) == ([["tuned", 5]], "pulled 0 entries, pushed 1")
+    assert (first.said, first.moved) == ([["tuned", 5]], (0, 1))
     second = job(f"compile(1, 6, {is_new})", **narrowed)
-    assert (second.said, second.summary) == ([["hit", 5]], "pulled 1 entry, pushed 0")
+    assert (second.said, second.moved) == ([["hit", 5]], (1, 0))
 
 
 @pytest.mark.parametrize(("version", "is_new"), [(45, False), (0, False), (45, True)])
@@ -75,7 +80,7 @@ def test_jobs_on_one_host_keep_their_dumps_apart(cli, start, how):
         run.until_it_waits()
     for run in runs:
         run.resume()
-    assert sum(int(run.finish().summary.split()[-1]) for run in runs) == 4
+    assert sum(run.finish().moved[1] for run in runs) == 4
     assert count(cli) == 4
 
 
@@ -116,7 +121,7 @@ def test_a_half_written_dump_is_tried_again(cli, start):
     )
     assert eventually(lambda: count(cli)) == 1
     run.resume()
-    assert run.finish().stderr == "convcache: pulled 0 entries, pushed 2\n"
+    assert (run.finish().moved, run.stderr.count("\n")) == ((0, 2), 1)
 
 
 def test_a_dump_that_stays_half_written_is_named(job):
@@ -130,7 +135,7 @@ def test_a_dump_that_stays_half_written_is_named(job):
 def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, nobody, damage):
     load = "flag('load_autotune_results_from')"
     run = job("compile(1)", f"{load}.write_bytes({damage})", CONVCACHE_SERVER=nobody)
-    assert run.summary == "ran on the last pull, of 0 entries, pushed 0, kept 1 for the next run"
+    assert run.last_line.startswith("XLA: 0 hits, 1 search. Kept 1 result on this host")
     assert job("compile(1, algo_id=9)", CONVCACHE_SERVER=nobody).said == [["hit", 5]]
 
 
@@ -138,7 +143,7 @@ def test_with_no_server_and_no_usable_pull_there_is_still_a_file_to_load(job, no
 def test_an_outage_reuses_results_for_a_gpu_that_the_server_never_heard_of(job, nobody, is_new):
     runs = [job(f"compile(1, {each}, {is_new})", CONVCACHE_SERVER=nobody) for each in (5, 9)]
     assert [run.said for run in runs] == [[["tuned", 5]], [["hit", 5]]]
-    assert runs[1].summary.endswith("kept 1 for the next run")
+    assert "Kept 1 result on this host" in runs[1].last_line
 
 
 def test_a_folder_that_fills_fails_no_compile_and_loses_no_result(given, start, small_disk):
@@ -200,7 +205,9 @@ def test_an_xla_from_before_entry_versions_is_given_none(given, job, tmp_path):
     pretend_jax(tmp_path / "venv/lib/python3.11/site-packages", "0.5.3")
     (tmp_path / "venv/bin").mkdir()
     (tmp_path / "venv/bin/python").symlink_to(sys.executable)
-    assert job(command=["venv/bin/python", "-c", ""]).moved == (1, 0)
+    [flags] = job(command=["venv/bin/python", "-c", PRINT_FLAGS]).said
+    loaded, _ = xla.load(Path(re.search("load_autotune_results_from=([^ ]+)", flags)[1]))
+    assert [each.version for each in loaded] == [0]
 
 
 @pytest.mark.parametrize(

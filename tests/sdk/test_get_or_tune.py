@@ -171,7 +171,7 @@ def test_the_time_saved_is_what_tune_really_took(connect, cli):
         connect().get_or_tune(ENV, conv(), tune)
     stats = json.loads(cli("stats", "--json").stdout)
     [shown] = json.loads(cli("show", conv().fingerprint.hex(), "--json").stdout)
-    assert (stats["entries"], stats["hits"], stats["misses"]) == (1, 3, 1)
+    assert (stats["entries"], stats["hits"], stats["searches"]) == (1, 3, 1)
     assert shown["entry"]["tuning_seconds"] >= took[0]
     assert stats["seconds_saved"] == pytest.approx(3 * shown["entry"]["tuning_seconds"])
 

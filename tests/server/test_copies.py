@@ -1,10 +1,5 @@
-"""The RPCs for a client that keeps its own copy of the cache: ListChanges and ReportUsage."""
+"""The RPCs for a client that keeps its own copy of the cache, and counts for itself."""
 
-import math
-import time
-from datetime import timedelta
-
-import grpc
 import pytest
 
 from convcache import Problem
@@ -25,7 +20,7 @@ def where(namespace):
 
 def counts(stub, namespace):
     stats = stub.GetStats(rpc.GetStatsRequest(namespace=namespace))
-    rows = [(row.hits, row.misses, row.seconds_saved) for row in stats.environments]
+    rows = [(row.hits, row.misses, row.searches, row.seconds_saved) for row in stats.environments]
     return rows, stats.unknown_environment_misses
 
 
@@ -82,49 +77,7 @@ def test_changes_say_whether_the_namespace_is_frozen(cache, stub, where, namespa
     assert stub.ListChanges(rpc.ListChangesRequest(cursor=first.cursor, **where)).frozen
 
 
-def test_reported_look_ups_count_in_the_stats_and_metrics(cache, server, stub, where, namespace):
-    before = server.metrics
-    stub.ReportUsage(rpc.ReportUsageRequest(misses=7, **where))
-    cache.record(ENV, conv(), [timed(1, 1.0)])
-    cache.freeze(frozen := f"{namespace}-v1")
-    for name in (namespace, frozen):
-        where["namespace"] = name
-        stub.ReportUsage(rpc.ReportUsageRequest(hits=5, misses=2, seconds_saved=1.5, **where))
-    assert counts(stub, namespace) == ([(5, 2, 1.5)], 7)
-    assert counts(stub, frozen) == ([(5, 2, 1.5)], 0)
-    added = server.metrics - before
-    assert added["convcache_lookups_total", "hit"] == 10
-    assert added["convcache_lookups_total", "miss"] == 11
-    assert added[("convcache_saved_seconds_total",)] == pytest.approx(3)
-
-
-def test_prune_keeps_the_entries_that_were_reported(cache, stub, where, namespace):
-    cache.record_many(ENV, [(conv(n), [timed(1, 1.0)]) for n in (1, 2)])
-    time.sleep(2)
-    used = [conv(1).fingerprint, conv(3).fingerprint]
-    stub.ReportUsage(rpc.ReportUsageRequest(fingerprints=used, **where))
-    cache.prune(timedelta(seconds=2))
-    assert [entry.problem for entry in cache.entries(ENV)] == [conv(1).to_proto()]
-    assert counts(stub, namespace) == ([(0, 0, 0)], 0)
-
-
-@pytest.mark.parametrize(
-    ("field", "value"),
-    [
-        *(("seconds_saved", seconds) for seconds in (-1, math.nan, math.inf, 2e9 + 1)),
-        ("fingerprints", [bytes(16), bytes(15)]),
-        ("fingerprints", [bytes(16)] * 10_001),
-    ],
-)
-def test_a_bad_report_counts_nothing(stub, where, namespace, field, value):
-    with pytest.raises(grpc.RpcError) as refusal:
-        stub.ReportUsage(rpc.ReportUsageRequest(hits=2, misses=1, **{field: value}, **where))
-    assert refusal.value.code() == grpc.StatusCode.INVALID_ARGUMENT
-    assert refusal.value.details().startswith(field)
-    assert counts(stub, namespace) == ([], 0)
-
-
-@pytest.mark.parametrize(("uncounted", "expected"), [(True, (0, 0, 0)), (False, (4, 3, 6))])
+@pytest.mark.parametrize(("uncounted", "expected"), [(True, (0, 0, 0, 0)), (False, (4, 1, 2, 6))])
 def test_uncounted_look_ups_are_not_counted(stub, where, namespace, uncounted, expected):
     item = rpc.RecordItem(problem=conv(1).to_proto(), measurements=[{"name": "fft"}])
     stub.RecordTuning(rpc.RecordTuningRequest(item=item, tuning_seconds=2, **where))

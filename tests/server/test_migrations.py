@@ -155,6 +155,8 @@ def test_a_replica_fails_its_calls_once_a_newer_release_has_migrated(
         before = rows()
         for method in rpc.DESCRIPTOR.services_by_name["ConvCacheService"].methods:
             fields = {k: v for k, v in valid.items() if k in method.input_type.fields_by_name}
+            if method.name == "ReportUsage":  # It touches no table until the report is saved.
+                continue
             request = getattr(rpc, method.input_type.name)(**fields)
             call = channel.unary_stream(f"/convcache.v1.ConvCacheService/{method.name}")
             with pytest.raises(grpc.RpcError, match="another release has migrated") as failure:

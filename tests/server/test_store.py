@@ -11,11 +11,12 @@ from convcache._arguments import record_item
 from convcache._core.answer import look_up
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
+from convcache.v1.cache_pb2 import Counts
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service.lookups import Lookups, Query
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Writes
-from convcache_server.store import EnvironmentKey, Store, Usage, migrate, open_database
+from convcache_server.store import EnvironmentKey, Store, migrate, open_database
 from support.entries import entry_of
 from support.samples import ENV, conv, timed
 
@@ -205,13 +206,13 @@ def test_pages_follow_the_fingerprint_and_the_filter(store):
 
 def test_usage_adds_up(store):
     record(store, [(conv(), [])])
-    usage = Usage(2**40, 2, unknown_environment_misses=3, seconds_saved=0.25)
+    usage = Counts(hits=2**40, misses=2, seconds_saved=0.25)
     for _ in range(2):
         with store.write("default") as tables:
-            tables.environments.add_usage(KEY, usage)
+            tables.environments.count(KEY, usage, elsewhere=Counts(misses=3))
     with store.read() as tables:
         [(_, stats)] = tables.environments.stats("default", b"")
-        assert tables.namespaces.unknown_environment_misses("default") == 6
+        assert tables.namespaces.counted_elsewhere("default").misses == 6
     assert (stats.entries, stats.hits, stats.misses, stats.seconds_saved) == (1, 2**41, 4, 0.5)
 
 
@@ -249,7 +250,7 @@ def test_a_long_sweep_is_marked_as_used_or_the_log_says_not(
         connection.exec_driver_sql("UPDATE entries SET used_at = 0")
     counter = UsageCounter(store)
     for problem in problems[1:]:
-        counter.add(KEY, Usage(hits=1), [problem.fingerprint])
+        counter.add(KEY, Counts(hits=1), [problem.fingerprint])
     counter.limit_final_save()
     counter.save()
     with store.reading(KEY) as contents:

@@ -37,9 +37,9 @@ def numbers(*paths):
 
 def test_the_overview_counts(site):
     text = site.text("/")
-    assert text.startswith("Overview Entries 248 Look-ups 6 Hit rate 50.0%")
+    assert re.match("Overview The last 7 days Time saved .* Hit rate 50.0% Searches 2", text)
     assert f"Namespace {site.hostile} frozen" in text
-    assert f"{site.old} 62 5 60.0%" in text
+    assert f"{site.old} 62 60.0% 3 1 1" in text
 
 
 @pytest.mark.parametrize(

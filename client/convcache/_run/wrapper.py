@@ -83,7 +83,7 @@ def wrap(
         else:
             with _repeating(serving.poll):
                 child.wait()
-            with _warn_on_error("results not pushed"):
+            with _warn_on_error("results are not stored"):
                 say(serving.finish(child.status))
             if verdict and not (verdict.reasons or serving.has_served()):
                 unserved.info("no library was seen to use a result from the cache")
@@ -169,19 +169,19 @@ class _Serving:
             if MARK in process.variables:
                 self._check(process.variables)
         for library in self._libraries:
-            with _warn_on_error(f"{library.name}'s results are not pushed"):
+            with _warn_on_error(f"{library.name}'s results are not stored"):
                 library.poll(processes)
         with _warn_on_error("the job is not reported", log):
             self._reporter.poll()
         self.job.mirror.poll(stop)
 
     def finish(self, exit_status: int) -> str:
-        """Pushes the last results, and returns the last line."""
+        """Stores the last results, and returns the last line."""
         mirror = self.job.mirror
         mirror.feed.is_closed.set()
         self._channel.close()
         for library in self._libraries:
-            with _warn_on_error(f"{library.name}'s results are not pushed"):
+            with _warn_on_error(f"{library.name}'s results are not stored"):
                 library.finish()
         with _warn_on_error("the job is not reported", log):
             self._reporter.finish(exit_status)
@@ -273,7 +273,7 @@ def _repeating(action: Callable[[threading.Event], None]) -> Iterator[None]:
         while not stop.wait(
             min(_FIRST_POLL_SECONDS + (time.monotonic() - began) / 4, _POLL_SECONDS)
         ):
-            with _warn_on_error("results not pushed"):
+            with _warn_on_error("results are not stored"):
                 action(stop)
 
     thread = threading.Thread(target=repeat)

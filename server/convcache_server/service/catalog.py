@@ -50,6 +50,8 @@ class Catalog:
         checks.at_most("more_environments", len(more), limits.MORE_ENVIRONMENTS)
         env_key, size = env_key_of(request), page_size_of(request)
         others = [*map(environment_from_proto, more)]
+        if request.filter.job:
+            self._usage.reports.save()
 
         with self._store.reading(env_key) as contents:
             page = contents.entries.page(request.filter, _position(request.page_token), size)

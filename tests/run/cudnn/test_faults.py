@@ -45,7 +45,8 @@ def test_with_the_server_away_a_search_is_kept_for_the_next_run(start, server):
         running.resume()
         done = running.finish()
         assert done.stderr.count("warning") == 1
-        assert done.summary == "pushed 0, kept 2 for the next run; cuDNN: 0 hits, 2 searches"
+        assert done.summary == "cuDNN: 0 hits, 2 searches"
+        assert "Kept 2 results on this host until the server is back" in done.last_line
 
         relay.fault = None
         later = start("spy(forward)", SPY_SEED=2, CONVCACHE_SERVER=relay.address).finish()
@@ -77,7 +78,10 @@ def test_a_server_that_cannot_write_still_serves(job, small_disk, tmp_path):
         small_disk.fill()
         assert job("forward(11)", stored, **there).summary.endswith("cuDNN: 10 hits, 1 search")
         again = job(stored, "forward(11)", **there)
-    assert again.summary == "pushed 0, kept 1 for the next run; cuDNN: 11 hits, 0 searches"
+    assert (again.summary, "Kept 1 result" in again.last_line) == (
+        "cuDNN: 11 hits, 0 searches",
+        True,
+    )
 
 
 def test_a_plan_that_is_serialized_and_loaded_on_another_thread_passes_through(job, searched):

@@ -71,7 +71,7 @@ def test_the_ranks_of_a_ddp_job_agree_and_are_counted_once(job, cache):
     assert done.summary == "cuDNN: 5 hits, 5 searches"
     assert done.said[0] == done.said[1]
     [stats] = cache.namespace_stats().environments
-    assert (stats.hits, stats.misses) == (5, 5)
+    assert (stats.hits, stats.searches) == (5, 5)
 
 
 def test_a_job_with_benchmark_off_never_waits(job, paused):

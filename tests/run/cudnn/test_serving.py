@@ -11,6 +11,7 @@ from convcache import Problem
 from convcache._session import Session
 from support import cuda
 from support.cuda.calls import chosen, names, number
+from support.miopen import write_database
 
 SHAPES = "--input", "8x64x28x28", "--filter", "64x64x3x3", "--padding", 1
 OFF = "cudnn.benchmark = False"
@@ -198,13 +199,13 @@ def test_a_job_with_benchmark_off_is_told_how_to_fill_the_cache(job, cache):
     assert ours.said == stock.said
     assert ours.stderr == (
         "convcache: cuDNN: 0 hits, 0 searches, 1 miss."
-        " To fill the cache, run once with torch.backends.cudnn.benchmark = True\n"
+        " To fill the cache, run once with torch.backends.cudnn.benchmark = True.\n"
     )
 
 
 def test_a_miss_counts_once_though_pytorch_makes_its_graph_again(job):
     done = job(OFF, "cudnn.allow_tf32 = False", "forward(6)")
-    assert done.summary.startswith("cuDNN: 0 hits, 0 searches, 1 miss.")
+    assert done.summary == "cuDNN: 0 hits, 0 searches, 1 miss"
 
 
 @pytest.mark.parametrize(("option", "is_told"), [("", True), (0, False)])
@@ -213,7 +214,7 @@ def test_a_job_without_the_option_is_told_of_it(start, option, is_told):
     running.until_it_waits()
     time.sleep(3)  # `run` looks at a process once a second, and at its libraries less often.
     running.resume()
-    assert ("add --cudnn to cache its engines" in running.finish().summary) == is_told
+    assert ("add --cudnn to cache its engines" in running.finish().last_line) == is_told
 
 
 REPRODUCIBLE = OFF, "cudnn.deterministic = True", "spy(forward)"
@@ -281,3 +282,28 @@ def test_cuda_graphs_and_compiled_models_are_served(job, searched):
         "check(y, nn.functional.conv2d(x.cpu(), w.cpu(), padding=1))",
     )
     assert list(map(chosen, done.said)) == searched[:1] * 2
+
+
+def test_the_last_line_names_the_setting_that_caused_a_search(searched, job):
+    done = job("cudnn.allow_tf32 = False", "forward()")
+    assert done.last_line.endswith("Stored 1 result. Main cause: stored with TF32 on.")
+
+
+def test_the_last_line_says_nothing_of_another_vendors_entries(job, cli, tmp_path):
+    cli("import", write_database(tmp_path))
+    assert re.fullmatch(
+        r"cuDNN: 0 hits, 1 search. Spent [\d.]+ s searching. Stored 1 result.",
+        job("forward()").last_line,
+    )
+
+
+def test_cudnns_old_interface_is_warned_of(job):
+    done = job("pass", TORCH_CUDNN_V8_API_DISABLED=1)
+    assert "warning: TORCH_CUDNN_V8_API_DISABLED=1" in done.stderr
+
+
+def test_an_operator_with_its_own_benchmark_argument_gets_its_own_advice(job):
+    tensors = "x, w = (torch.empty(n, 24, 3, 3, 3, device='cuda') for n in (2, 24))"
+    done = job(tensors, "torch.cudnn_convolution(x, w, *[(1, 1, 1)] * 3, 1, False, False, True)")
+    assert "that operator's own benchmark argument" in done.last_line
+    assert "Saved" not in done.last_line

@@ -27,7 +27,7 @@ def test_searches_and_guesses_are_listed(job, searched, cli):
     script = "forward()", "forward(9)", OFF, "forward(10)"
     *_, search, guess = job(*script, options=OFFLINE, status=NOT_ALL_HITS).stderr.splitlines()
     assert search.startswith("convcache:   searched forward f32 NCHW 9x64x28x28")
-    assert guess.startswith("convcache:   guessed forward f32 NCHW 10x64x28x28")
+    assert guess.startswith("convcache:   missed forward f32 NCHW 10x64x28x28")
 
 
 def test_a_fallback_is_listed(job, searched, cli):

@@ -166,9 +166,9 @@ def test_with_the_server_stalled_results_are_kept_for_the_next_run(start, job, s
         relay.fault = "silent"
         running.resume()
         assert running.finish().stderr.count("warning") == 1
-        assert "kept 2 for the next run" in running.summary
+        assert "kept 2 results on this host" in running.last_line
         relay.fault = None
-        assert "pushed 2" in job("pass", CONVCACHE_SERVER=relay.address).summary
+        assert job("pass", CONVCACHE_SERVER=relay.address).moved == (0, 2)
     assert job("find(2), find(3)", **host(1)).summary.endswith("2 hits, 0 searches")
 
 
@@ -197,7 +197,9 @@ def test_the_library_is_clean_under_the_sanitizers(job, cli, host, tmp_path, mon
     script += ("in_threads(lambda: Conv(2, (4, 5, 5, 5), (4, 4, 3, 3, 3)).immediate())",)
     checked = {"under": ["env", f"LD_PRELOAD={preloaded}"], "ASAN_OPTIONS": "detect_leaks=0"}
     assert job(*script, **checked).summary == "MIOpen: 0 hits, 2 searches, 1 miss"
-    assert job(*script, **checked | host(1)).summary.endswith("2 hits, 0 searches, 1 miss")
+    assert job(*script, **checked | host(1)).summary.startswith(
+        "MIOpen: 2 hits, 0 searches, 1 miss"
+    )
 
 
 def test_our_numbers_are_those_of_miopens_header(built, tmp_path):

@@ -40,13 +40,9 @@ def test_cold_then_warm_on_another_host(job, host, preload):
     tie = "" if preload else "g1"
     picks = ([solver.removesuffix(tie) for _, solver in each.said] for each in (cold, warm))
     assert next(picks) == next(picks)
-    assert (cold.stderr, warm.stderr) == [
-        ("convcache: pulled 0 entries, pushed 15\n", "convcache: pulled 15 entries, pushed 0\n"),
-        (
-            "convcache: MIOpen: 0 hits, 15 searches\n",
-            "convcache: MIOpen: 15 hits, 0 searches\n",
-        ),
-    ][preload]
+    assert (cold.only_summary, cold.moved[1]) == ("MIOpen: 0 hits, 15 searches", 15)
+    hits = "15 hits, 0 searches" if preload else "0 searches, 15 entries pulled"
+    assert warm.only_summary == f"MIOpen: {hits}"
 
 
 @either_way
@@ -154,7 +150,7 @@ def test_stats_and_prune_count_what_jobs_asked_for(job, cache, host, stored):
     done = job("find(1), find(1)", "[Conv(n).immediate() for n in (2, 2, 4)]", **host(1))
     assert done.summary.endswith("MIOpen: 2 hits, 0 searches, 1 miss")
     [stats] = cache.namespace_stats().environments
-    assert (stats.hits, stats.misses) == (2, 3 + 1)
+    assert (stats.hits, stats.searches, stats.misses) == (2, 3, 1)
     assert stats.seconds_saved == pytest.approx(saved[1])
     assert cache.prune(timedelta(seconds=time.monotonic() - began + 0.05)) == 1
     assert sorted(entry.problem.input.dimensions[0] for entry in stored.entries) == [1, 2]

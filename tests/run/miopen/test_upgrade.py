@@ -43,4 +43,4 @@ def test_an_upgrade_is_queued_tuned_diffed_frozen_and_launched(
     assert tuned.stdout == "Tuned 2 problems, and skipped 0.\n"
     assert all(str(problem) in diffed.stdout for problem in problems)
     assert frozen.stdout.startswith("Froze")
-    assert launched.stderr.endswith("MIOpen: 2 hits, 0 searches\n")
+    assert "MIOpen: 2 hits, 0 searches. Saved" in launched.stderr

@@ -15,7 +15,7 @@ def test_cold_then_warm_on_the_local_cache_and_then_on_its_export(job, local_cac
     local_cache.command("block", "--name", solver)
     local_cache.command("export", "--output", "image.jsonl")
     [[how, other]] = (warm := job("find()", options=OFFLINE, **host(1))).said
-    assert (how, warm.stderr) == ("hit", "convcache: MIOpen: 1 hit, 0 searches\n")
+    assert (how, warm.only_summary) == ("hit", "MIOpen: 1 hit, 0 searches")
     assert other != solver
 
 
@@ -24,7 +24,7 @@ def test_searches_and_guesses_are_listed(job, cli):
     cli("export", "--output", "image.jsonl")
     done = job("find(), find(2), Conv(3).immediate()", options=OFFLINE, status=NOT_ALL_HITS)
     listed = re.findall(r"convcache:   (\w+) forward f32 NCHW (\d+)x", done.stderr)
-    assert listed == [("searched", "2"), ("guessed", "3")]
+    assert listed == [("searched", "2"), ("missed", "3")]
 
 
 def test_without_the_preloaded_library_hits_cannot_be_checked(job, cli):

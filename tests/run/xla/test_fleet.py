@@ -38,7 +38,7 @@ def test_three_cold_hosts_tune_a_network_once_and_a_later_one_lacks_nothing(
     assert sorted(each.problem.kind for each in convolutions) == [1, 1, 2, 2, 3]
     assert all(len(each.candidates) > 10 and each.tuning_seconds for each in convolutions)
     [stats] = cache.namespace_stats().environments
-    assert (stats.hits, stats.misses) == (3 * len(entries), len(entries))
+    assert (stats.hits, stats.searches) == (3 * len(entries), len(entries))
 
 
 def test_every_candidate_is_stored_and_shapes_find_it(job, cli, cache):

@@ -87,7 +87,7 @@ class Pulling:
                 break
             time.sleep(_LAST_TRY_SECONDS)
         else:
-            unserved.warning("results not pushed: %s", self._unreadable)
+            unserved.warning("results are not stored: %s", self._unreadable)
         if self._dump and self._removes_dump:
             self._dump.unlink(missing_ok=True)
 
