@@ -72,7 +72,8 @@ def find_postgres() -> Path | None:
 class Postgres:
     """A scratch PostgreSQL cluster with default settings, on a Unix socket."""
 
-    def __init__(self, programs: Path) -> None:
+    def __init__(self, programs: Path, *, standby_of: str = "") -> None:
+        """`standby_of` is the address of a primary to follow."""
         self._programs = programs
         # PostgreSQL refuses to run as root, and so needs a folder that another user can reach.
         self._home = Path(tempfile.mkdtemp(prefix="convcache-pg-"))
@@ -81,7 +82,14 @@ class Postgres:
             shutil.chown(self._home, "nobody")
             # Not subprocess's own `user`, which would fork this process, and its gRPC threads.
             self._as_user = [shutil.which("setpriv") or "setpriv", "--reuid=nobody"]
-        self._run("initdb", "-D", "data", "-U", "tests", "-A", "trust", "-E", "UTF8", "--no-sync")
+        if standby_of:
+            self._run(
+                "pg_basebackup", "-D", "data", "-d", f"postgresql://tests@{standby_of}", "-Rcfast"
+            )
+        else:
+            self._run(
+                "initdb", "-D", "data", "-U", "tests", "-A", "trust", "-E", "UTF8", "--no-sync"
+            )
         self.start()
 
     def start(self) -> None:

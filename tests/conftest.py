@@ -85,6 +85,13 @@ def server(tmp_path_factory):
         yield running
 
 
+@pytest.fixture
+def private_server(sqlite_url):
+    """A server that no other test uses, as a block that holds everywhere needs."""
+    with Server(sqlite_url) as running:
+        yield running
+
+
 @pytest.fixture(scope="session")
 def each_server(new_database):
     """As `server`, but a test that uses it runs on both kinds of database."""

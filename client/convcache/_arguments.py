@@ -69,14 +69,15 @@ def entry_filter(
     )
 
 
-def selector(algorithm: str | Message) -> pb.Selector:
+def selector(algorithm: str | Message, reason: str = "") -> pb.Selector:
     """Returns a checked `Selector` for a name, an `AlgorithmProto` or a `Selector`."""
     if isinstance(algorithm, str):
-        return pb.Selector(name=checks.required_text("algorithm", algorithm))
-    if isinstance(algorithm, pb.Selector):
+        chosen = pb.Selector(name=checks.required_text("algorithm", algorithm))
+    elif isinstance(algorithm, pb.Selector):
         chosen = checks.copy_of("algorithm", algorithm, pb.Selector)
     else:
         chosen = pb.Selector(algorithm=checks.copy_of("algorithm", algorithm, dnn.AlgorithmProto))
+    chosen.reason = checks.text("reason", reason) or chosen.reason
     check_selector(chosen)
     return chosen
 

@@ -10,12 +10,14 @@ from functools import cached_property
 from convcache._core import limits
 from convcache._core.environment import (
     Environment,
+    blocked_by,
     environment_from_proto,
     environment_order,
     environment_to_proto,
 )
 from convcache._core.sources import Source, summarize_sources
 from convcache._core.summary import filter_for
+from convcache._core.withholding import covering
 from convcache._errors import Error
 from convcache._transport.rpc_client import RpcClient
 from convcache.v1 import cache_pb2 as pb
@@ -34,20 +36,26 @@ class Bulk:
 
     @property
     def environments(self) -> list[Environment]:
-        return list(self._listing[0])
+        return sorted(self._has_blocks, key=environment_order)
 
     @property
     def blocked_sources(self) -> list[str]:
-        return self._listing[1]
+        return self._listing.blocked_sources[:]
+
+    @property
+    def blocked_everywhere(self) -> list[pb.Selector]:
+        return self._listing.blocked_everywhere[:]
 
     def environments_with_misses(self) -> list[Environment]:
         response = self._server.call_long(rpc.ListWantedRequest, None)
         return list(map(environment_from_proto, response.environments))
 
-    def history(self, environment: Environment | None, prefix: str) -> Iterator[rpc.Event]:
+    def history(
+        self, environment: Environment | None, prefix: str = "", **filters: object
+    ) -> Iterator[rpc.Event]:
         """Yields the events of the problems whose fingerprints start with `prefix`."""
         request = self._server.request(
-            rpc.ListHistoryRequest, environment, fingerprint_prefix=prefix
+            rpc.ListHistoryRequest, environment, fingerprint_prefix=prefix, **filters
         )
         return (event for page in self._server.pages(request) for event in page.events)
 
@@ -73,9 +81,14 @@ class Bulk:
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
         if environment not in self._blocks:
-            has_blocks = self._listing[0].get(environment)
+            has_blocks = self._has_blocks.get(environment)
             self._blocks[environment] = self._server.blocks(environment) if has_blocks else []
         return self._blocks[environment]
+
+    def obeyed_blocks(self, environment: Environment) -> list[pb.Selector]:
+        """Returns an environment's own blocks, its twins', and those that hold everywhere."""
+        inherited = (block for each in blocked_by(environment) for block in self.blocks(each))
+        return [*inherited, *covering(self.blocked_everywhere, environment)]
 
     def entries(
         self, environments: Iterable[Environment], where: rpc.EntryFilter | None = None
@@ -98,10 +111,12 @@ class Bulk:
         found = self.entries(self.environments if environments is None else environments)
         return summarize_sources((entry for _, entry in found), self.blocked_sources)
 
+    def problems(self, environment: Environment, where: rpc.EntryFilter) -> Iterator[pb.Problem]:
+        return (entry.problem for _, entry in self.entries([environment], where))
+
     def with_shapes(self, environment: Environment, problem: pb.Problem) -> list[pb.Problem]:
-        """Returns the stored problems that have the same shapes or, if it has none, kind."""
-        found = self.entries([environment], filter_for(problem)) if problem.kind else ()
-        return [entry.problem for _, entry in found]
+        """Returns the stored problems that have a convolution's shapes."""
+        return list(self.problems(environment, filter_for(problem))) if problem.kind else []
 
     def namespaces(self, *, without_counts: bool = False) -> list[rpc.NamespaceInfo]:
         """Returns every namespace that the token covers, sorted."""
@@ -127,12 +142,13 @@ class Bulk:
         return f"the namespace {self._server.namespace!r} is empty{advice}"
 
     @cached_property
-    def _listing(self) -> tuple[dict[Environment, bool], list[str]]:
-        """The environments, sorted, with whether each has blocks, and the blocked sources."""
-        found: dict[Environment, bool] = {}
-        blocked_sources: list[str] = []
+    def _listing(self) -> rpc.ListEnvironmentsResponse:
+        merged = rpc.ListEnvironmentsResponse()
         for page in self._server.pages(self._server.request(rpc.ListEnvironmentsRequest, None)):
-            blocked_sources += page.blocked_sources
-            listed = map(environment_from_proto, page.environments)
-            found.update(zip(listed, page.has_blocks, strict=True))
-        return {each: found[each] for each in sorted(found, key=environment_order)}, blocked_sources
+            merged.MergeFrom(page)
+        return merged
+
+    @cached_property
+    def _has_blocks(self) -> dict[Environment, bool]:
+        listed = map(environment_from_proto, self._listing.environments)
+        return dict(zip(listed, self._listing.has_blocks, strict=True))

@@ -65,14 +65,15 @@ class Operations:
         """Returns what the server serves for a problem right now, or why it serves nothing.
 
         The arguments are those of `lookup`. Unlike `lookup`, it neither reads nor changes the
-        client's memory. The server counts it as a look-up.
+        client's memory. The server counts it as a look-up, and puts a miss on the wanted list.
 
         Raises:
             Error: The call to the server failed.
         """
         limit = check_env_and_limit(env, max_workspace)
         key = _key_of(problem)
-        [result] = self._server.lookup(env, [key], limit)
+        asked = {"problems": [problem.to_proto()], "max_workspace": limit}
+        [result] = self._server.call(rpc.LookupRequest, env, **asked).results()
         entry = next(self.entries(env, fingerprint_prefix=key.hex()), None)
         if answer := answer_in(result):
             return Explanation(answer, None, None, result.wants_tuning, entry)
@@ -114,8 +115,8 @@ class Operations:
             env: The environment to list. An unknown one has no entries.
             kind: A kind of `Problem.convolution`, such as "forward", or "opaque".
             dtype: The input's type, such as "f16".
-            algorithm: The candidate served under no workspace limit: its name or, if it has none,
-                its number and knobs, as in "28{k2=4,k3=0}".
+            algorithm: The candidate served under no workspace limit: its name, or its number with
+                any of its knobs, as in "28" or "28{k2=4}".
             fingerprint_prefix: The start of the problem's fingerprint, in hexadecimal.
             pinned: List only the entries that have a pin.
             source: List only those with a sample from this source.
@@ -220,7 +221,9 @@ class Operations:
             del merged.differences[limit:]
         return merged
 
-    def pin(self, env: Environment, problem: Problem, algorithm: str | Message) -> Answer | None:
+    def pin(
+        self, env: Environment, problem: Problem, algorithm: str | Message, *, reason: str = ""
+    ) -> Answer | None:
         """Makes one candidate the answer to a problem, wherever it fits and is not withheld.
 
         Args:
@@ -228,6 +231,7 @@ class Operations:
             problem: The problem of the entry.
             algorithm: A candidate's name, an `AlgorithmProto` or a `Selector`. An `AlgorithmProto`
                 that the entry lacks is added, and must have its `workspace_size`.
+            reason: Why. It is shown wherever the pin is.
 
         Returns:
             What is now served under no limit. Its `pinned` is False if the pin is withheld.
@@ -237,7 +241,7 @@ class Operations:
             Error: The call to the server failed.
         """
         with self._session.changing(_checked(env), [_key_of(problem)]):
-            fields = {"problem": problem.to_proto(), "selector": selector(algorithm)}
+            fields = {"problem": problem.to_proto(), "selector": selector(algorithm, reason)}
             return answer_in(self._server.call(rpc.PinRequest, env, **fields).result)
 
     def unpin(self, env: Environment, problem: Problem) -> bool:
@@ -252,13 +256,24 @@ class Operations:
             response = self._server.call(rpc.UnpinRequest, env, problem=problem.to_proto())
         return bool(response.was_pinned)
 
-    def block(self, env: Environment, algorithm: str | Message) -> int:
+    def clear_reports(self, env: Environment, problem: Problem) -> int:
+        """Takes back the reports of wrong results on `problem` in `env`. Returns how many.
+
+        Raises:
+            Error: The call to the server failed.
+        """
+        with self._session.changing(_checked(env), [_key_of(problem)]):
+            response = self._server.call(rpc.ClearReportsRequest, env, problem=problem.to_proto())
+        return int(response.candidates)
+
+    def block(self, env: Environment, algorithm: str | Message, *, reason: str = "") -> int:
         """Stops an algorithm from being served in an environment, in present and future entries.
 
         Args:
             env: The environment to block it in.
             algorithm: A name, a `Selector`, or an `AlgorithmProto`, which matches by `algo_id` and
                 by any knobs that it sets.
+            reason: Why. It is shown wherever the block is.
 
         Returns:
             The number of entries that have the algorithm and now serve nothing.
@@ -267,7 +282,7 @@ class Operations:
             ValueError: The algorithm comes from an answer that has a name but no number.
             Error: The call to the server failed.
         """
-        check_numbered(blocked := selector(algorithm))
+        check_numbered(blocked := selector(algorithm, reason))
         return self._session.block(_checked(env), blocked).entries_with_no_alternative
 
     def unblock(self, env: Environment, algorithm: str | Message) -> bool:
@@ -278,9 +293,7 @@ class Operations:
         Raises:
             Error: The call to the server failed.
         """
-        with self._session.changing(_checked(env)):
-            response = self._server.call_long(rpc.UnblockRequest, env, selector=selector(algorithm))
-        return bool(response.was_blocked)
+        return self._session.unblock(_checked(env), selector(algorithm))
 
     def forget(self, env: Environment, problems: Iterable[Problem] | None = None) -> int:
         """Deletes entries, pinned ones included, and returns how many. Blocks stay.

@@ -78,7 +78,7 @@ class Session:
         self.counters.add(hits=len(answers))
         return list(map(answers.get, keys))
 
-    # The commands report more of a write than `Client`'s methods return, so they call these three.
+    # The commands report more of a write than `Client`'s methods return, so they call these.
     # None of them fails open.
 
     def record_batch(
@@ -98,11 +98,24 @@ class Session:
         with self.changing(env):
             return list(self.server.call(rpc.MergeEntriesRequest, env, entries=entries).results)
 
-    def block(self, env: Environment, selector: pb.Selector) -> rpc.BlockResponse:
-        """Blocks an algorithm. Returns the counts of the entries that this affects."""
+    def block(
+        self, env: Environment | None, selector: pb.Selector, *, dry_run: bool = False
+    ) -> rpc.BlockResponse:
+        """Blocks an algorithm in `env`, or with None everywhere. Returns what that affects."""
         with self.changing(env):
-            response = self.server.call_long(rpc.BlockRequest, env, selector=selector)
+            response = self.server.call_long(
+                rpc.BlockRequest, env, selector=selector, dry_run=dry_run
+            )
         return cast(rpc.BlockResponse, response)
+
+    def unblock(self, env: Environment | None, selector: pb.Selector) -> bool:
+        with self.changing(env):
+            return bool(
+                self.server.call_long(rpc.UnblockRequest, env, selector=selector).was_blocked
+            )
+
+    def forget_wanted(self, env: Environment) -> int:
+        return int(self.server.call(rpc.ForgetRequest, env, wanted=True).entries)
 
     @contextmanager
     def changing(self, env: Environment | None, keys: list[bytes] | None = None) -> Iterator[None]:

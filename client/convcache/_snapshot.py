@@ -92,6 +92,9 @@ def _read(path: Path, entries: EntrySet) -> None:
         if isinstance(line, native.BlockedSourceLine):
             blocked.add(line.source)
             continue
+        if isinstance(line, pb.Selector):
+            entries.blocked_everywhere.append(line)
+            continue
         environment = environments.setdefault(line.environment, line.environment)
         if isinstance(line, native.BlockLine):
             blocks[environment].append(line.block)

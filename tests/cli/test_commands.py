@@ -74,7 +74,7 @@ class TestLookup:
             ([KEY, "--dtype", "f16"], 2, "not both"),
             ([KEY, "--max-workspce", "0"], 2, "--max-workspace"),
             ([*DRIVER.split(), "--namespace", "x"], 2, "before the command"),
-            ([KEY, "--max-workspace", "512M"], 2, "512MiB"),
+            ([KEY, "--max-workspace", "512Q"], 2, "512MiB"),
             (["--input", "1x2", "--filter", "1x2"], 1, "input needs 3 to 5"),
             ([*SHAPES, "--dtype", "16"], 1, "dtype must be one of"),
             (["conv --batch_size 1"], 1, "no MIOpenDriver flag"),
@@ -113,6 +113,7 @@ class TestEnvironments:
             "tags": {"t": "2"},
             "entries": 1,
             "blocks": [],
+            "block_details": [],
         }
         assert cli("environments").stdout.splitlines()[-1].split() == ["cpu", "x", "1", "t=2", "1"]
 
@@ -129,7 +130,7 @@ class TestRecord:
 
     def test_a_failure_withholds(self, cli, imported):
         cli("record", KEY, "--name", WINNER, "--failed")
-        assert "withheld: failed for 1 of 2 sources" in cli("show", KEY).stdout
+        assert "reported a wrong result" in cli("show", KEY).stdout
         assert parsed(cli("lookup", KEY, "--json"))[0]["name"] == "ConvBinWinogradRxSf3x2"
 
     @pytest.mark.parametrize(
@@ -235,7 +236,7 @@ def test_sizes(text, size):
     assert options.size_type(text) == size
 
 
-@pytest.mark.parametrize("text", ["", "-1", "1,5GiB", "5M", "nan", "1e99"])
+@pytest.mark.parametrize("text", ["", "-1", "1,5GiB", "5X", "nan", "1e99"])
 def test_bad_sizes(text):
     with pytest.raises(click.BadParameter):
         options.size_type(text)

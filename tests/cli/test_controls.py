@@ -50,16 +50,22 @@ def test_pinning_an_algorithm_that_the_entry_lacks(cli):
 
 
 def test_block_says_how_many_entries_it_leaves_with_nothing(cli):
-    assert "in 1 entry, and leaves 0 with no alternative" in cli("block", "--algo-id", 107).stdout
+    said = cli("block", "--algo-id", 107).stdout
+    assert "in 1 entry and the answer in 1, and leaves 0 with no alternative" in said
     assert parsed(cli("block", "--name", "GemmBwdRest", "--json")) == {
         "matching_entries": 1,
+        "serving_entries": 1,
         "entries_with_no_alternative": 1,
+        "frozen_copies": {},
+        "jobs": [],
+        "near": [],
+        "dry_run": False,
     }
     assert statuses(cli)[:2] == ["withheld: blocked", "served"]
     assert f"withheld, so {RUNNER_UP} is served" in cli("pin", KEY, "--name", WINNER).stdout
     assert parsed(cli("environments", "--json"))[0]["blocks"] == ["107", "GemmBwdRest"]
 
-    assert "Its blocks: 107, GemmBwdRest" in cli("unblock", "--name", WINNER, status=1).stderr
+    assert "The blocks there: 107, GemmBwdRest" in cli("unblock", "--name", WINNER, status=1).stderr
     cli("unblock", "--algo-id", 107)
     assert statuses(cli)[0] == "served: pinned"
 

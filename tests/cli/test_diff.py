@@ -161,7 +161,10 @@ def test_every_change_since_a_freeze_is_listed(each_server, connect, cli, namesp
         ("blocked", "unused")
     ]
     table = diff()
-    assert all(x in table for x in ("pin added", "0 B to 64 B", "only before", "blocked unused"))
+    assert all(
+        x in table
+        for x in ("pin added", "0 B to 64 B", "only before", "unused is blocked only after")
+    )
     assert json.loads(diff("--json", "--winners"))["differences"] == []
     pinned = cli("list", "--pinned", "--json", address=each_server.address).stdout
     assert [row["problem"] for row in json.loads(pinned)] == [str(conv(1))]

@@ -180,7 +180,9 @@ def test_a_line_without_its_operands_shapes_finds_the_one_key_that_agrees(cli, t
 
     wider = xla.legacy(xla.engine(2), xla.KEY.replace(",16]", ",64]"))
     cli("import", xla.write(tmp_path / "two.pb", wider))
-    assert re.search(r"choose an id: \w+, \w+$", cli("lookup", line, status=1).stderr)
+    assert re.search(
+        r"choose an id:(\n  \w+  forward .*){2}$", cli("lookup", line, status=1).stderr
+    )
 
 
 @pytest.fixture(params=["legacy", "new"])
@@ -242,11 +244,13 @@ def test_a_key_that_an_old_release_did_not_sort_still_hits(cli, tmp_path):
         assert json.loads(cli("lookup", "--json", text).stdout)[0]["algo_id"] == engine
 
 
-def test_a_name_that_looks_like_a_number_stays_a_name_where_it_is_one(cache, cli):
-    cache.record(ENV, conv(), [Measurement(name="eng7", seconds=1), timed(8, 2.0)])
+def test_a_name_that_looks_like_a_number_can_be_blocked_by_that_name(cache, cli):
+    renumbered = Measurement(timed(3, 1).algorithm, name="eng9", seconds=3)
+    cache.record(ENV, conv(), [Measurement(name="eng7", seconds=1), timed(8, 2.0), renumbered])
     for name in ("eng7", "eng8", "eng9"):
+        assert cache.explain(ENV, conv()).answer
         cli("block", "--name", name)
-    assert [b.name or b.algorithm.algo_id for b in cache.blocks(ENV)] == ["eng7", 8, "eng9"]
+    assert cache.explain(ENV, conv()).miss == "all_withheld"
 
 
 def test_a_block_says_that_it_ignores_tensor_ops(cache, cli):

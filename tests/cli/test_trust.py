@@ -23,7 +23,7 @@ def rows(result):
 
 def test_a_broken_host_is_found_and_undone(cli):
     assert rows(cli("sources")) == [
-        "[red]bro\\x1bken 2 0 1 1 1.05e+09x 1.9 ns",
+        "[red]bro\\x1bken 2 0 2 1 1.05e+09x 1.9 ns",
         "good 4 0 1 1 - 1 s",
     ]
     assert json.loads(cli("sources", "--library", "cudnn", "--json").stdout)[0]["name"] == HOSTILE

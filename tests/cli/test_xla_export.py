@@ -218,3 +218,11 @@ def test_a_key_cannot_lead_out_of_the_directory(cli, given, tmp_path):
     options = ["--format", "xla", "--xla-format", "directory", "--output", "dir"]
     assert "cannot be a name" in cli("export", *options, status=1).stderr
     assert not (tmp_path / "escaped.pb").exists()
+
+
+def test_a_directory_loses_the_files_of_keys_that_serve_nothing(cli, given, tmp_path):
+    given(new(engine(28)), new(engine(1), "a" * 32))
+    cli("export", "--format", "xla", "--output", "folder/")
+    cli("block", "--algo-id", 28)
+    cli("export", "--format", "xla", "--output", "folder/")
+    assert [path.stem for path in tmp_path.glob("folder/**/*.pb")] == ["a" * 32]

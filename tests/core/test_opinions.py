@@ -13,7 +13,7 @@ from convcache._core.sources import (
 )
 from convcache.v1.cache_pb2 import Selector
 from support.entries import entry_of, order, replay, served, write
-from support.samples import timed
+from support.samples import failed, timed
 
 
 def timed_by(**times):
@@ -55,10 +55,6 @@ def test_an_impossible_time_that_nobody_else_has_counts_until_two_others_have_ti
     assert served(entry) == 3
     write(entry, [timed(1, 0.001), timed(2, 0.002)], "b")
     assert (order(entry), wants_second_opinion(entry)) == ([1, 2, 3], False)
-
-
-def failed(algo_id):
-    return Measurement(timed(algo_id, 1).algorithm, failed=True)
 
 
 @pytest.mark.parametrize(("failing", "answer"), [([1], 2), ([1, 2], None)])
@@ -166,5 +162,5 @@ def test_an_impossible_time_counts_against_nobody_else():
 def test_hosts_are_not_blamed_for_a_failure_that_most_of_them_see():
     entry = timed_by(z=(1,))
     for source in "ab":
-        write(entry, [failed(1)], source)
+        write(entry, [failed(1)], source, could_not_run=True)
     assert [each.failures for each in summarize_sources([entry], ())] == [0, 0, 0]

@@ -8,17 +8,14 @@ from hypothesis import strategies as st
 
 from convcache import Measurement
 from convcache._core.answer import look_up, workspace_of
-from convcache._core.entry import record
+from convcache._core.entry import clear_reports, record
+from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmProto
 from support import strategies
 from support.entries import copy, entry_of, order, replay, served, write
-from support.samples import timed
-
-
-def failed(algo_id):
-    return Measurement(AlgorithmProto(algo_id=algo_id), failed=True)
+from support.samples import failed, timed
 
 
 def eligible(entry, limit):
@@ -64,7 +61,7 @@ class TestSamples:
 
     def test_a_file_that_has_grown_does_not_vote_again(self):
         entry = entry_of([timed(1, 1.0), timed(2, 2.0)], source="sha256:old")
-        write(entry, [failed(1)])
+        write(entry, [failed(1)], could_not_run=True)
         assert served(write(entry, [timed(1, 1.0), timed(2, 2.0)], source="sha256:grown")) == 2
         assert served(write(entry, [timed(1, 1.1)], source="sha256:measured-again")) == 1
 
@@ -156,7 +153,8 @@ class TestFailures:
     def test_withheld_while_failures_are_at_least_as_many_as_good_reports(self, reports):
         entry = entry_of([timed(2, 5.0)])
         for host, failure in enumerate(reports):
-            write(entry, [failed(1) if failure else timed(1, 1.0)], source=str(host))
+            search = [failed(1) if failure else timed(1, 1.0), timed(2, 5.0)]
+            write(entry, search, source=str(host))
         assert served(entry) == (2 if reports.count(True) >= reports.count(False) else 1)
 
     def test_a_failure_finds_a_named_candidate_by_the_config_that_was_served(self):
@@ -166,8 +164,18 @@ class TestFailures:
         assert (served(entry), [c.name for c in entry.candidates]) == (2, ["a", ""])
 
     def test_a_source_can_take_its_failure_back(self):
-        entry = entry_of([failed(1)])
+        entry = entry_of([failed(1)], could_not_run=True)
         assert served(write(entry, [timed(1, 1.0)])) == 1
+
+    def test_a_wrong_result_withholds_until_it_is_cleared_whoever_times_it(self):
+        search = [timed(1, 1.0), timed(2, 2.0)]
+        entry = replay([(search, "a", None), (search, "b", None)])
+        before = copy(entry)
+        assert served(write(entry, [failed(1)], "c")) == 2
+        clear_reports(cleared := copy(entry))
+        withhold(cleared, [])
+        assert cleared == before
+        assert [served(write(entry, search, source)) for source in "cdef"] == [2] * 4
 
     def test_the_time_of_a_failed_run_does_not_count(self):
         entry = entry_of([Measurement(AlgorithmProto(algo_id=1), seconds=0.001, failed=True)])

@@ -163,8 +163,8 @@ def test_driver_lines(line, problems):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("resnet50", "holds no MIOpen key"),
-        (FORWARD[:-2], "holds no MIOpen key"),
+        ("resnet50", "no MIOpen key"),
+        (FORWARD[:-2], "no MIOpen key"),
         ("MIOpenDriver bnormfp16 -n 1", "must run one of conv"),
         ("conv -n", "each flag takes one value"),
         ("conv -n many", "--batchsize must be a whole number"),

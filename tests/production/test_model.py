@@ -29,9 +29,15 @@ class ModelEntry:
     samples: dict = field(default_factory=dict)
     """By algorithm, in rank order, and then by source: (seconds, workspace, failed)."""
     pin: int | None = None
+    reported: set = field(default_factory=set)
+    """The algorithms that were reported to give wrong results."""
 
     def record(self, source, results):
         old = list(self.samples)
+        if len(results) == 1 and all(failed for _, _, failed in results.values()):
+            self.reported |= results.keys()
+            if results.keys() <= self.samples.keys():
+                return
         for algorithm, (seconds, workspace, failed) in results.items():
             if seconds or failed or algorithm not in self.samples:
                 self.samples.setdefault(algorithm, {})[source] = seconds, workspace, failed
@@ -55,7 +61,11 @@ class ModelEntry:
             _, sizes, failures = zip(*self.samples[algorithm].values(), strict=True)
             workspace = max((size for size in sizes if size is not None), default=None)
             fits = limit is None or (workspace is not None and workspace <= limit)
-            if fits and algorithm not in blocks and 2 * sum(failures) < len(failures):
+            if (
+                fits
+                and algorithm not in blocks | self.reported
+                and 2 * sum(failures) < len(failures)
+            ):
                 return algorithm, self.seconds(algorithm), workspace
         return None
 

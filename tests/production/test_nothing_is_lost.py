@@ -25,7 +25,7 @@ from convcache_server.store.schema import metadata
 from support.entries import entry_of
 from support.faults import FaultyRelay
 from support.processes import Server, plain_channel, status_of
-from support.samples import ENV, ROOT, algo_id, conv, eventually, timed
+from support.samples import ENV, ROOT, algo_id, conv, eventually, failed, timed
 
 
 def check_integrity(request, url):
@@ -101,6 +101,8 @@ def test_a_failure_at_any_statement_of_any_write_changes_nothing(
         rpc.FreezeRequest(name="v1"),
         rpc.UnblockRequest(**nine, **where),
         rpc.UnpinRequest(**one, **where),
+        rpc.RecordRequest(items=[record_item(conv(1), [failed(9)])], **where),
+        rpc.ClearReportsRequest(**one, **where),
         rpc.ForgetSourceRequest(source="another", **where),
         rpc.BlockSourceRequest(source="broken"),
         rpc.UnblockSourceRequest(source="broken"),
@@ -113,6 +115,8 @@ def test_a_failure_at_any_statement_of_any_write_changes_nothing(
     reads = "List", "Lookup", "Get", "Suggest", "Diff", "Follow", "Await", "Want", "Report"
     assert set(names) == {name for name in service if not name.startswith(reads)}
 
+    # These work a page at a time, and repeating the call finishes them.
+    paged = "Block", "Unblock", "ForgetSource", "BlockSource", "DeleteNamespace"
     faulty = [sys.executable, ROOT / "tests/support/faulty_server.py"]
     with (
         Server(database_url, command=faulty) as server,
@@ -135,8 +139,7 @@ def test_a_failure_at_any_statement_of_any_write_changes_nothing(
                 if int(countdown.read_text()) > 0:
                     break
                 assert status == "UNAVAILABLE", (name, statement)
-                # These work a page at a time, and repeating the call finishes them.
-                assert name in ("ForgetSource", "BlockSource") or rows() == old, (name, statement)
+                assert name in paged or rows() == old, (name, statement)
             assert (status, statement > 3, rows() != old) == ("OK", True, True), name
 
 

@@ -10,6 +10,8 @@ import pytest
 import convcache
 from convcache import Environment
 from convcache_server.store import open_database
+from servers import find_postgres
+from support.postgres import Postgres
 from support.processes import Server, administer, new_token
 from support.proxies import pgbouncer
 from support.samples import ENV, Tuner, conv, eventually, timed
@@ -89,3 +91,25 @@ def test_a_write_waits_for_its_namespace_before_it_locks_an_environment(postgres
                 assert not write.done()
                 connection.exec_driver_sql("SELECT * FROM environments FOR UPDATE NOWAIT")
             assert write.result() == 0
+
+
+@pytest.mark.usefixtures("postgres")
+def test_of_several_hosts_it_writes_to_the_primary_and_follows_a_failover(connect):
+    def write(batch):
+        with suppress(convcache.UnavailableError):
+            return connect(server.address).record(ENV, conv(batch), [timed(1, 1.0)])
+
+    def read(batch):
+        with suppress(convcache.UnavailableError):
+            return connect(server.address).lookup(ENV, conv(batch))
+
+    with closing(primary := Postgres(find_postgres())):
+        first = primary.listen()
+        with closing(standby := Postgres(find_postgres(), standby_of=first)):
+            with Server(f"postgresql://tests@{standby.listen()},{first}/postgres") as server:
+                assert write(1)
+                primary.stop()  # It hands the standby all that it has.
+                eventually(lambda: read(1))
+                standby.promote()
+                eventually(lambda: write(2))
+            primary.start()

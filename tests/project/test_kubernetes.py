@@ -124,7 +124,28 @@ def test_the_chart_has_the_packages_version():
 
 
 @pytest.mark.slow
-def test_the_api_server_takes_it_all_under_the_restricted_policy(tmp_path):
+def test_the_api_server_takes_it_all_under_the_restricted_policy(
+    postgres, fleet_secrets, connect, tmp_path
+):
+    def check_the_move(before, after):
+        fleet_secrets["convcache-database"] = {"url": postgres.new_database()}
+        (volume := tmp_path / "pod" / "sqlite").mkdir(parents=True)
+        claims = (
+            x["persistentVolumeClaim"]
+            for each in (before, after)
+            for x in pod_of(each)["volumes"]
+            if "persistentVolumeClaim" in x
+        )
+        assert next(claims) == next(claims)
+        with Server(f"sqlite:///{volume}/convcache.db") as old:
+            connect(old.address).block(ENV, "bad")
+        admin = {"tls_ca": tmp_path / "ca.pem", "token": fleet_secrets["convcache-admin"]["token"]}
+        for later in ("first", "second"):  # A restart does not copy again.
+            with Pod(pod_of(after), tmp_path / "pod", fleet_secrets).running() as pod:
+                connect(pod.address, **admin).block(ENV, later)
+                blocks = connect(pod.address, **admin).blocks(ENV)
+        assert [each.name for each in blocks] == ["bad", "first", "second"]
+
     def install(values):
         done = cluster.run(
             "helm", "upgrade", "--install", "convcache", CHART, "-f", "-", input=values
@@ -140,6 +161,14 @@ def test_the_api_server_takes_it_all_under_the_restricted_policy(tmp_path):
         alone = install({"env": {}})
         assert alone.keys() == {"Deployment", "PersistentVolumeClaim", "PodDisruptionBudget"}
         assert alone["Deployment"]["spec"]["strategy"] == {"type": "Recreate"}
+
+        moving = install(FLEET)["Deployment"]
+        assert (moving["spec"]["replicas"], moving["spec"]["strategy"]["type"]) == (1, "Recreate")
+        assert pod_of(install(FLEET)["Deployment"]) == pod_of(moving)  # Until a pod has made it.
+        check_the_move(alone["Deployment"], moving)
+        ready = json.dumps({"status": {"replicas": 1, "readyReplicas": 1}})
+        patch = "kubectl patch deployment convcache --subresource=status --type=merge --patch"
+        cluster.run(*patch.split(), ready)
 
         fleet = install(FLEET)
         assert fleet.keys() - alone.keys() == {"CronJob", "ServiceMonitor"}

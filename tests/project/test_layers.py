@@ -17,13 +17,13 @@ from support.samples import ROOT
 CLIENT = {
     "_core": "",
     "_display": "_core",
-    "_formats": "_core _xla",
+    "_formats": "_core _display.units _xla",
     "_local": "_core _errors _signals",
     "_transport": "_core _errors _forks _local _signals _stats",
     "_tuning": "_core _arguments _errors _memory _progress _session _transport",
     "_run": "Client _client _core _display _errors _formats _local _session _snapshot _transport"
     " _tuning.leases _xla torch._under_run",
-    "_run.host_copy": "_core _errors _session _transport",
+    "_run.host_copy": "_core _display _errors _session _transport",
     "_cli": "Client _arguments _client _core _display _errors _formats _local _progress _run"
     " _session _transport.credentials _transport.rpc_client.RpcClient torch._serving",
     "torch": "_arguments _client _core _errors _forks _processor _session _signals _snapshot"
@@ -32,9 +32,8 @@ CLIENT = {
     "torch._hooks": "_core torch._algorithms torch._conv torch._environment",
 }
 SERVER = {
-    "similarity": "",
-    "store": "errors similarity",
-    "service": "errors metrics similarity store",
+    "store": "errors",
+    "service": "errors metrics store",
     "rpc": "access errors metrics readiness service store",
     "web": "access addresses errors server service store",
     "cli": "access addresses errors logs server service store tls web",
@@ -95,7 +94,7 @@ def test_every_package_has_a_rule():
 def test_grpc_stays_in_the_transport_layers():
     for folder in ("_cli", "_core", "_display", "_formats", "_local", "_run", "_tuning", "torch"):
         assert "grpc" not in imports(f"client/convcache/{folder}")
-    for folder in ("service", "similarity", "store"):
+    for folder in ("service", "store"):
         assert "grpc" not in imports(f"server/convcache_server/{folder}")
 
 

@@ -217,7 +217,7 @@ def test_a_host_that_has_used_the_default_address_never_moves_to_the_local_cache
 
         first, second = (job("compile(1)", HOME=str(tmp_path / "new")) for _ in range(2))
         assert f"results are kept on this host, in {tmp_path}/new/.cache/convcache/" in first.stderr
-        assert (second.moved, second.stderr.count("\n")) == ((1, 0), 1)
+        assert second.stderr == "convcache: XLA: 0 searches, 1 entry pulled.\n"
 
 
 def test_moving_to_a_server_keeps_entries_and_controls(job, local, server):

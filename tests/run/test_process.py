@@ -1,6 +1,7 @@
 """The job should not be able to tell that it has a wrapper."""
 
 import os
+import shlex
 import shutil
 import signal
 import socket
@@ -13,7 +14,7 @@ import pytest
 from convcache._run import folder
 from convcache._run.miopen import settings
 from convcache._run.xla import flags
-from support.processes import CONVCACHE
+from support.processes import CONVCACHE, run
 
 
 @pytest.fixture
@@ -90,6 +91,7 @@ print("killed", signal.sigtimedwait([signal.SIGINT], 60).si_pid, flush=True)
 
 
 COUNT_SIGNALS = """
+import shlex
 import signal
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.{0}])
 for _ in range(2):
@@ -216,3 +218,9 @@ def test_settings_that_defeat_the_cache(name, defeating, harmless):
 def test_the_warnings_are_printed(job):
     assert "warning: MIOPEN_FIND_MODE=NORMAL" in job("pass", MIOPEN_FIND_MODE="NORMAL").stderr
     assert "srun convcache run" in job(command=["./srun"], status=127).stderr
+
+
+def test_with_standard_output_closed_no_file_of_ours_takes_its_place(variables, tmp_path):
+    command = shlex.join([*map(str, CONVCACHE), "run", "--", "sh", "-c", "echo stray; true"])
+    run("sh", "-c", f"{command} >&-", env=variables, check=True)
+    assert not any(b"stray" in x.read_bytes() for x in tmp_path.glob("host/**/*") if x.is_file())

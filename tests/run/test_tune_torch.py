@@ -148,3 +148,18 @@ def test_an_algorithm_that_cannot_run_here_is_no_hit(job, cache):
     cache.record(environment, problem, [Measurement(name="from a later release", seconds=1e-6)])
     done = job(MODEL, "train(model)", options=[*TUNING, "--require-hits"], status=90)
     assert done.last_line.startswith(f"  fell back on {problem} in ")
+
+
+def test_with_suggest_a_new_size_runs_a_guess(job, cache):
+    job(MODEL, "train(model)", options=TUNING)
+    [environment] = cache.environments()
+    problems = [Problem(entry.problem) for entry in cache.entries(environment)]
+    cache.forget(environment)
+    winner = Measurement(name="channels_last", seconds=1e-6, workspace=0)
+    cache.record_many(environment, [(problem, [winner]) for problem in problems])
+
+    script = MODEL, "images = torch.randn(3, 3, 24, 24)", "train(model, steps=1)"
+    done = job(*script, options=[*TUNING, "--suggest"])
+    assert done.only_summary == "PyTorch: 0 hits, 0 searches, 5 guesses"
+    assert done.said[0] == pytest.approx(job(*script).said[0], rel=1e-4)
+    assert len(list(cache.entries(environment))) == len(problems)

@@ -41,11 +41,11 @@ def test_every_listing_follows_its_pages(each_server, connect, namespace, monkey
     envs = [Environment("gpu", "library", str(n)) for n in range(5)]
     for number, env in enumerate(envs):
         cache.record(env, conv(), [])
-        cache.block(envs[0], str(number))
+        cache.block(envs[0], "abcde"[number])
         cache.freeze(f"{namespace}-{number}")
     assert cache.environments() == envs
     assert [row.environment.version for row in cache.namespace_stats().environments] == [*"01234"]
-    assert [block.name for block in cache.blocks(envs[0])] == [*"01234"]
+    assert [block.name for block in cache.blocks(envs[0])] == [*"abcde"]
     ours = [each.entries for each in cache.namespaces() if each.name.startswith(namespace)]
     assert ours == [5, 1, 2, 3, 4, 5]
 

@@ -43,9 +43,9 @@ def test_each_change_of_an_answer_says_from_what_and_to_what(connect):
         "record from c: 1 (900 ms) -> 3 (500 ms)",
         "pin 2: 3 (500 ms) -> 2 (1.9 s, pinned)",
         "unpin: 2 (1.9 s, pinned) -> 3 (500 ms)",
-        *("block 3", "block 3: 3 (500 ms) -> 1 (900 ms)"),
-        *("unblock 3", "unblock 3: 1 (900 ms) -> 3 (500 ms)"),
-        *("forget source c", "forget source c: 3 (500 ms) -> 1 (900 ms)"),
+        "block 3: 3 (500 ms) -> 1 (900 ms)",
+        "unblock 3: 1 (900 ms) -> 3 (500 ms)",
+        "forget source c: 3 (500 ms) -> 1 (900 ms)",
         "forget: 1 (900 ms) -> nothing",
     ]
     [event] = cache.history(problem=conv(1))
@@ -134,7 +134,7 @@ def test_only_the_newest_are_kept_and_not_for_ever(store, monkeypatch):
         store.trim()
         with monkeypatch.context() as patch, store.read() as tables:
             patch.setattr(limits, "HISTORY_SECONDS", 10**9)
-            newest = tables.history("default").newest(None, "", None, 100)
+            newest = tables.history("default").newest(None, "", None)
             return [event.problem for _, event in newest]
 
     for batch in range(1, 8):

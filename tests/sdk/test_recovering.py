@@ -11,15 +11,11 @@ from convcache._core.environment import environment_to_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmProto
-from support.samples import ENV, Tuner, algo_id, conv, timed
+from support.samples import ENV, Tuner, algo_id, conv, failed, timed
 
 
 def sized(number, workspace=0):
     return AlgorithmProto(algo_id=number, workspace_size={"value": workspace})
-
-
-def failed(number):
-    return Measurement(AlgorithmProto(algo_id=number), failed=True)
 
 
 @pytest.fixture
@@ -79,9 +75,10 @@ class TestFailureReports:
         connect(source="first").get_or_tune(ENV, conv(), tune, max_workspace=limit)
         for _ in range(2):
             connect(source="second").record(ENV, conv(), [failed(1)], max_workspace=limit)
+        tune.results = [*tune.results, timed(3, 2.0)]
         for source in ("third", "fourth"):
             answer = connect(source=source).get_or_tune(ENV, conv(), tune, max_workspace=limit)
-            assert algo_id(answer) == 1
+            assert algo_id(answer) == 3
         assert len(tune.calls) == 2
 
     def test_a_tuning_that_fails_too_is_the_last(self, connect):

@@ -40,7 +40,7 @@ def test_the_broken_host_comes_first_and_its_entries_can_be_listed(cache, connec
     assert (first.name, first.samples, first.sole_answers, first.fastest) == (
         "broken",
         10,
-        4,
+        5,
         1.9e-9,
     )
     assert (second.name, second.sole_answers, second.compared) == ("good", 1, 2)

@@ -8,10 +8,10 @@ import pytest
 
 from convcache import Environment, Measurement, Problem
 from convcache._core.environment import environment_to_proto
+from convcache._core.position import position
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.dnn_pb2 import AlgorithmConfigProto, AlgorithmProto
 from convcache_server.service.suggestions import other_versions
-from convcache_server.similarity.position import position
 from convcache_server.store import open_database
 from support.processes import Server
 from support.samples import ENV, conv, timed

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -102,10 +103,19 @@ def test_the_list_keeps_the_most_asked_and_not_for_ever(database_url, monkeypatc
     with closing(open_database(database_url)) as database:
         migrate(database)
         store = Store(database)
-        for asks in (4, 1, 5, 2, 3):
+
+        def ask(batch, asks):
+            time.sleep(0.002)  # SQLite's clock counts milliseconds.
             with store.write("default") as tables:
-                tables.wanted("default").add(ENV, {conv(asks).fingerprint: Miss(b"", asks)})
-        assert kept() == [5, 4, 3]
+                tables.wanted("default").add(ENV, {conv(batch).fingerprint: Miss(b"", asks)})
+
+        for asks in (4, 1, 7, 2, 6, 5, 3):
+            ask(asks, asks)
+        assert kept() == [7, 6, 5, 3]  # The three most asked, and the three last asked.
+        for _ in range(8):  # A newcomer climbs, one ask at a time.
+            ask(100, 1)
+            store.trim()
+        assert kept() == [8, 7, 6, 5, 3]
         with monkeypatch.context() as patch:
             patch.setattr(limits, "WANTED_SECONDS", -1)
             assert kept() == []

@@ -95,11 +95,11 @@ def test_an_interrupted_block_is_finished_in_the_restricted_twins(database_url, 
         services = Services(store, UsageCounter(store), LeaseTerms())
         with store.writing(twin := EnvironmentKey("default", RESTRICTED)):
             pass
-        monkeypatch.setattr(sweeping.Sweep, "finish", lambda *_: None)
+        monkeypatch.setattr(sweeping.Sweep, "finish", lambda *_, **__: None)
         request = rpc.BlockRequest(environment=environment_to_proto(ENV), selector={"name": "a"})
-        services.controls.block(request)
+        services.blocking.block(request)
         with store.read() as tables:
-            assert tables.environments.half_blocked(-1) == [twin]
+            assert tables.environments.half_blocked(-1) == [twin, EnvironmentKey("default", ENV)]
 
 
 def test_a_block_waits_for_a_restricted_twin_that_is_being_made(postgres):
@@ -113,7 +113,7 @@ def test_a_block_waits_for_a_restricted_twin_that_is_being_made(postgres):
         with store.writing(EnvironmentKey("default", RESTRICTED)) as contents:
             entry = pb.Entry(problem=conv().to_proto(), candidates=[{"name": "a"}])
             contents.entries.save({conv().fingerprint: entry})
-            wait([blocking := pool.submit(services.controls.block, request)], timeout=0.5)
+            wait([blocking := pool.submit(services.blocking.block, request)], timeout=0.5)
         assert blocking.result().entries_with_no_alternative == 1
 
 

@@ -9,7 +9,7 @@ import pytest
 from convcache._arguments import record_item
 from convcache._core.environment import environment_to_proto
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.service import Services, sweeping
+from convcache_server.service import Services, deleting, sweeping
 from convcache_server.service.usage import UsageCounter
 from convcache_server.store import (
     EnvironmentKey,
@@ -31,7 +31,7 @@ class Harness:
     """The service, on 30 entries. `between` runs whenever a block or a freeze pauses."""
 
     def __init__(self, database):
-        self.store, self.between = Store(database), lambda: None
+        self._database, self.store, self.between = database, Store(database), lambda: None
         self.services = Services(self.store, UsageCounter(self.store), LeaseTerms())
         self.record(*range(1, 31))
 
@@ -50,6 +50,10 @@ class Harness:
     def half_blocked(self):
         with self.store.read() as tables:
             return tables.environments.half_blocked(-1)
+
+    def rows(self, table):
+        with self._database.read() as connection:
+            return connection.exec_driver_sql(f"SELECT count(*) FROM {table}").scalar()
 
     def drafts(self):
         with self.store.read() as tables:
@@ -70,6 +74,8 @@ def harness(database_url, monkeypatch):
         monkeypatch.setattr(freezing, "_ROWS_AT_ONCE", 7)
         monkeypatch.setattr(sweeping, "time", made)
         monkeypatch.setattr(freezing, "time", made)
+        monkeypatch.setattr(deleting, "_AT_ONCE", 7)
+        monkeypatch.setattr(deleting, "time", made)
         yield made
 
 
@@ -80,7 +86,7 @@ def die():
 def test_writes_go_on_during_a_block_and_obey_it(harness):
     added = iter(range(100, 200))
     harness.between = lambda: harness.record(next(added))
-    counts = harness.services.controls.block(rpc.BlockRequest(**FIRST))
+    counts = harness.services.blocking.block(rpc.BlockRequest(**FIRST))
     assert len(served := harness.served()) >= 34
     assert set(served) == {2}
     assert 30 <= counts.matching_entries <= len(served)
@@ -91,11 +97,11 @@ def test_writes_go_on_during_a_block_and_obey_it(harness):
 def test_an_interrupted_block_is_finished(harness, finisher, monkeypatch):
     harness.between = die
     with pytest.raises(SystemExit):
-        harness.services.controls.block(rpc.BlockRequest(**FIRST))
+        harness.services.blocking.block(rpc.BlockRequest(**FIRST))
     assert set(harness.served()) == {1, 2}
 
     if finisher == "a retry":
-        harness.services.controls.block(rpc.BlockRequest(**FIRST))
+        harness.services.blocking.block(rpc.BlockRequest(**FIRST))
     elif finisher == "a freeze":
         harness.services.controls.freeze(rpc.FreezeRequest(name="v1"))
         assert set(harness.served("v1")) == {2}
@@ -106,10 +112,35 @@ def test_an_interrupted_block_is_finished(harness, finisher, monkeypatch):
 
 
 def test_an_unblock_in_the_middle_of_a_block_wins(harness):
-    harness.between = lambda: harness.services.controls.unblock(rpc.UnblockRequest(**FIRST))
-    harness.services.controls.block(rpc.BlockRequest(**FIRST))
+    harness.between = lambda: harness.services.blocking.unblock(rpc.UnblockRequest(**FIRST))
+    harness.services.blocking.block(rpc.BlockRequest(**FIRST))
     assert set(harness.served()) == {1}
     assert harness.half_blocked() == []
+
+
+@pytest.mark.parametrize("way", ["forget", "prune", "delete_namespace"])
+def test_writes_go_on_during_a_deletion(harness, way):
+    def between():
+        items = [record_item(conv(), [])]
+        elsewhere = rpc.RecordRequest(namespace="other", items=items, source="host", **WHERE)
+        harness.services.writes.record(elsewhere)
+        left.append(harness.rows("entries") - 1)
+
+    left, harness.between = [], between
+    request = {
+        "forget": rpc.ForgetRequest(everything=True, **WHERE),
+        "prune": rpc.PruneRequest(unused_seconds=1e-6, **WHERE),
+        "delete_namespace": rpc.DeleteNamespaceRequest(namespace="default"),
+    }[way]
+    assert getattr(harness.services.controls, way)(request).entries == 30
+    assert (left[:4], harness.rows("entries"), harness.drafts()) == ([23, 16, 9, 2], 1, [])
+
+
+def test_the_view_does_not_list_a_freeze_that_is_under_way(harness):
+    seen = []
+    harness.between = lambda: seen.append(harness.rows("best_algorithms"))
+    harness.services.controls.freeze(rpc.FreezeRequest(name="v1"))
+    assert (set(seen), harness.rows("best_algorithms")) == ({30}, 60)
 
 
 def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
@@ -120,7 +151,7 @@ def test_a_freeze_copies_one_instant_while_writes_go_on(harness):
         infos = harness.services.catalog.environment_infos()
         assert [info.key.namespace for info in infos] == ["default"]
         harness.record(next(added))
-        harness.services.controls.block(rpc.BlockRequest(**FIRST))
+        harness.services.blocking.block(rpc.BlockRequest(**FIRST))
 
     harness.between = between
     assert harness.services.controls.freeze(rpc.FreezeRequest(name="v1")).entries == 30

@@ -133,6 +133,7 @@ def test_a_replica_fails_its_calls_once_a_newer_release_has_migrated(
         "items": [item],
         "selector": selector,
         "holder": "h",
+        "fingerprint": bytes(16),
         "source": "s",
         "name": "v1",
         "unused_seconds": 1,

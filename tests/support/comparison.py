@@ -54,6 +54,7 @@ class Day:
     settings: dict = field(default_factory=dict)
     """The job's variables: its own settings, and the faults of its GPU."""
     is_reproducible: bool = False
+    suggests: bool = False
 
 
 def draw_layer(chance):
@@ -92,6 +93,7 @@ class Comparison:
 
     tuning = None
     """The settings under which a job searches."""
+    takes_guesses = True
     cramped = None
     """Those of a host with little room for workspace."""
 
@@ -108,6 +110,7 @@ class Comparison:
             layers=[draw_layer(chance) for _ in range(4)],
         )
         self.draw()
+        self.day.suggests = self.takes_guesses and seed % 3 == 1
         print(self.day)
 
     def check(self):
@@ -121,7 +124,9 @@ class Comparison:
             assert len(by_rank) == day.hosts * day.ranks
             assert alone[at] is None or None not in by_rank.values(), "it works alone"
             if day.disturbance in (None, "slow") and alone[at] is not None:
-                assert len(set(map(str, by_rank.values()))) == 1, f"ranks differ: {by_rank}"
+                # One host may have searched a layer for which another has already guessed.
+                groups = {(name[0] * day.suggests, str(each)) for name, each in by_rank.items()}
+                assert len(groups) == (day.hosts if day.suggests else 1), f"they differ: {by_rank}"
 
         if day.disturbance:  # What waits on the hosts must be right too.
             for host in jobs:
@@ -141,7 +146,10 @@ class Comparison:
                 assert by_rank["1.0"] == alone[at] or day.cache in ("pinned", "blocked")
 
     def _job(self, host, ranks, settings):
-        given = f"layers, host, ranks = {self.day.layers}, {host}, {ranks}"
+        layers = self.day.layers
+        if self.day.suggests and host == 7:  # It fills the cache with other batch sizes, mostly.
+            layers = [x | {"batch": x["batch"] + bool(at)} for at, x in enumerate(layers)]
+        given = f"layers, host, ranks = {layers}, {host}, {ranks}"
         return (given, self.script, RANKS), self.day.settings | settings | self.clock(host)
 
     def _host(self, host):
@@ -199,7 +207,8 @@ class Comparison:
                 disk.fill()
             for host in hosts:
                 statements, variables = self._job(host, ranks, settings or {})
-                options = "--max-wait", str(day.max_wait)
+                options = ["--max-wait", str(day.max_wait)]
+                options += ["--suggest"] * (day.suggests and host != 7)
                 jobs[host] = self._start(
                     *statements, options=options, **variables | self._host(host)
                 )

@@ -97,7 +97,7 @@ class Pod:
         def moved(text):
             for path, name in mounts.items():
                 if f"{path}/" in text:
-                    return text.replace(f"{path}/", f"{self._folder / name}/", 1)
+                    return text.replace(f"{path}/", f"{self._folder / name}/")
             return self._moves.get(text, text)
 
         def value(variable):

@@ -18,10 +18,10 @@ PROBLEM = conv()
 _clock = itertools.count(1)
 
 
-def write(entry, results, source="host", limit=None, now=None, blocks=()):
+def write(entry, results, source="host", limit=None, now=None, blocks=(), **options):
     measurements = record_item(PROBLEM, results).measurements
     now = Timestamp(seconds=now or next(_clock))
-    record(entry, measurements, source=source, max_workspace=limit, now=now)
+    record(entry, measurements, source=source, max_workspace=limit, now=now, **options)
     withhold(entry, blocks)
     return entry
 

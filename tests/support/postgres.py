@@ -7,6 +7,16 @@ import servers
 
 
 class Postgres(servers.Postgres):
+    def listen(self):
+        """Restarts it with a port on loopback, and returns that address."""
+        port = servers.free_port()
+        options = f"-c listen_addresses=127.0.0.1 -p {port} -k {self._home}"
+        self._run("pg_ctl", "restart", "-D", "data", "-w", "-l", "log", "-o", options)
+        return f"127.0.0.1:{port}"
+
+    def promote(self):
+        self._run("pg_ctl", "promote", "-D", "data", "-w")
+
     def check(self, name):
         options = "--install-missing", "--heapallindexed"
         self._run("pg_amcheck", "-h", self._home, "-U", "tests", *options, name)

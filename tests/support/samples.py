@@ -21,6 +21,10 @@ def timed(algo_id, seconds, workspace=0):
     return Measurement(AlgorithmProto(algo_id=algo_id), seconds=seconds, workspace=workspace)
 
 
+def failed(number):
+    return Measurement(AlgorithmProto(algo_id=number), failed=True)
+
+
 def algo_id(answer):
     return answer and answer.config.algorithm.algo_id
 

@@ -150,7 +150,11 @@ def test_comparing_shows_every_change(page):
         "The namespace default",
     ]
     assert page.locator("td.lead .changed").all_inner_texts()[-2:] == ["only before", "only after"]
-    for text in ("pin added", "workspace 1 MiB (1,048,577 bytes) to 2 MiB", "Blocked Gemm"):
+    for text in (
+        "pin added",
+        "workspace 1 MiB (1,048,577 bytes) to 2 MiB",
+        "Gemm is blocked only after",
+    ):
         assert page.shows(text)
 
     page.get_by_label("Before").select_option("default")

@@ -24,7 +24,7 @@ def test_a_walk_through_every_page(site, browser):
         return True
 
     page.goto(origin)
-    assert shows("Tuning time saved")
+    assert shows("Time saved")
     page.get_by_role("link", name=str(site.old)).last.click()
     assert shows("62 entries")
     assert page.title().startswith("<script> / cudnn")
@@ -36,11 +36,11 @@ def test_a_walk_through_every_page(site, browser):
     page.locator(".chart").get_by_role("link", name=site.hostile).click()
     assert shows(f"opaque {site.hostile}")
     page.get_by_label("Kind").select_option("")
-    page.get_by_label("Algorithm").select_option("gemm")
+    page.get_by_label("Algorithm").fill("gemm")
     page.get_by_label("Input has sizes").fill("56x56")
     page.get_by_role("button", name="Search").click()
     page.get_by_role("link", name="forward f16").click()
-    assert shows("withheld: failed for 1 of 2 sources")
+    assert shows("reported a wrong result")
     served, other = (
         page.locator(f".mark.{x} circle").last.bounding_box() for x in ("served", "other")
     )
@@ -52,8 +52,9 @@ def test_a_walk_through_every_page(site, browser):
     assert page.locator(".verdict strong").inner_text() == site.hostile
 
     page.get_by_role("link", name="Compare").click()
-    page.get_by_label("Before").select_option(label=f"vision: {site.new}")
-    page.get_by_label("After").select_option(label=f"vision: {site.old}")
+    *_, old, new = (path.rpartition("/")[2] for path in site.environments())
+    page.get_by_label("Before").select_option(new)
+    page.get_by_label("After").select_option(old)
     page.get_by_role("button", name="Compare").click()
     page.get_by_role("link", name="Swap the sides").click()
     assert shows("2.00")

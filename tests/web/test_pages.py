@@ -39,7 +39,7 @@ def test_the_overview_counts(site):
     text = site.text("/")
     assert re.match("Overview The last 7 days Time saved .* Hit rate 50.0% Searches 2", text)
     assert f"Namespace {site.hostile} frozen" in text
-    assert f"{site.old} 62 60.0% 3 1 1" in text
+    assert f"{site.old} Blocked here: {site.hostile}2 62 60.0% 3 1 1" in text
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_an_entry_says_what_it_serves_and_why(site, old):
         "With no limit on the workspace, it serves gemm : 1 ms, workspace 1 MiB.",
         "The forward pass of a 2-D convolution",
         "A batch of 32, with 64 channels of 56\N{MULTIPLICATION SIGN}56; f16, NCHW",
-        f"1. crashes 100 us 64 B withheld: failed for 1 of 2 sources {site.hostile} failed",
+        f"1. crashes 100 us 64 B withheld: {site.hostile} reported a wrong result",
         f"3. {site.hostile} 2 ms 0 B 2.00x the time host-a 2 ms",
     ):
         assert expected in text
@@ -164,7 +164,7 @@ def test_an_empty_cache_says_how_to_fill_it_and_odd_entries_still_show(sqlite_ur
     with Server(sqlite_url) as server:
         status, page = server.get("/")
         assert (status, f"HOST:{server.address.split(':')[1]}" in page) == (200, True)
-        assert "convcache --namespace default run -- " in page
+        assert commands_on(page)[0].startswith("convcache --namespace default ")
         assert "takes two environments" in server.get("/diff")[1]
 
         fused = {"kind": "forward_bias_activation", "activation": "relu", "conv_scale": 2}
@@ -304,12 +304,13 @@ def test_the_wanted_page_lists_misses_and_then_second_opinions(site, old):
     whole, one = site.text("/wanted?namespace=vision"), site.text(f"/wanted?in={numbers(old)[0]}")
     assert f"{conv(99)} missed 1 {site.old}" in whole
     assert one.index(f"{conv(99)} missed 1") < one.index(f"{conv(60)} one source 0")
-    assert (str(site.new) in whole, str(site.new) in one) == (True, False)
-    assert "Nothing is wanted." in site.text("/wanted?namespace=empty")
+    assert str(site.new) in site.text("/wanted?namespace=vision&has=9.23")
+    assert str(site.new) not in site.text(f"/wanted?in={numbers(old)[0]}&has=9.23")
+    assert "Did you mean vision" in site.text("/wanted?namespace=vison", 404)
 
 
 def test_the_sources_page_counts(site, old):
-    assert f"{site.hostile} 1 1 0 0 - - host-a 64 0 62 0 - 10 us" in site.text(
+    assert f"{site.hostile} 0 1 0 0 - - host-a 64 0 62 0 - 10 us" in site.text(
         f"/sources?in={numbers(old)[0]}"
     )
     assert "host-a 128 0 124" in site.text("/sources?namespace=vision")
@@ -335,6 +336,7 @@ def test_those_pages_keep_to_the_tokens_namespaces(site, old, page):
 
 
 def commands_on(page):
+    page = re.sub("</?nobr>", "", page)
     return [unescape(each) for each in re.findall(r"<(?:code|pre)>(convcache [^<]+ [^<]+)<", page)]
 
 
@@ -348,14 +350,14 @@ def test_a_pages_commands_act_on_its_namespace(sqlite_url, connect, name):
     env = replace(ENV, tags={"a b": "c'd"})
     with Server(sqlite_url) as server:
         cache = connect(server.address, namespace=name, source="NAME")
-        cache.record_many(env, [(conv(n), [timed(1, 1.0)]) for n in range(1, 202)])
+        cache.record_many(env, [(conv(n), [timed(1, 1.0)]) for n in range(1, 2002)])
         paste("/diff", "freeze")
         assert connect(server.address, namespace="NAME").environments() == [env]
 
         cache.record(replace(env, version="next"), conv(), [timed(1, 1.0)])
         query = urlencode({"namespace": name})
-        assert len(json.loads(paste(f"/wanted?{query}", "wanted", " --json"))) == 202
-        assert len(json.loads(paste("/wanted?in=1", "wanted", " --json"))) == 201
+        assert len(json.loads(paste(f"/wanted?{query}", "wanted", " --json"))) == 2002
+        assert len(json.loads(paste("/wanted?in=1", "wanted", " --json"))) == 2001
         paste(f"/sources?{query}", "block")
         assert [source.blocked for source in cache.sources()] == [True]
 

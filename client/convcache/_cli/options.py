@@ -18,12 +18,10 @@ from convcache._core import checks
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import RESTRICTED, Environment, environment_from_proto
 from convcache._core.problem import Problem
-from convcache._core.withholding import is_blocked
 from convcache._display import units
 from convcache._display.units import printable
 from convcache._formats import pasted
 from convcache._formats.miopen.driver import SPELLINGS
-from convcache._formats.xla.environments import LIBRARY as XLA
 from convcache._formats.xla.environments import is_on
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
@@ -62,6 +60,11 @@ job_option = click.option(
 )
 
 
+reason_option = click.option(
+    "--reason", default="", help="Why. It is shown wherever this control is."
+)
+
+
 def pair_type(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not (key and equals):
@@ -70,9 +73,9 @@ def pair_type(text: str) -> tuple[str, str]:
 
 
 _PROBLEM_HELP = """\
-PROBLEM is a MIOpen key, a MIOpenDriver line or one of XLA's convolutions, alone or in its line of a
-log; the repro in one of PyTorch's errors; or an id from `convcache list`. Or give shapes instead,
-with --input and --filter."""
+PROBLEM is an id, a title or a row of `convcache list`; shapes, such as "32x64x56x56 * 64x64x3x3";
+lines of a log with MIOpen keys, MIOpenDriver lines or XLA's convolutions; or the repro in one of
+PyTorch's errors. To name one exactly, give --input and --filter instead."""
 
 # Unknown options are let through, so that a driver line can be pasted without quotes.
 problem_command = functools.partial(
@@ -94,9 +97,6 @@ _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
     "activation": {"help": "For forward_bias_activation: relu, ..."},
     "variant": {"help": "Whatever else the framework keys on. Alone, it names an opaque problem."},
 }
-
-# As `convcache list` prints an algorithm with no name, or as XLA does: 28#TC{k2=4}, eng28{k2=4}.
-_NUMBERED = re.compile(r"(?:eng)?(?P<id>[0-9]{1,18})(?P<tc>#TC)?(?:\{(?P<knobs>[-k0-9=, ]*)\})?")
 
 
 class NoEnvironmentError(InvalidInputError):
@@ -238,13 +238,13 @@ def environment_options(command: Command) -> Command:
 
 
 def _listing(environments: list[Environment]) -> str:
-    lines = [_as_options(environment) for environment in environments[:_MAX_LISTED]]
+    lines = [as_options(environment) for environment in environments[:_MAX_LISTED]]
     if len(environments) > _MAX_LISTED:
         lines.append("... `convcache environments` lists the rest")
     return "".join(f"\n  {line}" for line in lines)
 
 
-def _as_options(environment: Environment) -> str:
+def as_options(environment: Environment) -> str:
     words = ["--device", environment.device, "--library", environment.library]
     words += ["--version", environment.version]
     for key, value in environment.tags.items():
@@ -254,35 +254,26 @@ def _as_options(environment: Environment) -> str:
 
 @dataclass(frozen=True)
 class ProblemArgument:
-    """The problems named on the command line, or an id for the server to resolve."""
+    """What the command line says about problems."""
 
     problems: list[Problem]
-    """The problems as parsed, before they are matched to an environment's keys."""
+    """Those that it names in full, before they are matched to an environment's keys."""
     entry_id: str = ""
     text: str = ""
 
     def all(self, cache: Client, environment: Environment) -> list[Problem]:
         """Returns the problems. A driver line can name one for each direction."""
-        if not self.entry_id:
-            is_stored = functools.partial(find_entry, cache, environment)
-            alike = functools.partial(Session.of(cache).bulk().with_shapes, environment)
-            given = self.text or self.problems[0]
-            return pasted.resolve(given, environment, is_stored, alike)
-        matching = cache.entries(environment, fingerprint_prefix=self.entry_id)
-        found = list(itertools.islice(matching, 2))
-        if len(found) != 1:
-            how_many = "more than one entry" if found else "no entry"
-            raise InvalidInputError(f"{environment} has {how_many} with the id {self.entry_id}")
-        return [Problem(found[0].problem)]
+        stored = functools.partial(Session.of(cache).bulk().problems, environment)
+        return pasted.resolve(self.text or self.problems[0], environment, stored)
 
     def one(self, cache: Client, environment: Environment) -> Problem:
-        problem, *others = self.all(cache, environment)
-        if others:
-            raise InvalidInputError(
-                "that runs several directions. Add -F 1, -F 2 or -F 4,"
-                " or give an id from `convcache show`"
+        if len(found := self.all(cache, environment)) > 1:
+            is_one_layer = len({str(each).partition(" ")[2] for each in found}) == 1
+            lead = "that runs several directions. Add -F 1, -F 2 or -F 4, or else"
+            raise pasted.AmbiguousError(
+                lead if is_one_layer else "that names several problems", found
             )
-        return problem
+        return found[0]
 
 
 def find_entry(cache: Client, environment: Environment, problem: Problem) -> pb.Entry | None:
@@ -331,9 +322,7 @@ def _from_words(words: tuple[str, ...], shape_options: dict[str, Any]) -> Proble
             raise click.NoSuchOption(word, None, difflib.get_close_matches(word, ours), context)
     if shape_options:
         raise click.UsageError(f"give either PROBLEM or --{next(iter(shape_options))}, not both")
-    if pasted.is_id(text):
-        return ProblemArgument([], entry_id=text.strip())
-    return ProblemArgument([] if pasted.lacks_shapes(text) else pasted.problems_in(text), text=text)
+    return ProblemArgument(pasted.problems_in(text), pasted.id_in(text), text)
 
 
 def _from_shapes(options: dict[str, Any]) -> ProblemArgument:
@@ -353,40 +342,20 @@ class AlgorithmArgument(NamedTuple):
     name: str
     numbered: AlgorithmProto | None
 
-    def within(self, cache: Client, environment: Environment) -> "AlgorithmArgument":
-        """Reads a name such as `28{k2=4}` as a number, if that is what the environment has."""
-        numbered = parse_numbered(self.name)
-        if numbered is None or self.numbered is not None:
-            return self
-        if environment.library != XLA:  # XLA's candidates have no names.
-            block, is_a_number = pb.Selector(algorithm=numbered), False
-            for candidate in (c for entry in cache.entries(environment) for c in entry.candidates):
-                if candidate.name == self.name:
-                    return self
-                is_a_number |= is_blocked(candidate, block)
-            if not is_a_number:
-                return self
-        return AlgorithmArgument("", numbered)
-
-    def selector(self) -> pb.Selector:
+    def selector(self, reason: str = "") -> pb.Selector:
         if self.name and self.numbered is not None:
             raise click.UsageError("give either --name or --algo-id, not both")
-        return selector(self.numbered or self.name)
-
-
-def parse_numbered(name: str) -> AlgorithmProto | None:
-    """Returns the algorithm that a name such as `eng28{k2=4}` spells out, if it does."""
-    if not (match := _NUMBERED.fullmatch(name.strip())):
-        return None
-    knobs = dict(map(_knob, re.findall("[^, ]+", match["knobs"] or "")))
-    math_type = AlgorithmProto.TENSOR_OP_MATH if match["tc"] else AlgorithmProto.DEFAULT_MATH
-    return AlgorithmProto(algo_id=int(match["id"]), tuning_knobs=knobs, math_type=math_type)
+        return selector(self.numbered or self.name, reason)
 
 
 def algorithm_options(command: Command, or_source: bool = False) -> Command:
     """Adds the algorithm options to a command, and passes them to it as `algorithm`."""
 
-    @click.option("--name", default="", help="The algorithm's name, or its number as in 28{k2=4}.")
+    @click.option(
+        "--name",
+        default="",
+        help="The algorithm's name, or its number in any spelling: 28{k2=4}, ConvFwd_eng28_k2=4.",
+    )
     @click.option("--algo-id", type=int, help="The algorithm's number.")
     @click.option("--knob", "knobs", metavar="N=VALUE", type=_knob, multiple=True)
     @click.option("--tensor-ops", is_flag=True, help="Its math type is TENSOR_OP_MATH.")

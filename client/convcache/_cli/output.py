@@ -15,12 +15,16 @@ from rich.text import Text
 
 from convcache._core.environment import Environment
 from convcache._core.problem import Problem
+from convcache._display.explanation import describe_removal
 from convcache._display.units import plural, printable
 from convcache._progress import new_progress
+from convcache.v1.service_pb2 import Removal
 
 _JSON = "convcache.json"
 # rich lays out about 700 rows a second, and prints nothing until it has them all.
 _MAX_RICH_ROWS = 100
+
+REMOVED = [field.name for field in Removal.DESCRIPTOR.fields]
 
 Command = Callable[..., None]
 Header = str | Column
@@ -124,6 +128,11 @@ def report(text: str, facts: object) -> None:
         print_json(facts)
     else:
         say(text)
+
+
+def report_removal(lead: str, removal: Removal, **more: object) -> None:
+    facts = {count: getattr(removal, count) for count in REMOVED}
+    report(f"{lead} {describe_removal(removal)}.", facts | more)
 
 
 def print_json_rows(rows: Iterable[object]) -> None:

@@ -1,11 +1,11 @@
 """Chooses the candidate that a look-up serves, and reads the answers in a reply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from convcache._core.columns_pb2 import ConfigColumn, ResultColumns
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import wants_tuning
-from convcache._core.withholding import withhold
+from convcache._core.withholding import is_failing, withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1 import service_pb2 as rpc
@@ -105,6 +105,7 @@ def look_up(entry: pb.Entry, max_workspace: int | None = None) -> rpc.LookupResu
     answer = result.answer
     answer.name, answer.native = served.name, served.native
     answer.seconds, answer.pinned = served.seconds, served.pinned
+    answer.pin_reason = served.pin_reason
     _fill(answer.config.algorithm, served)
     if served.HasField("workspace"):
         answer.config.scratch_size = served.workspace
@@ -136,6 +137,16 @@ def has_new_block(entry: pb.Entry, max_workspace: int | None = None) -> bool:
     """Returns whether a candidate that fits is blocked, and nobody has tuned the problem since."""
     blocked = (c for c in entry.candidates[:] if c.withheld == pb.WITHHELD_BLOCKED)
     return any(fits(c, max_workspace) and not c.tuned_since_block for c in blocked)
+
+
+def without_blocks(
+    entry: pb.Entry, is_lifted: Callable[[pb.Candidate], object]
+) -> pb.Candidate | None:
+    """Returns the candidate that an entry would serve if the blocks on some were lifted."""
+    usable = (
+        c for c in entry.candidates[:] if not c.withheld or (is_lifted(c) and not is_failing(c))
+    )
+    return max(usable, key=lambda candidate: candidate.pinned, default=None)
 
 
 def is_overridden(entry: pb.Entry) -> bool:

@@ -23,7 +23,7 @@ from convcache._core.ranking import rank
 from convcache._core.sources import FILE_SOURCE
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import note_tuned_under, tuned_under
-from convcache._core.withholding import is_failing
+from convcache._core.withholding import failures, is_failing
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.dnn_pb2 import AlgorithmProto
 
@@ -39,29 +39,33 @@ def record(
     max_workspace: int | None,
     now: Timestamp,
     tuning_seconds: float | None = None,
+    could_not_run: bool = False,
 ) -> None:
     """Adds one source's normalized measurements to an entry, and ranks its candidates again.
 
     Pass `tuning_seconds` if the measurements come from a complete tuning, which took that long.
+    A report on a single candidate tells of a wrong result, unless the source `could_not_run` it.
     """
     stored = {identity(candidate): candidate for candidate in entry.candidates[:]}
     latest = _latest_by_candidate(measurements, stored)
     if measurements and not latest:
         return  # Every run lacked memory, which says nothing about the problem.
     # A job that only reports a crash has not searched for anything better.
-    is_report = (
-        tuning_seconds is None
-        and bool(latest)
-        and all(m.outcome == pb.OUTCOME_FAILED for m in latest.values())
-        and (max_workspace is None or latest.keys() <= stored.keys())
-    )
+    outcomes = {measurement.outcome for measurement in latest.values()}
+    only_fails = tuning_seconds is None and outcomes == {pb.OUTCOME_FAILED}
+    is_report = only_fails and (max_workspace is None or latest.keys() <= stored.keys())
+    is_vote = len(latest) > 1 or could_not_run or source.startswith(FILE_SOURCE)
+    is_wrong = only_fails and not is_vote
     answered = _limits_with_an_answer(entry) if is_report else set()
     untuned = entry.SerializeToString() if _awaits_tuning(entry) else None
 
     for key, measurement in latest.items():
         candidate = stored.get(key)
         if candidate is None:
-            candidate = entry.candidates.add()
+            candidate = entry.candidates.add(wrong_result_from=source if is_wrong else "")
+        elif is_wrong:  # Its samples stay as they are, for when the report is cleared.
+            candidate.wrong_result_from = candidate.wrong_result_from or source
+            continue
         elif _is_retuned(measurement, source, candidate):
             candidate.native = measurement.native
         elif _is_copy(measurement, source, candidate) or (
@@ -85,6 +89,15 @@ def record(
         entry.tuning_seconds = tuning_seconds
 
 
+def clear_reports(entry: pb.Entry) -> None:
+    """Takes back the reports of wrong results, with any candidate that only a report has added."""
+    for candidate in entry.candidates[:]:
+        if candidate.wrong_result_from:
+            candidate.wrong_result_from = ""
+            if failures(candidate) == len(candidate.samples):
+                entry.candidates.remove(candidate)
+
+
 def merge(entry: pb.Entry, other: pb.Entry) -> None:
     """Merges `other`, a normalized entry for the same problem, into `entry`."""
     stored = {identity(candidate): candidate for candidate in entry.candidates}
@@ -96,10 +109,12 @@ def merge(entry: pb.Entry, other: pb.Entry) -> None:
         if ours is None:
             ours = entry.candidates.add()
             ours.CopyFrom(theirs)
-            ours.pinned = False
+            ours.pinned, ours.pin_reason = False, ""
         else:
             _merge_samples(ours, theirs)
-        ours.pinned |= theirs.pinned and not has_own_pin
+        ours.wrong_result_from = ours.wrong_result_from or theirs.wrong_result_from
+        if theirs.pinned and not has_own_pin:
+            ours.pinned, ours.pin_reason = True, theirs.pin_reason
     # An entry with no candidates of its own keeps the order of `other`.
     rank(entry, ranked_before=len(stored) or len(entry.candidates))
 
@@ -154,6 +169,8 @@ def normalize_entry(entry: pb.Entry) -> None:
 
 def _normalize_candidate(candidate: pb.Candidate) -> None:
     check_description(candidate)
+    for field in ("pin_reason", "wrong_result_from"):
+        checks.text(field, getattr(candidate, field))
     if candidate.algorithm.HasField("workspace_size"):
         raise InvalidInputError("algorithm.workspace_size belongs in the samples")
     checks.at_most("samples", len(candidate.samples), limits.SAMPLES)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from convcache._core.answer import look_up_serialized
 from convcache._core.environment import Environment, blocked_by
+from convcache._core.withholding import covering
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
@@ -18,6 +19,7 @@ class EntrySet:
 
     def __init__(self, capacity: int | None = None) -> None:
         self.blocks: dict[Environment, Sequence[pb.Selector]] = {}
+        self.blocked_everywhere: list[pb.Selector] = []
         # Kept serialized, which takes a fraction of the memory.
         self._entries: OrderedDict[Key, bytes] = OrderedDict()
         self._capacity = capacity
@@ -34,6 +36,7 @@ class EntrySet:
     def look_up(self, key: Key, max_workspace: int | None) -> rpc.LookupResult:
         """Returns what a server with these entries and blocks would serve."""
         blocks = [b for each in blocked_by(key[0]) for b in self.blocks.get(each, ())]
+        blocks += covering(self.blocked_everywhere, key[0])
         return look_up_serialized(self._entries.get(key, b""), blocks, max_workspace)
 
     @contextmanager

@@ -14,6 +14,8 @@ OUR_TUNER = "torch"
 """The library of `convcache.torch`. No job would race without it, so its hits save no time."""
 RESTRICTED = "restricted"
 """The tag of results that were found with some algorithms switched off. Its value says how."""
+SMS = "sms"
+"""The tag for a GPU's number of multiprocessors, in which cards of one name can differ."""
 
 
 class _Tags(dict[str, str]):
@@ -71,14 +73,19 @@ class Environment:
 
 def unrestricted(environment: Environment) -> Environment:
     """Returns the ordinary twin of a restricted environment, or else the environment itself."""
-    if RESTRICTED not in environment.tags:
+    return without_tag(environment, RESTRICTED)
+
+
+def without_tag(environment: Environment, tag: str) -> Environment:
+    if tag not in environment.tags:
         return environment
-    return replace(environment, tags={k: v for k, v in environment.tags.items() if k != RESTRICTED})
+    return replace(environment, tags={k: v for k, v in environment.tags.items() if k != tag})
 
 
 def blocked_by(environment: Environment) -> set[Environment]:
-    """Returns the environments whose blocks this one obeys: itself and its ordinary twin."""
-    return {environment, unrestricted(environment)}
+    """Returns the environments whose blocks this one obeys: itself, and twins with fewer tags."""
+    twins = {environment, unrestricted(environment)}
+    return twins | {without_tag(each, SMS) for each in twins}
 
 
 def environment_from_proto(message: pb.Environment) -> Environment:

@@ -34,7 +34,7 @@ class Source:
     samples: int = 0
     """How many samples it has."""
     sole_answers: int = 0
-    """How many problems serve a candidate that no other source has a sample of."""
+    """How many answers rest on it alone: no other source has a roughly equal time for them."""
     compared: int = 0
     """How many of its times are of a candidate that others have timed too."""
     deviation: float | None = None
@@ -68,7 +68,10 @@ def is_from(source: str, names: Collection[str]) -> bool:
 
 
 def has_source(entry: pb.Entry, name: str) -> bool:
-    return any(is_from(s.source, [name]) for c in entry.candidates[:] for s in c.samples[:])
+    return any(
+        each.wrong_result_from == name or any(is_from(s.source, [name]) for s in each.samples[:])
+        for each in entry.candidates[:]
+    )
 
 
 def remove_sources(entry: pb.Entry, names: Collection[str]) -> int:
@@ -79,6 +82,8 @@ def remove_sources(entry: pb.Entry, names: Collection[str]) -> int:
         for sample in theirs:
             candidate.samples.remove(sample)
         removed += len(theirs)
+        if candidate.wrong_result_from in names:
+            candidate.wrong_result_from, removed = "", removed + (not theirs)
         if theirs and candidate.pinned and not candidate.samples:  # The operator vouches for it.
             size, when = workspace_of(candidate), theirs[-1].recorded_at
             candidate.samples.add(
@@ -95,6 +100,25 @@ def remove_sources(entry: pb.Entry, names: Collection[str]) -> int:
         elif len(set(tuned_under(entry))) > 1:  # Either limit may be the removed source's alone.
             entry.ClearField("tuned_under")
     return removed
+
+
+def sole_source(entry: pb.Entry) -> str:
+    """Returns the one source that an entry's answer rests on, or "" if a second backs it.
+
+    The answer's time is one source's. Another backs it only with a time that is roughly equal.
+    """
+    if (served := served_candidate(entry)) is None:
+        return ""
+    names = {origin(sample.source) for sample in served.samples[:] if not is_from_pin(sample)}
+    if served.seconds:
+        names = {
+            name for name, seconds in times_by_origin(served).items() if _agree(seconds, served)
+        }
+    return names.pop() if len(names) == 1 else ""
+
+
+def _agree(seconds: float, served: pb.Candidate) -> bool:
+    return 1 / ROUGHLY_EQUAL <= seconds / served.seconds <= ROUGHLY_EQUAL
 
 
 def times_by_origin(candidate: pb.Candidate) -> dict[str, float]:
@@ -117,10 +141,11 @@ def summarize_sources(entries: Iterable[pb.Entry], blocked: Collection[str]) -> 
     tallies = defaultdict(_Tally, {name: _Tally() for name in blocked})
     distances = defaultdict[tuple[str, str], "array[float]"](lambda: array("d"))
     for entry in entries:
-        served = served_candidate(entry)
+        if sole := sole_source(entry):
+            tallies[sole].sole_answers += 1
         for candidate in entry.candidates[:]:
             times = times_by_origin(candidate)
-            _count(tallies, candidate, times, is_served=candidate == served)
+            _count(tallies, candidate, times)
             for one, other in combinations(sorted(times), 2):
                 distances[one, other].append(abs(math.log(times[one]) - math.log(times[other])))
 
@@ -138,18 +163,13 @@ def summarize_sources(entries: Iterable[pb.Entry], blocked: Collection[str]) -> 
 
 
 def _count(
-    tallies: Mapping[str, _Tally],
-    candidate: pb.Candidate,
-    times: Mapping[str, float],
-    is_served: bool,
+    tallies: Mapping[str, _Tally], candidate: pb.Candidate, times: Mapping[str, float]
 ) -> None:
     """Adds one candidate's samples to their sources' tallies."""
     samples = [sample for sample in candidate.samples[:] if not is_from_pin(sample)]
     names = [origin(sample.source) for sample in samples]
     for name in names:
         tallies[name].samples += 1
-    if is_served and len(set(names)) == 1:
-        tallies[names[0]].sole_answers += 1
     for name, seconds in times.items():
         tallies[name].fastest = min(tallies[name].fastest or seconds, seconds)
         tallies[name].compared += len(times) > 1
@@ -157,6 +177,8 @@ def _count(
     # If most sources see the candidate fail, the fault is the candidate's and not theirs.
     for name in failed if len(failed) <= len(times) else ():
         tallies[name].failures += 1
+    if times and (reporter := candidate.wrong_result_from) and reporter not in failed:
+        tallies[reporter].failures += 1
 
 
 def _deviations(
@@ -209,8 +231,7 @@ def wants_second_opinion(entry: pb.Entry, source: str | None = None) -> bool:
     backs = [
         seconds <= best[name] * _TIE
         for name, seconds in times_by_origin(served).items()
-        if 1 / ROUGHLY_EQUAL <= seconds / served.seconds <= ROUGHLY_EQUAL
-        and best[name] >= IMPOSSIBLE_SECONDS
+        if _agree(seconds, served) and best[name] >= IMPOSSIBLE_SECONDS
     ]
     return len(backs) < 2 or not all(backs)
 
@@ -231,6 +252,7 @@ def _rests_on_one_failure(candidate: pb.Candidate, served: pb.Candidate | None) 
     return (
         candidate.withheld == pb.WITHHELD_FAILING
         and failures(candidate) == 1
+        and not candidate.wrong_result_from
         and 0 < candidate.seconds < (served.seconds if served else math.inf)
     )
 

@@ -48,7 +48,7 @@ class Suggestion:
         """The tuned problems that the suggestion is based on, nearest first."""
         found = pb.Suggestion.FromString(self._serialized).neighbours
         for each in found:
-            each.problem.variant = self._variant
+            each.problem.variant = each.problem.variant or self._variant
         return tuple(
             Neighbour(Problem(n.problem), n.distance, n.seconds or None, n.slowdown or None)
             for n in found

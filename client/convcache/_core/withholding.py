@@ -1,34 +1,38 @@
 """Withholds the candidates that must not be served: failing ones and blocked ones."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
-from convcache._core.summary import NO_ALGO_ID
+from convcache._core.environment import Environment
+from convcache._core.spellings import number_in, read_selector
+from convcache._core.summary import NO_ALGO_ID, describe_candidate
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 
 
 def withhold(entry: pb.Entry, blocks: Sequence[pb.Selector]) -> bool:
-    """Sets each candidate's `withheld`, and returns whether any changed."""
+    """Sets each candidate's `withheld`, and the block's reason. Returns whether any changed."""
     changed = False
     for candidate in entry.candidates[:]:
-        if blocks and any(is_blocked(candidate, block) for block in blocks):
-            reason = pb.WITHHELD_BLOCKED
-        elif is_failing(candidate):
-            reason = pb.WITHHELD_FAILING
+        before = candidate.withheld, candidate.blocked_everywhere, candidate.block_reason
+        after: tuple[pb.Withheld.ValueType, bool, str] = pb.WITHHELD_UNSPECIFIED, False, ""
+        if matching := [block for block in blocks if is_blocked(candidate, block)]:
+            reason = next((block.reason for block in matching if block.reason), "")
+            after = pb.WITHHELD_BLOCKED, all(map(holds_everywhere, matching)), reason
         else:
-            reason = pb.WITHHELD_UNSPECIFIED
-        if candidate.withheld != reason:
-            candidate.withheld, changed = reason, True
-        if reason != pb.WITHHELD_BLOCKED:
+            after = (pb.WITHHELD_FAILING, False, "") if is_failing(candidate) else after
             candidate.tuned_since_block = False
+        if after != before:
+            candidate.withheld, candidate.blocked_everywhere, candidate.block_reason = after
+            changed = True
     return changed
 
 
 def is_failing(candidate: pb.Candidate) -> bool:
-    """Returns whether at least half of a candidate's sources report a failure."""
-    return 0 < len(candidate.samples) <= 2 * failures(candidate)
+    """Returns whether a candidate gave a wrong result, or failed for half of its sources."""
+    is_outvoted = 0 < len(candidate.samples) <= 2 * failures(candidate)
+    return is_outvoted or bool(candidate.wrong_result_from)
 
 
 def failures(candidate: pb.Candidate) -> int:
@@ -38,12 +42,43 @@ def failures(candidate: pb.Candidate) -> int:
 def is_blocked(candidate: pb.Candidate, block: pb.Selector) -> bool:
     if block.name:
         return candidate.name == block.name
-    knobs = candidate.algorithm.tuning_knobs
-    return (
-        candidate.HasField("algorithm")
-        and candidate.algorithm.algo_id == block.algorithm.algo_id
-        and all(knobs.get(knob) == value for knob, value in block.algorithm.tuning_knobs.items())
+    numbered = candidate.algorithm if candidate.HasField("algorithm") else None
+    return _is_within(numbered, block.algorithm) or (
+        bool(candidate.name) and _is_within(number_in(candidate.name), block.algorithm)
     )
+
+
+def _is_within(algorithm: dnn.AlgorithmProto | None, blocked: dnn.AlgorithmProto) -> bool:
+    if algorithm is None or algorithm.algo_id != blocked.algo_id:
+        return False
+    return all(algorithm.tuning_knobs.get(k) == value for k, value in blocked.tuning_knobs.items())
+
+
+def is_spelled(candidate: pb.Candidate, text: str) -> bool:
+    """Returns whether a text is a candidate's name, or one by which a block would match it."""
+    return describe_candidate(candidate) == text or is_blocked(candidate, read_selector(text))
+
+
+def holds_everywhere(block: pb.Selector) -> bool:
+    return block.HasField("everywhere")
+
+
+def covering(blocks: Iterable[pb.Selector], environment: Environment) -> list[pb.Selector]:
+    """Returns those of the blocks that hold everywhere whose scope includes an environment."""
+    return [
+        block
+        for block in blocks
+        if all(getattr(environment, x.name) == value for x, value in block.everywhere.ListFields())
+    ]
+
+
+def wrong_results_in(entry: pb.Entry) -> list[pb.Selector]:
+    """Returns what a library must avoid for this problem, though no block says so."""
+    return [
+        pb.Selector(name=each.name) if each.name else pb.Selector(algorithm=each.algorithm)
+        for each in entry.candidates[:]
+        if each.wrong_result_from and (each.name or each.HasField("algorithm"))
+    ]
 
 
 def check_selector(selector: pb.Selector) -> None:
@@ -52,6 +87,11 @@ def check_selector(selector: pb.Selector) -> None:
         raise InvalidInputError("name or algorithm is required")
     checks.at_most("algorithm.tuning_knobs", len(selector.algorithm.tuning_knobs), limits.KNOBS)
     checks.integer("algorithm.workspace_size", selector.algorithm.workspace_size.value)
+    checks.text("reason", selector.reason)
+    if holds_everywhere(selector):
+        checks.required_text("everywhere.library", selector.everywhere.library)
+        checks.text("everywhere.device", selector.everywhere.device)
+        checks.text("everywhere.version", selector.everywhere.version)
 
 
 def check_numbered(selector: pb.Selector) -> None:
@@ -64,10 +104,22 @@ def check_numbered(selector: pb.Selector) -> None:
 
 
 def as_block(selector: pb.Selector) -> pb.Selector:
-    """Strips a selector to the fields that a block matches on, so equal blocks compare equal."""
+    """Returns a selector in one spelling, without the fields that a block does not match on."""
     check_selector(selector)
-    if selector.name:
-        return pb.Selector(name=selector.name)
-    given = selector.algorithm
-    algorithm = dnn.AlgorithmProto(algo_id=given.algo_id, tuning_knobs=given.tuning_knobs)
-    return pb.Selector(algorithm=algorithm)
+    block = read_selector(selector.name) if selector.name else selector
+    if block.name:
+        block = pb.Selector(name=block.name)
+    else:
+        number, knobs = block.algorithm.algo_id, block.algorithm.tuning_knobs
+        block = pb.Selector(algorithm=dnn.AlgorithmProto(algo_id=number, tuning_knobs=knobs))
+    block.reason = selector.reason
+    if holds_everywhere(selector):
+        block.everywhere.CopyFrom(selector.everywhere)
+    return block
+
+
+def is_same_block(one: pb.Selector, other: pb.Selector) -> bool:
+    """Returns whether two selectors block the same, whatever their spellings and reasons."""
+    one, other = as_block(one), as_block(other)
+    one.reason = other.reason
+    return one == other

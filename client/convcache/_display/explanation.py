@@ -1,6 +1,6 @@
 """Short explanations for the commands and the pages: of answers, differences and events."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -10,7 +10,7 @@ from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.summary import describe_answer, describe_selector
 from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY, tuned_under
-from convcache._core.withholding import failures
+from convcache._core.withholding import failures, holds_everywhere
 from convcache._display.units import (
     format_exact_size,
     format_ratio,
@@ -84,13 +84,36 @@ def _value(message: Message, field: Any) -> str:
 def status_of(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
     """Returns "served", or the reason why `candidate` is not."""
     if candidate == served:
-        return "served: pinned" if candidate.pinned else "served"
-    return ("pinned, but " if candidate.pinned else "") + _why_not(candidate, served, limit)
+        return f"served: {describe_pin(candidate)}" if candidate.pinned else "served"
+    pin = f"{describe_pin(candidate)}, but " if candidate.pinned else ""
+    return pin + _why_not(candidate, served, limit)
+
+
+def describe_pin(pinned: pb.Candidate | pb.Answer) -> str:
+    return _with_reason("pinned", pinned.pin_reason)
+
+
+def describe_block(block: pb.Selector) -> str:
+    """Returns a block's algorithm, where it holds if that is everywhere, and its reason."""
+    scope = f" {describe_scope(block)}" if holds_everywhere(block) else ""
+    return _with_reason(describe_selector(block) + scope, block.reason)
+
+
+def describe_scope(block: pb.Selector) -> str:
+    library, *narrower = (value for _, value in block.everywhere.ListFields())
+    return f"everywhere in {' / '.join([library, *(each or repr(each) for each in narrower)])}"
+
+
+def _with_reason(text: str, reason: str) -> str:
+    return f"{text} ({reason})" if reason else text
 
 
 def _why_not(candidate: pb.Candidate, served: pb.Candidate | None, limit: int | None) -> str:
     if candidate.withheld == pb.WITHHELD_BLOCKED:
-        return "withheld: blocked"
+        everywhere = " everywhere" * candidate.blocked_everywhere
+        return _with_reason(f"withheld: blocked{everywhere}", candidate.block_reason)
+    if candidate.wrong_result_from:
+        return f"withheld: {candidate.wrong_result_from} reported a wrong result"
     if candidate.withheld:
         sources = plural(len(candidate.samples), "source")
         return f"withheld: failed for {failures(candidate)} of {sources}"
@@ -127,15 +150,26 @@ class BlockChange(NamedTuple):
     environment: Environment
     algorithm: str
     change: str
-    """Either "blocked" or "unblocked"."""
+    """It is "blocked" if only the side after has the block, and otherwise "unblocked"."""
+    reason: str = ""
+
+    def __str__(self) -> str:
+        side = "after" if self.change == "blocked" else "before"
+        return f"{_with_reason(self.algorithm, self.reason)} is blocked only {side}"
 
 
 def block_changes(
     environment: Environment, before: Iterable[pb.Selector], after: Iterable[pb.Selector]
 ) -> Iterator[BlockChange]:
-    old, new = ({*map(describe_selector, blocks)} for blocks in (before, after))
-    for name in sorted(old ^ new):
-        yield BlockChange(environment, name, "blocked" if name in new else "unblocked")
+    old, new = ({describe_selector(x): x.reason for x in blocks} for blocks in (before, after))
+    for name in sorted(old.keys() ^ new.keys()):
+        change = "blocked" if name in new else "unblocked"
+        yield BlockChange(environment, name, change, (old | new)[name])
+
+
+def source_changes(before: Collection[str], after: Collection[str]) -> dict[str, str]:
+    """Returns the sources that only one side blocks, each with that side."""
+    return {name: "after" if name in after else "before" for name in sorted({*before} ^ {*after})}
 
 
 def other_changes(row: rpc.Difference) -> list[str]:
@@ -173,7 +207,8 @@ def describe_caller(event: Event) -> str:
 
 
 def describe_action(event: Event) -> str:
-    return f"{event.action} {event.argument}".strip() + f" from {event.source}" * bool(event.source)
+    action = _with_reason(f"{event.action} {event.argument}".strip(), event.reason)
+    return action + f" from {event.source}" * bool(event.source)
 
 
 def describe_subject(event: Event) -> str:

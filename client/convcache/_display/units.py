@@ -19,7 +19,10 @@ _QUANTITY = re.compile(r"((?:\d{1,30}\.?\d{0,30}|\.\d{1,30})(?:e[-+]?\d{1,2})?) 
 
 
 def size(text: str) -> int:
-    amount = _quantity(text, _BINARY | _DECIMAL, "a size, such as 512MiB, 1.5GB or 4096")
+    plain = re.sub(r"^\s*\d{1,3}(,\d{3})+(?![\d,])", lambda found: found[0].replace(",", ""), text)
+    # As in Kubernetes, a unit may go without its B.
+    units = {unit[:end]: n for unit, n in (_BINARY | _DECIMAL).items() for end in (None, -1)}
+    amount = _quantity(plain, units | {"bytes": 1}, "a size, such as 512MiB, 1.5GB or 4096")
     if amount > INT64_MAX:
         raise InvalidInputError(f"{text!r} is past the limit of 2^63 - 1 bytes")
     return int(amount)
@@ -46,7 +49,9 @@ def plural(count: int, one: str, many: str = "") -> str:
 
 
 def format_ratio(ratio: float) -> str:
-    return f"{ratio:.2f}" if 0.1 <= ratio < 1000 else f"{ratio:.3g}"
+    if 100 <= ratio < 1e9:
+        return f"{ratio:,.0f}"
+    return f"{ratio:.2f}" if 0.1 <= ratio < 100 else f"{ratio:.3g}"
 
 
 def format_size(amount: int | None) -> str:

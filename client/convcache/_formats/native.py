@@ -11,7 +11,7 @@ from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.entry import normalize_entry
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
-from convcache._core.withholding import as_block
+from convcache._core.withholding import as_block, holds_everywhere
 from convcache._formats.files import BadLine
 from convcache.v1 import cache_pb2 as pb
 
@@ -37,9 +37,14 @@ class BlockedSourceLine(NamedTuple):
     source: str
 
 
+Line = EntryLine | BlockLine | BlockedSourceLine | pb.Selector
+"""A bare selector is a block that holds everywhere."""
+
+
 def write(
     file: IO[str],
     blocked_sources: Iterable[str],
+    blocked_everywhere: Iterable[pb.Selector],
     contents: Iterable[tuple[Environment, pb.Entry | pb.Selector]],
 ) -> int:
     """Writes blocked sources, entries and blocks as an export. Returns the number of entries."""
@@ -47,6 +52,8 @@ def write(
     _write_line(file, _HEADER)
     for source in blocked_sources:
         _write_line(file, {_BLOCKED_SOURCE: source})
+    for block in blocked_everywhere:
+        _write_line(file, {"block": to_json(block)})
     for environment, message in contents:
         key = "entry" if isinstance(message, pb.Entry) else "block"
         # Each line names its environment, so that no damage can move an entry to another.
@@ -68,7 +75,7 @@ def is_native(line: str) -> bool:
 
 def read(
     lines: Iterable[tuple[int, str]],
-) -> Iterator[EntryLine | BlockLine | BlockedSourceLine | BadLine]:
+) -> Iterator[Line | BadLine]:
     """Yields the lines of an export, or of several concatenated. Raises on an unknown header."""
     lines = iter(lines)
     number, first = next(lines, (0, ""))
@@ -131,22 +138,27 @@ def _parse_object(line: str) -> dict[str, Any]:
     return fields
 
 
-def _parse_content(
-    number: int, fields: dict[str, Any]
-) -> EntryLine | BlockLine | BlockedSourceLine:
+def _parse_content(number: int, fields: dict[str, Any]) -> Line:
     if fields.keys() == {_BLOCKED_SOURCE}:
         return BlockedSourceLine(checks.required_text(_BLOCKED_SOURCE, fields[_BLOCKED_SOURCE]))
+    if fields.keys() == {"block"} and holds_everywhere(block := _parse_block(fields)):
+        return block
     if fields.keys() not in ({"environment", "entry"}, {"environment", "block"}):
         raise InvalidInputError('a line must have "environment", and either "entry" or "block"')
     environment = environment_from_proto(_parse_message(fields, "environment", pb.Environment()))
     if "block" in fields:
-        block = _parse_message(fields, "block", pb.Selector())
-        with checks.within("block"):
-            return BlockLine(environment, as_block(block))
+        (block := _parse_block(fields)).ClearField("everywhere")
+        return BlockLine(environment, block)
     entry = _parse_message(fields, "entry", pb.Entry())
     with checks.within("entry"):
         normalize_entry(entry)
     return EntryLine(number, environment, entry)
+
+
+def _parse_block(fields: dict[str, Any]) -> pb.Selector:
+    block = _parse_message(fields, "block", pb.Selector())
+    with checks.within("block"):
+        return as_block(block)
 
 
 def _parse_message(fields: dict[str, Any], key: str, message: checks.M) -> checks.M:

@@ -33,6 +33,10 @@ class Child:
         """Takes over the signals. Until `start`, each ends this process, even as process 1."""
         self.began = time.time()
         """When `run` began, before its slow imports."""
+        # Otherwise a file of ours would get a closed stream's number, and the job's output.
+        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+            pass
+        os.close(descriptor)
         self._signals: queue.SimpleQueue[int] = queue.SimpleQueue()
         self._is_starting = False
         self._witness: subprocess.Popen[bytes] | None = None

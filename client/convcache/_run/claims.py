@@ -10,6 +10,7 @@ from pathlib import Path
 
 from convcache._core.answer import look_up
 from convcache._core.environment import Environment
+from convcache._core.pins import is_pinned
 from convcache._core.problem import Problem
 from convcache._core.sources import has_source
 from convcache._run.host_copy.mirror import Found, Mirror
@@ -35,6 +36,7 @@ class _Rank:
     waited: float = 0
     found: dict[tuple[_Key, bool], Found] = field(default_factory=dict)
     """It keeps what it first found for each problem, so that all its threads agree."""
+    guesses: dict[_Key, list[pb.Candidate]] = field(default_factory=dict)
     counted: set[_Key] = field(default_factory=set)
     searching: set[_Key] = field(default_factory=set)
 
@@ -42,8 +44,8 @@ class _Rank:
 class Claims:
     """Makes the claims of one job. Thread-safe."""
 
-    def __init__(self, mirror: Mirror, max_wait: float) -> None:
-        self.mirror, self.max_wait = mirror, max_wait
+    def __init__(self, mirror: Mirror, max_wait: float, *, suggests: bool = False) -> None:
+        self.mirror, self.max_wait, self.suggests = mirror, max_wait, suggests
         self.longest_reply = max_wait / WAITS_IN_ALL + _CALLS_SECONDS
         self.turns: dict[_Key, _Rank] = {}
         """For each problem, the one process of the job that may ask for its lease."""
@@ -110,6 +112,23 @@ class Claim:
             self._rank.found.clear()
         self._rank.found[self._key, self.is_reproducible] = found
 
+    def guess(self, limit: int | None = None) -> list[pb.Candidate]:
+        """Returns what to try in place of a search, best first. It is empty without `--suggest`.
+
+        What a rank on this host already runs goes before an answer that has arrived since.
+        """
+        if not self._claims.suggests or self.is_reproducible or is_pinned(self.entry):
+            return []
+        if (known := self._rank.guesses.get(self._key)) is None:
+            guesses, asked = self._mirror.guesses, (self.environment, self.problem, self.blocks)
+            known = guesses.recall(*asked)
+            if known is None and not (self.entry.candidates or self.entry.HasField("tuned_under")):
+                known = guesses.make(*asked, limit)
+            if len(self._rank.guesses) >= _MAX_KEPT:
+                self._rank.guesses.clear()
+            self._rank.guesses[self._key] = known = known or []
+        return known
+
     def take_turn(
         self, limit: int | None = None, *, waits: bool = True, insists: bool = True
     ) -> bool:
@@ -169,8 +188,9 @@ class Claim:
         self.close()
 
     def report(self, runs: Sequence[pb.Measurement], limit: int | None = None) -> None:
-        """Records runs that were no search for the fleet, such as a served algorithm's failure."""
-        self._mirror.record(self.environment, [self._item(runs)], limit)
+        """Records that served algorithms could not run here. That says nothing of their results."""
+        (item := self._item(runs)).could_not_run = True
+        self._mirror.record(self.environment, [item], limit)
 
     def is_first_use(self) -> bool:
         """Returns True the first time that it is called for a problem in a process."""

@@ -1,12 +1,17 @@
 """The line that `run` prints when the job has ended."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from convcache._core.counts import look_ups
+from convcache._core.summary import layer_and_input
 from convcache._display.jobs import describe_counts, describe_seconds
 from convcache._display.units import plural
 from convcache._run.ledger import Ledger, Outcome
 from convcache._run.library import Job, Library
+
+# More than a network with fixed shapes has of one layer, even with a last, smaller batch.
+_MANY_SIZES = 12
 
 
 def last_line(job: Job, libraries: Sequence[Library]) -> str:
@@ -17,6 +22,7 @@ def last_line(job: Job, libraries: Sequence[Library]) -> str:
         describe_seconds(ledger.counts_of()),
         ", and ".join(_results(job)),
         _main_cause(ledger),
+        _advice_to_suggest(job, libraries),
         *(each.remark() for each in libraries),
     ]
     rest = "".join(f" {each[0].upper()}{each[1:]}." for each in sentences if each)
@@ -44,6 +50,22 @@ def _results(job: Job) -> Iterator[str]:
     ):
         if count:
             yield text.format(plural(count, "result"))
+
+
+def _advice_to_suggest(job: Job, libraries: Sequence[Library]) -> str:
+    """Tells of `--suggest`, if the job has searched one layer at many sizes."""
+    if job.options.suggest is not None or job.options.require_hits or not job.is_preloaded:
+        return ""
+    able, sizes = {each.name for each in libraries if each.takes_guesses}, defaultdict(set)
+    for account in job.ledger.accounts.values():
+        if account.library in able and account.outcome is Outcome.SEARCH:
+            layer, size = layer_and_input(account.problem.to_proto())
+            sizes[layer].add(size)
+    most = max(map(len, sizes.values()), default=0)
+    advice = (
+        f"it searched one layer at {most:,} sizes; with --suggest, most new sizes need no search"
+    )
+    return advice * (most >= _MANY_SIZES)
 
 
 def _main_cause(ledger: Ledger) -> str:

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum
 
@@ -106,9 +107,10 @@ class Ledger:
                 self.causes[cause] += bool(cause)
                 account.cause = cause
 
-    def add_pull(self, place: Place, entries: int) -> None:
+    def add_pull(self, place: Place, entries: int, served: Iterable[pb.Candidate] = ()) -> None:
         """Notes that the job has read a file with all of an environment's entries."""
         with self.lock:
+            self.algorithms[place[1]] |= {identity(x): _briefly(x) for x in served if identity(x)}
             self.pulled[place] = entries
             self.totals.setdefault(place, pb.Counts())
 

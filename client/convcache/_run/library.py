@@ -13,7 +13,7 @@ from convcache._core.answer import served_candidate
 from convcache._core.environment import Environment
 from convcache._core.measurement import as_candidate
 from convcache._core.problem import Problem
-from convcache._core.summary import describe_candidate
+from convcache._core.summary import describe_candidate, describe_selector
 from convcache._core.withholding import is_blocked
 from convcache._run.causes import cause_in
 from convcache._run.claims import Claim, Claims
@@ -51,6 +51,7 @@ class Options(NamedTuple):
     max_wait: float = 120
     snapshot: Path | None = None
     require_hits: bool = False
+    suggest: bool | None = None
     job: str | None = None
     report: Path | None = None
 
@@ -76,6 +77,13 @@ class Job:
     def environments(self) -> list[Environment]:
         return list(filter(self.is_wanted, self.mirror.environments))
 
+    def blocks_of(self, library: str) -> list[pb.Selector]:
+        """Returns every block that may apply to the job's use of a library."""
+        ours = (each for each in self.environments if each.library == library)
+        return [x for each in ours for x in self.mirror.blocks(each)] + self.mirror.everywhere(
+            library
+        )
+
     def tell_the_sdk(self) -> None:
         """Sets the variables by which the SDK, in the job, uses the cache that `run` does."""
         server = self.mirror.session.server
@@ -95,6 +103,7 @@ class Library:
 
     name: ClassVar[str]
     """As people write it. In lower case, it names the library in its hook's events."""
+    takes_guesses: ClassVar[bool] = False
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -183,6 +192,12 @@ def warn_of_blocked_picks(
             f"the job picked {name}, which is blocked, for {count:,} of its problems in"
             f" {environment}. Where the cache knows no other algorithm, pin one"
         )
+
+
+def warn_of_unenforced(blocks: Iterable[pb.Selector], why: str) -> None:
+    """Names the blocked algorithms that the job may run all the same."""
+    if names := ", ".join(dict.fromkeys(map(describe_selector, blocks))):
+        log.warning("the job may run %s, despite the block: %s", names, why)
 
 
 def _pick(item: rpc.RecordItem) -> pb.Candidate | None:

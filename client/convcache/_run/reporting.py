@@ -17,6 +17,7 @@ from convcache._run import naming
 from convcache._run.causes import Causes
 from convcache._run.ledger import Account, Ledger
 from convcache._run.library import Job
+from convcache._run.staleness import Staleness
 from convcache.v1 import cache_pb2 as pb
 
 _SAVE_SECONDS = 2
@@ -38,18 +39,24 @@ class Reporter:
             rank=naming.rank_of(variables, host, job.slot.path.name)[-250:],
         )
         self.launcher.began.FromMicroseconds(int(began * 1e6))
+        self._staleness = Staleness(job.mirror, job.ledger)
         self._pulls: set[Environment] = set()
         self._saved_at = 0.0
 
     def poll(self) -> None:
-        if not 0 <= time.time() - self._saved_at < _SAVE_SECONDS:
+        stale = self._staleness.poll()[: limits.RUN_ITEMS]
+        if stale != self.launcher.stale_algorithms:
+            self.launcher.stale_algorithms[:] = stale
+            self._save(is_urgent=True)
+            self._mirror.usage.send(older_than=0)
+        elif not 0 <= time.time() - self._saved_at < _SAVE_SECONDS:
             self._save()
 
     def finish(self, exit_status: int) -> None:
         self.launcher.exit_status = exit_status
-        self._save()
+        self._save(is_urgent=True)
 
-    def _save(self) -> None:
+    def _save(self, *, is_urgent: bool = False) -> None:
         before, last_saved = self.launcher.SerializeToString(), self._saved_at
         self._causes.explain(changed := self._ledger.take_changed())
         self._saved_at = now = time.time()
@@ -58,7 +65,7 @@ class Reporter:
             problems = self._problems(changed)
         is_same = self.launcher == pb.Launcher.FromString(before) and not problems
         is_due = self._beat_at(now) != self._beat_at(last_saved)
-        if is_due or not is_same or self.launcher.HasField("exit_status"):
+        if is_urgent or is_due or not is_same:
             self.launcher.counted.FromMicroseconds(int(now * 1e6))
             self._mirror.usage.save_report(self.launcher, problems)
 

@@ -108,7 +108,9 @@ class _Serving:
         server, public = mirror.session.server, folder.reachable_by_the_job(root)
         settings = root.absolute(), server.address, server.namespace, matcher, _secrets(server)
         slot = folder.Slot(public, settings)
-        variables, claims = Variables(os.environ, slot.job_id), Claims(mirror, options.max_wait)
+        variables = Variables(os.environ, slot.job_id)
+        suggests = bool(options.suggest) and not options.require_hits
+        claims = Claims(mirror, options.max_wait, suggests=suggests)
         assigned, is_preloaded = list(assigned_in(command)), False
         # cuDNN has no files to fall back on.
         with _warn_on_error(*(_NO_CUDNN, unserved) if options.cudnn else (_FILES_ALONE, log)):

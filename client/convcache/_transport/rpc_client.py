@@ -164,8 +164,8 @@ class RpcClient:
         """Looks problems up like `lookup`, but returns only the answers, which is faster."""
         return self.lookup(environment, fingerprints, max_workspace, read=Reply.answers)
 
-    def blocks(self, environment: Environment) -> list[pb.Selector]:
-        pages = self.pages(self.request(rpc.ListBlocksRequest, environment))
+    def blocks(self, environment: Environment, *, inherited: bool = False) -> list[pb.Selector]:
+        pages = self.pages(self.request(rpc.ListBlocksRequest, environment, inherited=inherited))
         return [block for page in pages for block in page.blocks.selectors]
 
     def want(
@@ -186,8 +186,13 @@ class RpcClient:
         return list(self.call_long(rpc.ListWantedRequest, environment, **fields).wanted)
 
 
-def want_batches(asks: Iterable[tuple[Problem, int]]) -> Iterator[list[rpc.WantRequest.Item]]:
+def want_batches(
+    asks: Iterable[tuple[Problem, int]], *, guessed: bool = False
+) -> Iterator[list[rpc.WantRequest.Item]]:
     """Yields the items of requests for these misses, without those that the list cannot hold."""
-    items = (rpc.WantRequest.Item(problem=p.to_proto(), asks=min(n, 2**32 - 1)) for p, n in asks)
+    items = (
+        rpc.WantRequest.Item(problem=p.to_proto(), asks=min(n, 2**32 - 1), guessed=guessed)
+        for p, n in asks
+    )
     small = (item for item in items if item.ByteSize() <= limits.WANTED_BYTES)
     return limits.batches(small, rpc.WantRequest.Item.ByteSize, limits.PAGE_ITEMS)

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from convcache._arguments import Results, record_item
 from convcache._core import limits
 from convcache._core.answer import Answer, answer_in, is_provisional
-from convcache._core.environment import OUR_TUNER, Environment, blocked_by
+from convcache._core.environment import OUR_TUNER, Environment
 from convcache._core.problem import Problem
 from convcache._memory import Keep
 from convcache._progress import progress_bar
@@ -203,8 +203,8 @@ class TuningBatch:
 
     @cached_property
     def _blocks(self) -> list[pb.Selector]:
-        calls = (partial(self._session.server.blocks, e) for e in blocked_by(self._environment))
-        return [block for call in calls for block in self._fail_open.call(call, problems=0) or ()]
+        call = partial(self._session.server.blocks, self._environment, inherited=True)
+        return self._fail_open.call(call, problems=0) or []
 
     def _accept(self, results: dict[bytes, rpc.LookupResult], keep: Keep) -> None:
         """Resolves problems with the server's final results."""

@@ -22,13 +22,13 @@ from convcache._core.problem import Problem
 from convcache._forks import ForkAware
 from convcache._signals import SignalHandlers
 from convcache._tuning.batch import Tune
+from convcache.torch._algorithms.candidate import Runner
 from convcache.torch._conv import Conv
 from convcache.torch._environment import environment, is_reproducible, settings
 from convcache.torch._faults import FAULTS, HostBusyError, warn_once, why_host_cannot_race
 from convcache.torch._race import race
 from convcache.torch._serving import Served
 from convcache.torch._shape import Shape, is_constant
-from convcache.torch._unseen import Advisor
 
 log = logging.getLogger("convcache")
 
@@ -45,6 +45,9 @@ class TuningCache(Protocol):
 
     The defaults are those of a read-only cache, which never tunes and keeps no misses.
     """
+
+    wants_guesses_itself: bool = False
+    """Whether it puts a guessed problem on the wanted list by itself, once that recurs."""
 
     def is_reachable(self) -> bool:
         """Returns whether this process may call the other methods. A forked one may not."""
@@ -74,19 +77,19 @@ class TuningCache(Protocol):
 
 
 class Tuner(ForkAware):
-    """Picks what a call runs. `on_event` hears of each hit, miss, search, change and fallback."""
+    """Picks what a call runs, and tells `on_event` how it came to each choice."""
 
     def __init__(
         self,
         cache: TuningCache,
         budget: float,
         max_workspace: int | None,
-        advisor: Advisor | None = None,
+        guess: Callable[[Conv], tuple[str, Runner | None]] | None = None,
     ) -> None:
         self.shapes: dict[object, Shape] = {}
         self.on_event: Callable[[str, Shape], None] = lambda *_: None
         self._cache, self._budget, self._limit = cache, budget, max_workspace
-        self._advisor = advisor
+        self._guess = guess
         self._by_call: dict[object, Shape | None] = {}
         self._tunes = budget > 0
         self._environments: dict[object, Environment] = {}
@@ -148,7 +151,7 @@ class Tuner(ForkAware):
         shape = Shape(conv, key[0], weight_is_constant, self._on_recurrence)
         shape.on_fallback = lambda: self.on_event("fallback", shape)
         is_hit = self._look_up_fixed(shape) if is_fixed else self._look_up_if_affordable(shape)
-        self.on_event("hit" if is_hit else "miss", shape)
+        self.on_event("hit" if is_hit else "guess" if shape.runner else "miss", shape)
         self.shapes[key] = shape
         return shape
 
@@ -165,7 +168,7 @@ class Tuner(ForkAware):
         """Looks a new shape up. Once misses have cost too much, that waits until it recurs."""
         began = time.monotonic()
         allowed = _MISS_SECONDS + _MISS_SHARE * (began - self._began)
-        if self._tunes and not self._advisor and self._spent_on_misses > allowed:
+        if self._tunes and not self._guess and self._spent_on_misses > allowed:
             return False
         if not (is_hit := self._look_up(shape)):
             self._spent_on_misses += time.monotonic() - began
@@ -182,9 +185,10 @@ class Tuner(ForkAware):
         if found:
             shape.settle(Served(shape.conv, found[problem]), 0)
             return True
-        cache.want(where, problem)
-        if self._advisor:
-            shape.use(*self._advisor.guess(shape.conv))
+        if self._guess:
+            shape.use(*self._guess(shape.conv))
+        if not (shape.runner and cache.wants_guesses_itself):
+            cache.want(where, problem)
         return False
 
     def _forget_rare_shapes(self) -> None:

@@ -54,8 +54,8 @@ def tuning(
     if isinstance(cache, Snapshot):
         return _Tuning(Tuner(_SnapshotCache(cache), 0, limit), None)
     client = connect() if cache is None else cache
-    advisor = Advisor(client, limit) if suggest else None
-    tuner = Tuner(_ServerCache(Session.of(client)), budget, limit, advisor)
+    guess = Advisor(client, limit).guess if suggest else None
+    tuner = Tuner(_ServerCache(Session.of(client)), budget, limit, guess)
     return _Tuning(tuner, client if cache is None else None)
 
 
@@ -73,7 +73,7 @@ class _Tuning(AbstractContextManager[Report]):
             self._own_client.close()
 
 
-class _ServerCache:
+class _ServerCache(TuningCache):
     """A `TuningCache` that calls the server."""
 
     def __init__(self, session: Session) -> None:

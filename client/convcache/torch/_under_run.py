@@ -14,8 +14,12 @@ from convcache._core.problem import Problem
 from convcache._signals import SignalHandlers
 from convcache._tuning.batch import Tune
 from convcache.torch import _override
+from convcache.torch._algorithms.candidate import Runner
+from convcache.torch._conv import Conv
+from convcache.torch._environment import environment
 from convcache.torch._shape import Shape
 from convcache.torch._tuner import Tuner
+from convcache.torch._unseen import first_usable
 from convcache.v1 import service_pb2 as rpc
 
 Ask = Callable[[dict[str, object]], bytes]
@@ -25,16 +29,18 @@ Connect = Callable[[], AbstractContextManager[Ask]]
 _MAX_LEASES_TRIED = 8
 
 
-def tune_until_exit(budget: float, connect: Connect) -> None:
+def tune_until_exit(budget: float, suggests: bool, connect: Connect) -> None:
     """Serves every convolution from now on."""
     cache = _RunCache(connect)
-    tuner = Tuner(cache, budget, max_workspace=None)
+    tuner = Tuner(cache, budget, max_workspace=None, guess=cache.guess if suggests else None)
     tuner.on_event = cache.note
     _override.add(tuner)
 
 
 class _RunCache:
     """A `TuningCache`. Once `run` has failed to reply, every problem is a miss."""
+
+    wants_guesses_itself = True
 
     def __init__(self, connect: Connect) -> None:
         self._connect = connect
@@ -69,6 +75,11 @@ class _RunCache:
                 if not result.lookup.wants_tuning:
                     found[problem] = answer_in(result.lookup)
         return found
+
+    def guess(self, conv: Conv) -> tuple[str, Runner | None]:
+        with self._asking() as ask:
+            names = ask(_event("guess", environment(conv.device), conv.to_problem(), None))
+        return first_usable(names.lookup.answer.name.split(), conv)
 
     def want(self, env: Environment, problem: Problem) -> None:
         with self._asking() as ask:

@@ -3,8 +3,9 @@
 import functools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from torch import Tensor
 
@@ -50,9 +51,7 @@ class Advisor:
         return choice.runner
 
     def guess(self, conv: Conv) -> tuple[str, Runner | None]:
-        """Returns the first suggestion that applies and packs no weight, with its name."""
-        usable = ((each.name, runner) for each, runner in self._suggested(conv) if not runner.packs)
-        return next(usable, (DEFAULT, None))
+        return first_usable((each.name for each, _ in self._suggested(conv)), conv)
 
     def _choose(self, conv: Conv) -> Runner | None:
         ranked = self._ranked(conv)
@@ -109,6 +108,12 @@ class _GuessRunner(Runner):
         if self.fallback:
             return self.fallback.unpacked().run_or_default(input, weight, bias)
         return self.conv.run_default(input, weight, bias).detach()
+
+
+def first_usable(names: Iterable[str], conv: Conv) -> tuple[str, Runner | None]:
+    """Returns the first guess that beats the default, applies and packs no weight."""
+    runners = ((name, _applicable(name, conv)) for name in takewhile(DEFAULT.__ne__, names))
+    return next(((name, x) for name, x in runners if x and not x.packs), (DEFAULT, None))
 
 
 def _applicable(name: str, conv: Conv) -> _GuessRunner | None:

@@ -59,9 +59,9 @@ class _WithheldEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     WITHHELD_UNSPECIFIED: _Withheld.ValueType  # 0
     """It may be served."""
     WITHHELD_FAILING: _Withheld.ValueType  # 1
-    """It has at least as many failure reports as good ones."""
+    """It was reported to give a wrong result, or has at least as many failures as good samples."""
     WITHHELD_BLOCKED: _Withheld.ValueType  # 2
-    """A block of its environment matches it."""
+    """A block that its environment obeys matches it."""
 
 class Withheld(_Withheld, metaclass=_WithheldEnumTypeWrapper):
     """Why a candidate is not served."""
@@ -69,9 +69,9 @@ class Withheld(_Withheld, metaclass=_WithheldEnumTypeWrapper):
 WITHHELD_UNSPECIFIED: Withheld.ValueType  # 0
 """It may be served."""
 WITHHELD_FAILING: Withheld.ValueType  # 1
-"""It has at least as many failure reports as good ones."""
+"""It was reported to give a wrong result, or has at least as many failures as good samples."""
 WITHHELD_BLOCKED: Withheld.ValueType  # 2
-"""A block of its environment matches it."""
+"""A block that its environment obeys matches it."""
 global___Withheld = Withheld
 
 @typing.final
@@ -268,14 +268,21 @@ class Candidate(google.protobuf.message.Message):
     NATIVE_FIELD_NUMBER: builtins.int
     SAMPLES_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    PIN_REASON_FIELD_NUMBER: builtins.int
+    WRONG_RESULT_FROM_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     WORKSPACE_FIELD_NUMBER: builtins.int
     WITHHELD_FIELD_NUMBER: builtins.int
     TUNED_SINCE_BLOCK_FIELD_NUMBER: builtins.int
+    BLOCKED_EVERYWHERE_FIELD_NUMBER: builtins.int
+    BLOCK_REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     native: builtins.bytes
     pinned: builtins.bool
     """It is served before the others, unless it is withheld or does not fit. At most one in an entry."""
+    pin_reason: builtins.str
+    wrong_result_from: builtins.str
+    """The source that reported a wrong result, if any. It stays withheld until ClearReports."""
     seconds: builtins.float
     """The server derives the rest.
 
@@ -286,6 +293,10 @@ class Candidate(google.protobuf.message.Message):
     withheld: global___Withheld.ValueType
     tuned_since_block: builtins.bool
     """It is blocked, and the problem has been tuned since. So its block calls for no more tuning."""
+    blocked_everywhere: builtins.bool
+    """It is blocked, and only by a block that holds everywhere."""
+    block_reason: builtins.str
+    """The `reason` of a block that matches it."""
     @property
     def algorithm(self) -> convcache.v1.dnn_pb2.AlgorithmProto:
         """Without `workspace_size`."""
@@ -302,13 +313,17 @@ class Candidate(google.protobuf.message.Message):
         native: builtins.bytes = ...,
         samples: collections.abc.Iterable[global___Sample] | None = ...,
         pinned: builtins.bool = ...,
+        pin_reason: builtins.str = ...,
+        wrong_result_from: builtins.str = ...,
         seconds: builtins.float = ...,
         workspace: builtins.int | None = ...,
         withheld: global___Withheld.ValueType = ...,
         tuned_since_block: builtins.bool = ...,
+        blocked_everywhere: builtins.bool = ...,
+        block_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "workspace", b"workspace"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "name", b"name", "native", b"native", "pinned", b"pinned", "samples", b"samples", "seconds", b"seconds", "tuned_since_block", b"tuned_since_block", "withheld", b"withheld", "workspace", b"workspace"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_workspace", b"_workspace", "algorithm", b"algorithm", "block_reason", b"block_reason", "blocked_everywhere", b"blocked_everywhere", "name", b"name", "native", b"native", "pin_reason", b"pin_reason", "pinned", b"pinned", "samples", b"samples", "seconds", b"seconds", "tuned_since_block", b"tuned_since_block", "withheld", b"withheld", "workspace", b"workspace", "wrong_result_from", b"wrong_result_from"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_workspace", b"_workspace"]) -> typing.Literal["workspace"] | None: ...
 
 global___Candidate = Candidate
@@ -384,11 +399,13 @@ class Answer(google.protobuf.message.Message):
     SECONDS_FIELD_NUMBER: builtins.int
     NATIVE_FIELD_NUMBER: builtins.int
     PINNED_FIELD_NUMBER: builtins.int
+    PIN_REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     seconds: builtins.float
     """0 means untimed."""
     native: builtins.bytes
     pinned: builtins.bool
+    pin_reason: builtins.str
     @property
     def config(self) -> convcache.v1.dnn_pb2.AlgorithmConfigProto:
         """`algorithm` is always set, with `algo_id` -1 if the candidate has no algorithm. Its
@@ -404,9 +421,10 @@ class Answer(google.protobuf.message.Message):
         seconds: builtins.float = ...,
         native: builtins.bytes = ...,
         pinned: builtins.bool = ...,
+        pin_reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["config", b"config"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "name", b"name", "native", b"native", "pinned", b"pinned", "seconds", b"seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "name", b"name", "native", b"native", "pin_reason", b"pin_reason", "pinned", b"pinned", "seconds", b"seconds"]) -> None: ...
 
 global___Answer = Answer
 
@@ -416,19 +434,60 @@ class Selector(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class Everywhere(google.protobuf.message.Message):
+        """The environments of one library in every namespace, including frozen and future ones."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        LIBRARY_FIELD_NUMBER: builtins.int
+        DEVICE_FIELD_NUMBER: builtins.int
+        VERSION_FIELD_NUMBER: builtins.int
+        library: builtins.str
+        """Required."""
+        device: builtins.str
+        """Unset, these two match any."""
+        version: builtins.str
+        def __init__(
+            self,
+            *,
+            library: builtins.str = ...,
+            device: builtins.str | None = ...,
+            version: builtins.str | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_device", b"_device", "_version", b"_version", "device", b"device", "version", b"version"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_device", b"_device", "_version", b"_version", "device", b"device", "library", b"library", "version", b"version"]) -> None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_device", b"_device"]) -> typing.Literal["device"] | None: ...
+        @typing.overload
+        def WhichOneof(self, oneof_group: typing.Literal["_version", b"_version"]) -> typing.Literal["version"] | None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     ALGORITHM_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    EVERYWHERE_FIELD_NUMBER: builtins.int
     name: builtins.str
+    """A name that spells out a number, such as "eng28{k2=4}" or "ConvFwd_eng28_k2=4", means that
+    number and its knobs. docs/controls.md lists the spellings.
+    """
+    reason: builtins.str
+    """Why, for people to read."""
     @property
     def algorithm(self) -> convcache.v1.dnn_pb2.AlgorithmProto: ...
+    @property
+    def everywhere(self) -> global___Selector.Everywhere:
+        """Only for a block. Unset, it holds in one environment of one namespace."""
+
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         algorithm: convcache.v1.dnn_pb2.AlgorithmProto | None = ...,
+        reason: builtins.str = ...,
+        everywhere: global___Selector.Everywhere | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "name", b"name"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "name", b"name"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "everywhere", b"everywhere", "name", b"name"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "by", b"by", "everywhere", b"everywhere", "name", b"name", "reason", b"reason"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["by", b"by"]) -> typing.Literal["name", "algorithm"] | None: ...
 
 global___Selector = Selector
@@ -518,7 +577,7 @@ class Neighbour(google.protobuf.message.Message):
     """Its time over that of the fastest candidate there that is not withheld. 0 means untimed."""
     @property
     def problem(self) -> global___Problem:
-        """Without its `variant`, which equals that of the requested problem."""
+        """Without its `variant`, if that equals the requested problem's."""
 
     def __init__(
         self,

@@ -551,6 +551,9 @@ class RecordItem(google.protobuf.message.Message):
     In a Record, an item with only failures is a failure report, and not a tuning, unless the request
     has a limit and the item names a new candidate. If a report leaves nothing to serve, the problem
     wants tuning again.
+
+    A report on a single candidate says that it gave a wrong result or crashed. That withholds it
+    until ClearReports, whatever others have timed. Any other failure is one source's vote.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -558,6 +561,9 @@ class RecordItem(google.protobuf.message.Message):
     PROBLEM_FIELD_NUMBER: builtins.int
     MEASUREMENTS_FIELD_NUMBER: builtins.int
     CONFIG_FIELD_NUMBER: builtins.int
+    COULD_NOT_RUN_FIELD_NUMBER: builtins.int
+    could_not_run: builtins.bool
+    """The failures say only that this host could not build or start the candidates. So they are votes."""
     @property
     def problem(self) -> convcache.v1.cache_pb2.Problem: ...
     @property
@@ -574,9 +580,10 @@ class RecordItem(google.protobuf.message.Message):
         problem: convcache.v1.cache_pb2.Problem | None = ...,
         measurements: collections.abc.Iterable[convcache.v1.cache_pb2.Measurement] | None = ...,
         config: convcache.v1.dnn_pb2.AlgorithmConfigProto | None = ...,
+        could_not_run: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["config", b"config", "problem", b"problem"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config", b"config", "measurements", b"measurements", "problem", b"problem"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config", b"config", "could_not_run", b"could_not_run", "measurements", b"measurements", "problem", b"problem"]) -> None: ...
 
 global___RecordItem = RecordItem
 
@@ -831,8 +838,11 @@ class WantRequest(google.protobuf.message.Message):
 
         PROBLEM_FIELD_NUMBER: builtins.int
         ASKS_FIELD_NUMBER: builtins.int
+        GUESSED_FIELD_NUMBER: builtins.int
         asks: builtins.int
         """How many look-ups missed it. 0 means 1. A retry counts them again."""
+        guessed: builtins.bool
+        """The caller ran a guess. The problem is listed only once it is asked for a second time."""
         @property
         def problem(self) -> convcache.v1.cache_pb2.Problem: ...
         def __init__(
@@ -840,9 +850,10 @@ class WantRequest(google.protobuf.message.Message):
             *,
             problem: convcache.v1.cache_pb2.Problem | None = ...,
             asks: builtins.int = ...,
+            guessed: builtins.bool = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["problem", b"problem"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["asks", b"asks", "problem", b"problem"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["asks", b"asks", "guessed", b"guessed", "problem", b"problem"]) -> None: ...
 
     NAMESPACE_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
@@ -1141,13 +1152,56 @@ class UnpinResponse(google.protobuf.message.Message):
 global___UnpinResponse = UnpinResponse
 
 @typing.final
+class ClearReportsRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMESPACE_FIELD_NUMBER: builtins.int
+    ENVIRONMENT_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    namespace: builtins.str
+    @property
+    def environment(self) -> convcache.v1.cache_pb2.Environment: ...
+    @property
+    def problem(self) -> convcache.v1.cache_pb2.Problem: ...
+    def __init__(
+        self,
+        *,
+        namespace: builtins.str = ...,
+        environment: convcache.v1.cache_pb2.Environment | None = ...,
+        problem: convcache.v1.cache_pb2.Problem | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["environment", b"environment", "problem", b"problem"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "problem", b"problem"]) -> None: ...
+
+global___ClearReportsRequest = ClearReportsRequest
+
+@typing.final
+class ClearReportsResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CANDIDATES_FIELD_NUMBER: builtins.int
+    candidates: builtins.int
+    """How many candidates had been reported."""
+    def __init__(
+        self,
+        *,
+        candidates: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates"]) -> None: ...
+
+global___ClearReportsResponse = ClearReportsResponse
+
+@typing.final
 class BlockRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     NAMESPACE_FIELD_NUMBER: builtins.int
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     SELECTOR_FIELD_NUMBER: builtins.int
+    DRY_RUN_FIELD_NUMBER: builtins.int
     namespace: builtins.str
+    dry_run: builtins.bool
+    """Only say what the block would affect."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
@@ -1158,9 +1212,10 @@ class BlockRequest(google.protobuf.message.Message):
         namespace: builtins.str = ...,
         environment: convcache.v1.cache_pb2.Environment | None = ...,
         selector: convcache.v1.cache_pb2.Selector | None = ...,
+        dry_run: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment", "selector", b"selector"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "selector", b"selector"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dry_run", b"dry_run", "environment", b"environment", "namespace", b"namespace", "selector", b"selector"]) -> None: ...
 
 global___BlockRequest = BlockRequest
 
@@ -1168,19 +1223,60 @@ global___BlockRequest = BlockRequest
 class BlockResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class FrozenCopy(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAMESPACE_FIELD_NUMBER: builtins.int
+        ENTRIES_FIELD_NUMBER: builtins.int
+        namespace: builtins.str
+        entries: builtins.int
+        """How many of its entries serve the algorithm, or would without a block that holds everywhere."""
+        def __init__(
+            self,
+            *,
+            namespace: builtins.str = ...,
+            entries: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["entries", b"entries", "namespace", b"namespace"]) -> None: ...
+
     MATCHING_ENTRIES_FIELD_NUMBER: builtins.int
     ENTRIES_WITH_NO_ALTERNATIVE_FIELD_NUMBER: builtins.int
+    SERVING_ENTRIES_FIELD_NUMBER: builtins.int
+    FROZEN_COPIES_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    NEAR_FIELD_NUMBER: builtins.int
     matching_entries: builtins.int
-    """The entries that have a matching candidate, in the environment and its restricted twins."""
+    """The entries that have a matching candidate, in all the environments that the block covers."""
     entries_with_no_alternative: builtins.int
     """Those of them that now serve nothing."""
+    serving_entries: builtins.int
+    """Those of them that would serve it without the block."""
+    @property
+    def frozen_copies(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___BlockResponse.FrozenCopy]:
+        """Only a block that holds everywhere stops these. At most 100, of those that the token covers."""
+
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Job]:
+        """The jobs that have run it in the last 7 days, in those namespaces too. Each has only `namespace`,
+        `name` and one such `run`, without `environments`. At most 100, the running ones first.
+        """
+
+    @property
+    def near(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """If no entry matches, the candidates with the most similar names or numbers."""
+
     def __init__(
         self,
         *,
         matching_entries: builtins.int = ...,
         entries_with_no_alternative: builtins.int = ...,
+        serving_entries: builtins.int = ...,
+        frozen_copies: collections.abc.Iterable[global___BlockResponse.FrozenCopy] | None = ...,
+        jobs: collections.abc.Iterable[convcache.v1.cache_pb2.Job] | None = ...,
+        near: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["entries_with_no_alternative", b"entries_with_no_alternative", "matching_entries", b"matching_entries"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["entries_with_no_alternative", b"entries_with_no_alternative", "frozen_copies", b"frozen_copies", "jobs", b"jobs", "matching_entries", b"matching_entries", "near", b"near", "serving_entries", b"serving_entries"]) -> None: ...
 
 global___BlockResponse = BlockResponse
 
@@ -1231,9 +1327,12 @@ class ListBlocksRequest(google.protobuf.message.Message):
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    INHERITED_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     page_size: builtins.int
     page_token: builtins.str
+    inherited: builtins.bool
+    """Add the blocks that hold everywhere, and those of the environment without `restricted` or `sms`."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     def __init__(
@@ -1243,9 +1342,10 @@ class ListBlocksRequest(google.protobuf.message.Message):
         environment: convcache.v1.cache_pb2.Environment | None = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        inherited: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "inherited", b"inherited", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListBlocksRequest = ListBlocksRequest
 
@@ -1277,13 +1377,16 @@ class ForgetRequest(google.protobuf.message.Message):
     ENVIRONMENT_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
     EVERYTHING_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     everything: builtins.bool
+    wanted: builtins.bool
+    """Delete the environment's misses from the wanted list, and no entry."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment: ...
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Problem]:
-        """Set one of these two."""
+        """Set one of these three."""
 
     def __init__(
         self,
@@ -1292,9 +1395,10 @@ class ForgetRequest(google.protobuf.message.Message):
         environment: convcache.v1.cache_pb2.Environment | None = ...,
         problems: collections.abc.Iterable[convcache.v1.cache_pb2.Problem] | None = ...,
         everything: builtins.bool = ...,
+        wanted: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "everything", b"everything", "namespace", b"namespace", "problems", b"problems"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["environment", b"environment", "everything", b"everything", "namespace", b"namespace", "problems", b"problems", "wanted", b"wanted"]) -> None: ...
 
 global___ForgetRequest = ForgetRequest
 
@@ -1467,6 +1571,8 @@ class ListHistoryRequest(google.protobuf.message.Message):
     FINGERPRINT_PREFIX_FIELD_NUMBER: builtins.int
     PAGE_SIZE_FIELD_NUMBER: builtins.int
     PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    ONLY_CONTROLS_FIELD_NUMBER: builtins.int
+    CONTAINS_FIELD_NUMBER: builtins.int
     namespace: builtins.str
     fingerprint_prefix: builtins.str
     """Up to 32 hexadecimal digits. List only the events of such problems and, if `environment` is set,
@@ -1475,6 +1581,10 @@ class ListHistoryRequest(google.protobuf.message.Message):
     page_size: builtins.int
     """These two are as in ListEntriesRequest."""
     page_token: builtins.str
+    only_controls: builtins.bool
+    """Only the uses of controls, without the changes of single answers that a control caused."""
+    contains: builtins.str
+    """Only those that have this text in their action, argument, reason, token, source or problem."""
     @property
     def environment(self) -> convcache.v1.cache_pb2.Environment:
         """Unset means every environment, and the events of the namespace as a whole."""
@@ -1487,9 +1597,11 @@ class ListHistoryRequest(google.protobuf.message.Message):
         fingerprint_prefix: builtins.str = ...,
         page_size: builtins.int = ...,
         page_token: builtins.str = ...,
+        only_controls: builtins.bool = ...,
+        contains: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["environment", b"environment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["environment", b"environment", "fingerprint_prefix", b"fingerprint_prefix", "namespace", b"namespace", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contains", b"contains", "environment", b"environment", "fingerprint_prefix", b"fingerprint_prefix", "namespace", b"namespace", "only_controls", b"only_controls", "page_size", b"page_size", "page_token", b"page_token"]) -> None: ...
 
 global___ListHistoryRequest = ListHistoryRequest
 
@@ -1530,9 +1642,10 @@ class Event(google.protobuf.message.Message):
     BEFORE_FIELD_NUMBER: builtins.int
     AFTER_FIELD_NUMBER: builtins.int
     ENTRIES_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     action: builtins.str
     """"tune", "record", "import", "pin", "unpin", "block", "unblock", "forget", "forget source",
-    "block source", "unblock source", "prune", "freeze" or "delete namespace".
+    "block source", "unblock source", "clear reports", "prune", "freeze" or "delete namespace".
     """
     argument: builtins.str
     """What the control was given: an algorithm, a source, an age or a namespace. For a freeze it is
@@ -1553,6 +1666,8 @@ class Event(google.protobuf.message.Message):
     """How many entries it added, deleted or copied, if it is not about one problem. One caller's
     additions from one source share an event for an hour.
     """
+    reason: builtins.str
+    """The reason that was given for a pin or a block."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """On the database's clock."""
@@ -1582,9 +1697,10 @@ class Event(google.protobuf.message.Message):
         before: convcache.v1.cache_pb2.Answer | None = ...,
         after: convcache.v1.cache_pb2.Answer | None = ...,
         entries: builtins.int = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["after", b"after", "before", b"before", "environment", b"environment", "time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "address", b"address", "after", b"after", "argument", b"argument", "before", b"before", "entries", b"entries", "environment", b"environment", "fingerprint", b"fingerprint", "problem", b"problem", "source", b"source", "time", b"time", "token", b"token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "address", b"address", "after", b"after", "argument", b"argument", "before", b"before", "entries", b"entries", "environment", b"environment", "fingerprint", b"fingerprint", "problem", b"problem", "reason", b"reason", "source", b"source", "time", b"time", "token", b"token"]) -> None: ...
 
 global___Event = Event
 
@@ -1865,13 +1981,15 @@ class EntryFilter(google.protobuf.message.Message):
     SOURCE_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
     FINGERPRINTS_FIELD_NUMBER: builtins.int
+    SOLE_ANSWERS_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
     kind: builtins.str
     """"forward", "backward_data", "backward_filter", "forward_bias_activation" or "opaque"."""
     dtype: builtins.str
     """The input's type, as XLA spells it: "f16", "bf16", "s8"."""
     algorithm: builtins.str
-    """The candidate that is served under no limit: its name or, if it has none, its number and
-    knobs, as in "28{k2=4,k3=0}".
+    """The candidate that is served under no limit. It matches as the name of a block does, so "28"
+    and "eng28{k2=4}" both match "28{k2=4,k3=0}".
     """
     fingerprint_prefix: builtins.str
     """Up to 32 hexadecimal digits."""
@@ -1887,6 +2005,10 @@ class EntryFilter(google.protobuf.message.Message):
     """This job of the namespace has used its problem, in any environment, or has read all of this
     environment from a file.
     """
+    sole_answers: builtins.bool
+    """With `source`: the served candidate's time rests on that source, as docs/trust.md defines it."""
+    sizes: builtins.str
+    """Consecutive sizes of its input or its filter, as in "56x56"."""
     @property
     def filter_shapes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Any of these, as in "64x64x3x3". At most 400."""
@@ -1909,8 +2031,10 @@ class EntryFilter(google.protobuf.message.Message):
         source: builtins.str = ...,
         job: builtins.str = ...,
         fingerprints: collections.abc.Iterable[builtins.bytes] | None = ...,
+        sole_answers: builtins.bool = ...,
+        sizes: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "filter_shapes", b"filter_shapes", "fingerprint_prefix", b"fingerprint_prefix", "fingerprints", b"fingerprints", "input_shape", b"input_shape", "job", b"job", "kind", b"kind", "overridden", b"overridden", "pinned", b"pinned", "source", b"source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["algorithm", b"algorithm", "dtype", b"dtype", "filter_shapes", b"filter_shapes", "fingerprint_prefix", b"fingerprint_prefix", "fingerprints", b"fingerprints", "input_shape", b"input_shape", "job", b"job", "kind", b"kind", "overridden", b"overridden", "pinned", b"pinned", "sizes", b"sizes", "sole_answers", b"sole_answers", "source", b"source"]) -> None: ...
 
 global___EntryFilter = EntryFilter
 
@@ -2035,7 +2159,9 @@ class FollowResponse(google.protobuf.message.Message):
 
     @property
     def blocks(self) -> convcache.v1.cache_pb2.Blocks:
-        """All of the environment's blocks. Unset in a response that only shows that the server is alive."""
+        """The environment's own blocks, and those that hold everywhere and cover it. Unset in a response
+        that only shows that the server is alive.
+        """
 
     def __init__(
         self,
@@ -2084,6 +2210,7 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
     HAS_BLOCKS_FIELD_NUMBER: builtins.int
     CURSORS_FIELD_NUMBER: builtins.int
     BLOCKED_SOURCES_FIELD_NUMBER: builtins.int
+    BLOCKED_EVERYWHERE_FIELD_NUMBER: builtins.int
     next_page_token: builtins.str
     @property
     def environments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Environment]: ...
@@ -2097,7 +2224,11 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
 
     @property
     def blocked_sources(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The namespace's, sorted. Only on the first page."""
+        """The namespace's, sorted. This and the next are only on the first page."""
+
+    @property
+    def blocked_everywhere(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[convcache.v1.cache_pb2.Selector]:
+        """The blocks that hold everywhere, for any library. `has_blocks` leaves them out."""
 
     def __init__(
         self,
@@ -2107,8 +2238,9 @@ class ListEnvironmentsResponse(google.protobuf.message.Message):
         has_blocks: collections.abc.Iterable[builtins.bool] | None = ...,
         cursors: collections.abc.Iterable[builtins.str] | None = ...,
         blocked_sources: collections.abc.Iterable[builtins.str] | None = ...,
+        blocked_everywhere: collections.abc.Iterable[convcache.v1.cache_pb2.Selector] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["blocked_sources", b"blocked_sources", "cursors", b"cursors", "environments", b"environments", "has_blocks", b"has_blocks", "next_page_token", b"next_page_token"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blocked_everywhere", b"blocked_everywhere", "blocked_sources", b"blocked_sources", "cursors", b"cursors", "environments", b"environments", "has_blocks", b"has_blocks", "next_page_token", b"next_page_token"]) -> None: ...
 
 global___ListEnvironmentsResponse = ListEnvironmentsResponse
 

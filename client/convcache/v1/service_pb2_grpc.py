@@ -119,6 +119,11 @@ class ConvCacheServiceStub(object):
                 request_serializer=convcache_dot_v1_dot_service__pb2.UnpinRequest.SerializeToString,
                 response_deserializer=convcache_dot_v1_dot_service__pb2.UnpinResponse.FromString,
                 )
+        self.ClearReports = channel.unary_unary(
+                '/convcache.v1.ConvCacheService/ClearReports',
+                request_serializer=convcache_dot_v1_dot_service__pb2.ClearReportsRequest.SerializeToString,
+                response_deserializer=convcache_dot_v1_dot_service__pb2.ClearReportsResponse.FromString,
+                )
         self.Block = channel.unary_unary(
                 '/convcache.v1.ConvCacheService/Block',
                 request_serializer=convcache_dot_v1_dot_service__pb2.BlockRequest.SerializeToString,
@@ -367,8 +372,9 @@ class ConvCacheServiceServicer(object):
         """Adds problems to the wanted list. A Lookup of `problems` does so for its misses, unless it sets
         `will_tune`. A Lookup of `fingerprints` cannot, so its caller sends the misses here.
 
-        A namespace keeps the 10,000 most asked, each for 30 days after it was last asked. An invalid
-        problem is left out, and so is one that takes over 8 KiB together with its environment.
+        A namespace keeps the 10,000 most asked and the 10,000 last asked, each for 30 days after it was
+        last asked. An invalid problem is left out, and so is one that takes over 8 KiB together with its
+        environment.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -409,10 +415,19 @@ class ConvCacheServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ClearReports(self, request, context):
+        """Takes back the reports of wrong results on an entry, so that it may serve those candidates.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Block(self, request, context):
         """Stops serving an algorithm in a whole environment, including future entries, and in every
-        environment that differs from it only by having the tag `restricted`. An entry that is left
-        with nothing to serve wants one more tuning.
+        environment that differs from it only by having the tag `restricted` or `sms`. An entry that is
+        left with nothing to serve wants one more tuning. Blocking it again can change the reason.
+
+        A selector with `everywhere` needs no `environment`, and a token that covers all namespaces.
 
         Block and Unblock go through the entries 500 at a time, and return once all are done. If the
         server dies meanwhile, a retry finishes the work, and so does any server within a minute.
@@ -422,15 +437,14 @@ class ConvCacheServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Unblock(self, request, context):
-        """Removes a block. The selector must equal the one that created it.
+        """Removes a block. The selector must equal the one that created it, apart from its `reason`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListBlocks(self, request, context):
-        """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
-        environment without that tag.
+        """Returns an environment's own blocks or, with `inherited`, all that it obeys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -439,7 +453,8 @@ class ConvCacheServiceServicer(object):
     def Forget(self, request, context):
         """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
-        An invalid problem fails the call, and nothing is deleted.
+        An invalid problem fails the call, and nothing is deleted. `everything` and Prune go through
+        1,000 entries at a time, so repeat such a call if it was interrupted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -663,6 +678,11 @@ def add_ConvCacheServiceServicer_to_server(servicer, server):
                     servicer.Unpin,
                     request_deserializer=convcache_dot_v1_dot_service__pb2.UnpinRequest.FromString,
                     response_serializer=convcache_dot_v1_dot_service__pb2.UnpinResponse.SerializeToString,
+            ),
+            'ClearReports': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearReports,
+                    request_deserializer=convcache_dot_v1_dot_service__pb2.ClearReportsRequest.FromString,
+                    response_serializer=convcache_dot_v1_dot_service__pb2.ClearReportsResponse.SerializeToString,
             ),
             'Block': grpc.unary_unary_rpc_method_handler(
                     servicer.Block,
@@ -1061,6 +1081,23 @@ class ConvCacheService(object):
         return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/Unpin',
             convcache_dot_v1_dot_service__pb2.UnpinRequest.SerializeToString,
             convcache_dot_v1_dot_service__pb2.UnpinResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def ClearReports(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/convcache.v1.ConvCacheService/ClearReports',
+            convcache_dot_v1_dot_service__pb2.ClearReportsRequest.SerializeToString,
+            convcache_dot_v1_dot_service__pb2.ClearReportsResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

@@ -160,8 +160,9 @@ class ConvCacheServiceStub:
     """Adds problems to the wanted list. A Lookup of `problems` does so for its misses, unless it sets
     `will_tune`. A Lookup of `fingerprints` cannot, so its caller sends the misses here.
 
-    A namespace keeps the 10,000 most asked, each for 30 days after it was last asked. An invalid
-    problem is left out, and so is one that takes over 8 KiB together with its environment.
+    A namespace keeps the 10,000 most asked and the 10,000 last asked, each for 30 days after it was
+    last asked. An invalid problem is left out, and so is one that takes over 8 KiB together with its
+    environment.
     """
 
     ListWanted: grpc.UnaryUnaryMultiCallable[
@@ -198,13 +199,21 @@ class ConvCacheServiceStub:
     ]
     """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
+    ClearReports: grpc.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ClearReportsRequest,
+        convcache.v1.service_pb2.ClearReportsResponse,
+    ]
+    """Takes back the reports of wrong results on an entry, so that it may serve those candidates."""
+
     Block: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
     """Stops serving an algorithm in a whole environment, including future entries, and in every
-    environment that differs from it only by having the tag `restricted`. An entry that is left
-    with nothing to serve wants one more tuning.
+    environment that differs from it only by having the tag `restricted` or `sms`. An entry that is
+    left with nothing to serve wants one more tuning. Blocking it again can change the reason.
+
+    A selector with `everywhere` needs no `environment`, and a token that covers all namespaces.
 
     Block and Unblock go through the entries 500 at a time, and return once all are done. If the
     server dies meanwhile, a retry finishes the work, and so does any server within a minute.
@@ -214,15 +223,13 @@ class ConvCacheServiceStub:
         convcache.v1.service_pb2.UnblockRequest,
         convcache.v1.service_pb2.UnblockResponse,
     ]
-    """Removes a block. The selector must equal the one that created it."""
+    """Removes a block. The selector must equal the one that created it, apart from its `reason`."""
 
     ListBlocks: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
-    """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
-    environment without that tag.
-    """
+    """Returns an environment's own blocks or, with `inherited`, all that it obeys."""
 
     Forget: grpc.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
@@ -230,7 +237,8 @@ class ConvCacheServiceStub:
     ]
     """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
-    An invalid problem fails the call, and nothing is deleted.
+    An invalid problem fails the call, and nothing is deleted. `everything` and Prune go through
+    1,000 entries at a time, so repeat such a call if it was interrupted.
     """
 
     ForgetSource: grpc.UnaryUnaryMultiCallable[
@@ -510,8 +518,9 @@ class ConvCacheServiceAsyncStub:
     """Adds problems to the wanted list. A Lookup of `problems` does so for its misses, unless it sets
     `will_tune`. A Lookup of `fingerprints` cannot, so its caller sends the misses here.
 
-    A namespace keeps the 10,000 most asked, each for 30 days after it was last asked. An invalid
-    problem is left out, and so is one that takes over 8 KiB together with its environment.
+    A namespace keeps the 10,000 most asked and the 10,000 last asked, each for 30 days after it was
+    last asked. An invalid problem is left out, and so is one that takes over 8 KiB together with its
+    environment.
     """
 
     ListWanted: grpc.aio.UnaryUnaryMultiCallable[
@@ -548,13 +557,21 @@ class ConvCacheServiceAsyncStub:
     ]
     """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
+    ClearReports: grpc.aio.UnaryUnaryMultiCallable[
+        convcache.v1.service_pb2.ClearReportsRequest,
+        convcache.v1.service_pb2.ClearReportsResponse,
+    ]
+    """Takes back the reports of wrong results on an entry, so that it may serve those candidates."""
+
     Block: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.BlockRequest,
         convcache.v1.service_pb2.BlockResponse,
     ]
     """Stops serving an algorithm in a whole environment, including future entries, and in every
-    environment that differs from it only by having the tag `restricted`. An entry that is left
-    with nothing to serve wants one more tuning.
+    environment that differs from it only by having the tag `restricted` or `sms`. An entry that is
+    left with nothing to serve wants one more tuning. Blocking it again can change the reason.
+
+    A selector with `everywhere` needs no `environment`, and a token that covers all namespaces.
 
     Block and Unblock go through the entries 500 at a time, and return once all are done. If the
     server dies meanwhile, a retry finishes the work, and so does any server within a minute.
@@ -564,15 +581,13 @@ class ConvCacheServiceAsyncStub:
         convcache.v1.service_pb2.UnblockRequest,
         convcache.v1.service_pb2.UnblockResponse,
     ]
-    """Removes a block. The selector must equal the one that created it."""
+    """Removes a block. The selector must equal the one that created it, apart from its `reason`."""
 
     ListBlocks: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ListBlocksRequest,
         convcache.v1.service_pb2.ListBlocksResponse,
     ]
-    """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
-    environment without that tag.
-    """
+    """Returns an environment's own blocks or, with `inherited`, all that it obeys."""
 
     Forget: grpc.aio.UnaryUnaryMultiCallable[
         convcache.v1.service_pb2.ForgetRequest,
@@ -580,7 +595,8 @@ class ConvCacheServiceAsyncStub:
     ]
     """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
-    An invalid problem fails the call, and nothing is deleted.
+    An invalid problem fails the call, and nothing is deleted. `everything` and Prune go through
+    1,000 entries at a time, so repeat such a call if it was interrupted.
     """
 
     ForgetSource: grpc.aio.UnaryUnaryMultiCallable[
@@ -882,8 +898,9 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         """Adds problems to the wanted list. A Lookup of `problems` does so for its misses, unless it sets
         `will_tune`. A Lookup of `fingerprints` cannot, so its caller sends the misses here.
 
-        A namespace keeps the 10,000 most asked, each for 30 days after it was last asked. An invalid
-        problem is left out, and so is one that takes over 8 KiB together with its environment.
+        A namespace keeps the 10,000 most asked and the 10,000 last asked, each for 30 days after it was
+        last asked. An invalid problem is left out, and so is one that takes over 8 KiB together with its
+        environment.
         """
 
     @abc.abstractmethod
@@ -929,14 +946,24 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         """Removes an entry's pin, if it has one, and the candidate too if only the pin added it."""
 
     @abc.abstractmethod
+    def ClearReports(
+        self,
+        request: convcache.v1.service_pb2.ClearReportsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[convcache.v1.service_pb2.ClearReportsResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ClearReportsResponse]]:
+        """Takes back the reports of wrong results on an entry, so that it may serve those candidates."""
+
+    @abc.abstractmethod
     def Block(
         self,
         request: convcache.v1.service_pb2.BlockRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.BlockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.BlockResponse]]:
         """Stops serving an algorithm in a whole environment, including future entries, and in every
-        environment that differs from it only by having the tag `restricted`. An entry that is left
-        with nothing to serve wants one more tuning.
+        environment that differs from it only by having the tag `restricted` or `sms`. An entry that is
+        left with nothing to serve wants one more tuning. Blocking it again can change the reason.
+
+        A selector with `everywhere` needs no `environment`, and a token that covers all namespaces.
 
         Block and Unblock go through the entries 500 at a time, and return once all are done. If the
         server dies meanwhile, a retry finishes the work, and so does any server within a minute.
@@ -948,7 +975,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.UnblockRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.UnblockResponse, collections.abc.Awaitable[convcache.v1.service_pb2.UnblockResponse]]:
-        """Removes a block. The selector must equal the one that created it."""
+        """Removes a block. The selector must equal the one that created it, apart from its `reason`."""
 
     @abc.abstractmethod
     def ListBlocks(
@@ -956,9 +983,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
         request: convcache.v1.service_pb2.ListBlocksRequest,
         context: _ServicerContext,
     ) -> typing.Union[convcache.v1.service_pb2.ListBlocksResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ListBlocksResponse]]:
-        """Returns an environment's own blocks. One with the tag `restricted` also obeys those of the
-        environment without that tag.
-        """
+        """Returns an environment's own blocks or, with `inherited`, all that it obeys."""
 
     @abc.abstractmethod
     def Forget(
@@ -968,7 +993,8 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[convcache.v1.service_pb2.ForgetResponse, collections.abc.Awaitable[convcache.v1.service_pb2.ForgetResponse]]:
         """Deletes entries, even pinned ones. An environment with no entry or block left is deleted too.
 
-        An invalid problem fails the call, and nothing is deleted.
+        An invalid problem fails the call, and nothing is deleted. `everything` and Prune go through
+        1,000 entries at a time, so repeat such a call if it was interrupted.
         """
 
     @abc.abstractmethod

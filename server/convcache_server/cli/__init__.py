@@ -11,6 +11,7 @@ from convcache._core import checks
 from convcache_server import access
 from convcache_server.cli import local, serve
 from convcache_server.cli.options import database_option, opened
+from convcache_server.errors import StartupError
 from convcache_server.store import (
     Grant,
     Role,
@@ -70,11 +71,17 @@ def restore_command(url: str, path: Path, yes: bool) -> None:
 
 @cli.command("copy")
 @click.argument("target_url", metavar="TARGET_URL")
+@click.option("--if-empty", is_flag=True, help="Succeed without copying if the target has data.")
 @database_option
-def copy_command(url: str, target_url: str) -> None:
+def copy_command(url: str, target_url: str, if_empty: bool) -> None:
     """Copy the whole database into an empty one, as from SQLite to PostgreSQL."""
     with opened(url) as source, opened(target_url) as target:
-        click.echo(f"Copied {source} to {target}. Entries: {copy(source, target):,}")
+        if (count := copy(source, target)) is not None:
+            click.echo(f"Copied {source} to {target}. Entries: {count:,}")
+        elif if_empty:
+            click.echo(f"{target} has entries or tokens, so nothing was copied.")
+        else:
+            raise StartupError(f"{target} has entries or tokens, and a copy merges nothing")
 
 
 @cli.group()

@@ -74,8 +74,9 @@ def _unary_routes(services: Services, quick: QuickCalls) -> dict[str, Route]:
         "MergeEntries": Route(writes.merge_entries, "write"),  # Admin, as an entry can hold a pin.
         "Pin": Route(controls.pin, "write"),
         "Unpin": Route(controls.unpin, "write"),
-        "Block": Route(controls.block, "write"),
-        "Unblock": Route(controls.unblock, "write"),
+        "ClearReports": Route(controls.clear_reports, "write"),
+        "Block": Route(services.blocking.block, "write"),
+        "Unblock": Route(services.blocking.unblock, "write"),
         "ForgetSource": Route(controls.forget_source, "write"),
         "BlockSource": Route(controls.block_source, "write"),
         "UnblockSource": Route(controls.unblock_source, "write"),

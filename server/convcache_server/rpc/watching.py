@@ -14,7 +14,7 @@ from convcache.v1 import service_pb2 as rpc
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import Services
-from convcache_server.service.following import cursor_at
+from convcache_server.service.following import cursor_of
 from convcache_server.service.leases import Plan
 from convcache_server.service.lookups import Query
 from convcache_server.store import EnvironmentKey
@@ -88,11 +88,11 @@ class _Watch:
                 known = services.leases.untuned(Query(self.env_key, limit, [*known | added], {}))
             untuned |= {limit: known} if known else {}
         taken = set(services.store.holders(found)) if untuned else set()
-        following, behind = services.following, cursors - {cursor_at(revision)}
-        changes = {
-            cursor: following.next(self.env_key, found or following.find(self.env_key), cursor)
-            for cursor in behind
-        }
+        changes = {}
+        if cursors and not (found and cursors == {cursor_of(found)}):
+            found = services.following.find(self.env_key)
+            behind = cursors - {cursor_of(found)}
+            changes = {each: services.following.next(self.env_key, found, each) for each in behind}
         return _News(revision, untuned, taken, changes)
 
 

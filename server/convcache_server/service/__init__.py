@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from convcache_server.service.blocking import Blocking
 from convcache_server.service.catalog import Catalog
 from convcache_server.service.comparisons import Comparisons
 from convcache_server.service.controls import Controls
@@ -9,6 +10,7 @@ from convcache_server.service.following import Following
 from convcache_server.service.jobs import JobService
 from convcache_server.service.leases import LeaseService
 from convcache_server.service.lookups import Lookups
+from convcache_server.service.searching import Searching
 from convcache_server.service.suggestions import suggest
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.wanted import WantedService
@@ -24,8 +26,10 @@ class Services:
         self.writes = Writes(store)
         self.leases = LeaseService(store, self.lookups, usage, terms)
         self.controls = Controls(store, usage)
+        self.blocking = Blocking(store, usage)
         self.wanted = WantedService(store, usage, terms)
         self.jobs = JobService(store, usage)
         self.following = Following(store)
         self.catalog = Catalog(store, usage)
+        self.searching = Searching(store)
         self.comparisons = Comparisons(store)

@@ -1,10 +1,9 @@
-"""The RPCs that list and count, and the searches of the web pages."""
+"""The RPCs that list and count."""
 
 import hashlib
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable
+from typing import TypeVar
 
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
@@ -13,8 +12,6 @@ from convcache._core.environment import (
     environment_order,
     environment_to_proto,
 )
-from convcache._core.summary import OPAQUE, filter_for
-from convcache._formats import pasted
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache.v1.cache_pb2 import Counts
@@ -22,21 +19,9 @@ from convcache_server.service import events
 from convcache_server.service.following import cursor_at
 from convcache_server.service.requests import env_key_of, namespace_of, page_size_of
 from convcache_server.service.usage import UsageCounter
-from convcache_server.store import EnvironmentInfo, EnvironmentKey, Search, Store
+from convcache_server.store import EnvironmentInfo, EnvironmentKey, Store
 
 T = TypeVar("T")
-
-_MAX_ID_MATCHES = 10
-
-
-class Listing(NamedTuple):
-    entries: dict[bytes, pb.Entry]
-    """One page of the matching entries."""
-    total: int
-    wins: Counter[str]
-    """How many of the matching entries each algorithm serves."""
-    choices: dict[str, list[str]]
-    """The kinds, types and algorithms to offer in the search form."""
 
 
 class Catalog:
@@ -85,6 +70,7 @@ class Catalog:
             items = ((key, (environment_to_proto(e), has, at)) for key, e, has, at in listing)
             page, token = _page(request.page_size, items, lambda item: item[0].ByteSize())
             blocked = () if request.page_token else tables.namespaces.blocked_sources(namespace)
+            everywhere = () if request.page_token else tables.everywhere.all()
         page.sort(key=lambda item: _order(item[0]))
         return rpc.ListEnvironmentsResponse(
             environments=[environment for environment, _, _ in page],
@@ -92,6 +78,7 @@ class Catalog:
             cursors=[cursor_at(revision) for _, _, revision in page],
             next_page_token=token,
             blocked_sources=sorted(blocked),
+            blocked_everywhere=everywhere,
         )
 
     def get_stats(self, request: rpc.GetStatsRequest) -> rpc.GetStatsResponse:
@@ -115,7 +102,8 @@ class Catalog:
         )
 
     def list_blocks(self, request: rpc.ListBlocksRequest) -> rpc.ListBlocksResponse:
-        numbered, after = enumerate(self.blocks(env_key_of(request))), _position(request.page_token)
+        numbered = enumerate(self.blocks(env_key_of(request), inherited=request.inherited))
+        after = _position(request.page_token)
         items = ((key, block) for n, block in numbered if (key := n.to_bytes(16, "big")) > after)
         page, token = _page(request.page_size, items, pb.Selector.ByteSize)
         return rpc.ListBlocksResponse(blocks=pb.Blocks(selectors=page), next_page_token=token)
@@ -133,18 +121,36 @@ class Catalog:
         page.sort(key=lambda info: info.name)
         return rpc.ListNamespacesResponse(namespaces=page, next_page_token=token)
 
-    def list_history(self, request: rpc.ListHistoryRequest) -> rpc.ListHistoryResponse:
+    def list_history(
+        self, request: rpc.ListHistoryRequest, *, hides_sweeps: bool = False
+    ) -> rpc.ListHistoryResponse:
+        """Lists events. With `hides_sweeps`, a control stands for the changes that it caused."""
         _check_prefix(request.fingerprint_prefix)
         env_key = env_key_of(request) if request.HasField("environment") else None
         before = min(int.from_bytes(_position(request.page_token), "big"), checks.INT64_MAX) or None
-        namespace, size = namespace_of(request), page_size_of(request)
-        with self._store.read() as tables:
-            history = tables.history(namespace)
-            found = list(history.newest(env_key, request.fingerprint_prefix, before, size + 1))
-        for _, event in found:
+        namespace, text = namespace_of(request), checks.text("contains", request.contains).lower()
+
+        def is_listed(event: rpc.Event) -> bool:
             events.hide_other_namespaces(event, namespace)
-        items = ((number.to_bytes(16, "big"), event) for number, event in found)
-        page, token = _page(size, items, rpc.Event.ByteSize)
+            if (hides_sweeps or request.only_controls) and events.is_from_a_sweep(event):
+                return False
+            fields = (
+                event.action,
+                event.argument,
+                event.reason,
+                event.token,
+                event.source,
+                event.problem,
+            )
+            is_wanted = not request.only_controls or event.action not in events.RECORDINGS
+            return is_wanted and text in " ".join(fields).lower()
+
+        with self._store.read() as tables:
+            found = tables.history(namespace).newest(env_key, request.fingerprint_prefix, before)
+            items = ((n.to_bytes(16, "big"), event) for n, event in found if is_listed(event))
+            if request.fingerprint_prefix and not request.only_controls:
+                items = _without_repeats(items)
+            page, token = _page(page_size_of(request), items, rpc.Event.ByteSize)
         return rpc.ListHistoryResponse(events=page, next_page_token=token)
 
     def environment_infos(self) -> list[EnvironmentInfo]:
@@ -152,12 +158,28 @@ class Catalog:
             return tables.environments.infos()
 
     def namespaces(self) -> list[str]:
-        """Returns all namespace names, including empty ones that have had look-ups."""
+        """Returns all namespace names, including empty ones that have had look-ups or events."""
         with self._store.read() as tables:
-            return tables.namespaces.names()
+            return sorted({*tables.namespaces.names(), *tables.namespaces_with_history()})
+
+    def blocked_sources(self, namespace: str) -> frozenset[str]:
+        with self._store.read() as tables:
+            return tables.namespaces.blocked_sources(namespace)
+
+    def blocks_everywhere(self) -> list[pb.Selector]:
+        with self._store.read() as tables:
+            return tables.everywhere.all()
+
+    def origin_of(self, frozen: str) -> str:
+        """Returns the namespace that a frozen one was copied from, while its history tells."""
+        request = rpc.ListHistoryRequest(
+            namespace=frozen, contains=f"as {frozen}"[:200], page_size=1
+        )
+        found = self.list_history(request).events
+        return found[0].argument.removesuffix(f" as {frozen}") if found else ""
 
     def blocks(self, env_key: EnvironmentKey, *, inherited: bool = False) -> list[pb.Selector]:
-        """Returns an environment's own blocks and, with `inherited`, its ordinary twin's too."""
+        """Returns an environment's own blocks or, with `inherited`, all that it obeys."""
         with self._store.reading(env_key) as contents:
             return contents.obeyed_blocks if inherited else contents.blocks
 
@@ -169,52 +191,16 @@ class Catalog:
                     return True
         return False
 
-    def find(self, env_key: EnvironmentKey, text: str) -> dict[bytes, pb.Entry]:
-        """Returns the entries that a text names, read as `convcache lookup` reads it."""
-        with self._store.reading(env_key) as contents:
-            entries = contents.entries
-            if pasted.is_id(text):
-                where = rpc.EntryFilter(fingerprint_prefix=text)
-                return entries.page(where, b"", _MAX_ID_MATCHES).entries
 
-            def with_shapes(problem: pb.Problem) -> list[pb.Problem]:
-                found, after = list[pb.Problem](), b""
-                while page := entries.page(filter_for(problem), after, limits.PAGE_ITEMS).entries:
-                    found += (entry.problem for entry in page.values())
-                    after = max(page)
-                return found
-
-            try:
-                problems = pasted.resolve(
-                    text, env_key.environment, lambda p: entries.load([p.fingerprint]), with_shapes
-                )
-            except InvalidInputError:  # The text cannot name a problem in this kind of environment.
-                return {}
-            return entries.load(problem.fingerprint for problem in problems)
-
-    def search(self, env_key: EnvironmentKey, search: Search, offset: int, count: int) -> Listing:
-        wanted = {"kind": search.kind, "dtype": search.dtype, "algorithm": search.algorithm}
-        for field, text in wanted.items():
-            checks.text(field, text, limits.VARIANT_BYTES)
-        with self._store.reading(env_key) as contents:
-            groups = contents.aggregates.groups(search)
-            total, wins = 0, Counter[str]()
-            for group in groups:
-                if all(text in ("", getattr(group, field)) for field, text in wanted.items()):
-                    total += group.entries
-                    # MIOpen's perf-db holds solvers' parameters, which say nothing of what wins.
-                    is_aside = group.kind == OPAQUE and search.kind != OPAQUE
-                    wins[group.algorithm] += group.timed if is_aside else group.entries
-            page = {}
-            if offset < total:
-                keys = contents.aggregates.slowest(search, offset, offset + count, total)
-                found = contents.entries.load(keys)
-                page = {key: found[key] for key in keys if key in found}
-        choices = {
-            field: sorted(filter(None, {text, *(getattr(group, field) for group in groups)}))
-            for field, text in wanted.items()
-        }
-        return Listing(page, total, +wins, choices)
+def _without_repeats(
+    items: Iterable[tuple[bytes, rpc.Event]],
+) -> Generator[tuple[bytes, rpc.Event], None, None]:
+    """Leaves out a control that the change of the problem's own answer has just told of."""
+    told = None
+    for key, event in items:
+        if event.fingerprint or (event.action, event.argument) != told:
+            yield key, event
+        told = (event.action, event.argument) if events.is_from_a_sweep(event) else None
 
 
 def _position(token: str) -> bytes:
@@ -247,7 +233,7 @@ def _order(environment: pb.Environment) -> tuple[str, ...]:
 
 
 def _check_filter(where: rpc.EntryFilter) -> None:
-    for field in ("kind", "dtype", "input_shape", "source", "job"):
+    for field in ("kind", "dtype", "input_shape", "sizes", "source", "job"):
         checks.text(field, getattr(where, field))
     checks.at_most("fingerprints", len(where.fingerprints), limits.FILTER_SHAPES)
     checks.at_most("filter_shapes", len(where.filter_shapes), limits.FILTER_SHAPES)

@@ -1,21 +1,22 @@
-"""The RPCs of an operator's controls: pins, blocks, sources, freezing and deleting."""
+"""The RPCs of an operator's controls: pins, reports, sources, freezing and deleting."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from convcache._core import checks, limits
-from convcache._core.answer import look_up, served_candidate
+from convcache._core.answer import look_up
 from convcache._core.checks import InvalidInputError
+from convcache._core.entry import clear_reports
 from convcache._core.pins import is_pinned, pin, unpin
 from convcache._core.sources import Source, summarize_sources
 from convcache._core.summary import describe_selector
-from convcache._core.withholding import as_block, check_selector, is_blocked
+from convcache._core.withholding import check_selector
 from convcache._display.units import format_age
-from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service import events
+from convcache_server.service.deleting import delete_entries, delete_namespace
 from convcache_server.service.requests import env_key_of, key_of, namespace_of, now
-from convcache_server.service.sweeping import Sweep, resume, update
+from convcache_server.service.sweeping import Sweep, entries_in, resume, update
 from convcache_server.service.usage import UsageCounter
 from convcache_server.service.writes import Editor
 from convcache_server.store import EnvironmentKey, Freeze, Store
@@ -32,7 +33,9 @@ class Controls:
         key = key_of(request.problem)
         with checks.within("selector"):
             check_selector(request.selector)
-        cause = events.cause("pin", describe_selector(request.selector))
+        cause = events.cause(
+            "pin", describe_selector(request.selector), reason=request.selector.reason
+        )
         with self._store.writing(env_key_of(request)) as contents:
             editor = Editor(contents, [key], cause)
             editor.edit(key, request.problem, pin, request.selector, now())
@@ -48,45 +51,14 @@ class Controls:
                 editor.save()
         return response
 
-    def block(self, request: rpc.BlockRequest) -> rpc.BlockResponse:
-        with checks.within("selector"):
-            block = as_block(request.selector)
-        cause, counts = events.cause("block", describe_selector(block)), rpc.BlockResponse()
-
-        def count(entry: pb.Entry) -> None:
-            if any(is_blocked(candidate, block) for candidate in entry.candidates):
-                counts.matching_entries += 1
-                counts.entries_with_no_alternative += served_candidate(entry) is None
-
-        sweep = Sweep(env_key_of(request), cause, observe=count)
-        with self._store.writing(sweep.env_key, shared=False) as contents:
-            blocks = contents.blocks
-            if block not in blocks:
-                blocks = [*blocks, block]
-                checks.at_most("the environment", len(blocks), limits.BLOCKS, "blocks")
-                contents.events.append(events.of_many(cause))
-            twins = contents.set_blocks(blocks)
-            sweep.step(contents)
-        for each in (sweep, *(Sweep(twin, cause, observe=count) for twin in twins)):
-            each.finish(self._store)
-        return counts
-
-    def unblock(self, request: rpc.UnblockRequest) -> rpc.UnblockResponse:
-        with checks.within("selector"):
-            block = as_block(request.selector)
-        cause, sweeps = events.cause("unblock", describe_selector(block)), []
-        with self._store.writing(env_key_of(request), create=False, shared=False) as contents:
-            if block in contents.blocks:
-                twins = contents.set_blocks([each for each in contents.blocks if each != block])
-                contents.events.append(events.of_many(cause))
-                sweeps = [Sweep(env_key, cause) for env_key in (contents.env_key, *twins)]
-                sweeps[0].step(contents)
-                contents.drop_if_empty()
-        for sweep in sweeps:
-            sweep.finish(self._store)
-        if not sweeps:  # This may be the retry of an interrupted call.
-            resume(self._store, namespace_of(request))
-        return rpc.UnblockResponse(was_blocked=bool(sweeps))
+    def clear_reports(self, request: rpc.ClearReportsRequest) -> rpc.ClearReportsResponse:
+        key, count = key_of(request.problem), 0
+        with self._store.writing(env_key_of(request), create=False) as contents:
+            if (editor := Editor(contents, [key], events.cause("clear reports"))).entries:
+                count = sum(bool(each.wrong_result_from) for each in editor.entries[key].candidates)
+                editor.edit(key, request.problem, clear_reports)
+                editor.save()
+        return rpc.ClearReportsResponse(candidates=count)
 
     def freeze(self, request: rpc.FreezeRequest) -> rpc.FreezeResponse:
         name = checks.required_text("name", request.name)
@@ -102,7 +74,7 @@ class Controls:
         env_key = env_key_of(request) if request.HasField("environment") else None
         env_keys, removal = self._env_keys(namespace, env_key), rpc.Removal()
         if request.dry_run:
-            for blocks, entry in self._entries(env_keys, rpc.EntryFilter(source=source)):
+            for blocks, entry in entries_in(self._store, env_keys, rpc.EntryFilter(source=source)):
                 update(entry, blocks, [source], removal)
         else:
             cause = events.cause("forget source", source)
@@ -132,51 +104,50 @@ class Controls:
 
     def sources(self, namespace: str, env_key: EnvironmentKey | None) -> list[Source]:
         """Returns the sources of an environment, or else of a whole namespace."""
-        found = self._entries(self._env_keys(namespace, env_key), rpc.EntryFilter())
+        found = entries_in(self._store, self._env_keys(namespace, env_key), rpc.EntryFilter())
         with self._store.read() as tables:
             blocked = tables.namespaces.blocked_sources(namespace)
         return summarize_sources((entry for _, entry in found), blocked)
 
     def forget(self, request: rpc.ForgetRequest) -> rpc.ForgetResponse:
         checks.at_most("problems", len(request.problems), limits.BATCH_ITEMS)
-        if request.everything and request.problems:
-            raise InvalidInputError("everything cannot be given together with problems")
-        keys = list(dict.fromkeys(map(key_of, request.problems)))
+        if request.everything + request.wanted + bool(request.problems) > 1:
+            raise InvalidInputError("everything, wanted and problems cannot be given together")
+        if request.wanted:
+            namespace, environment = env_key_of(request)
+            self._usage.misses.save()
+            with self._store.write(namespace) as tables:
+                return rpc.ForgetResponse(entries=tables.wanted(namespace).delete(environment))
+        cause, keys = events.cause("forget"), list(dict.fromkeys(map(key_of, request.problems)))
+        if request.everything:
+            return rpc.ForgetResponse(
+                entries=delete_entries(self._store, env_key_of(request), cause)
+            )
         with self._store.writing(env_key_of(request), create=False) as contents:
-            entries, cause = contents.entries, events.cause("forget")
-            found = ((key, entry) for key, entry in entries.each(keys) if entry.ByteSize())
+            found = ((key, entry) for key, entry in contents.entries.each(keys) if entry.ByteSize())
             contents.events += (events.of_problem(cause, key, entry, None) for key, entry in found)
-            count = entries.delete_all() if request.everything else entries.delete(keys)
-            if request.everything and count:
-                contents.events.append(events.of_many(cause, count))
             contents.drop_if_empty()
-        return rpc.ForgetResponse(entries=count)
+            return rpc.ForgetResponse(entries=contents.entries.delete(keys))
 
     def prune(self, request: rpc.PruneRequest) -> rpc.PruneResponse:
         seconds = checks.duration("unused_seconds", request.unused_seconds)
         if not seconds:
             raise InvalidInputError("unused_seconds must be above 0")
         self._usage.save()
-        with self._store.writing(env_key_of(request), create=False) as contents:
-            if request.dry_run:
+        if request.dry_run:
+            with self._store.reading(env_key := env_key_of(request)) as contents:
+                contents.tables.refuse_if_frozen(env_key.namespace)
                 return rpc.PruneResponse(entries=contents.entries.count_unused(seconds))
-            if count := contents.entries.delete_unused(seconds):
-                days = seconds / limits.DAY
-                age = f"{days:.4g} d" if days >= 1 else format_age(seconds)
-                contents.events.append(events.of_many(events.cause("prune", age), count))
-            contents.drop_if_empty()
-        return rpc.PruneResponse(entries=count)
+        days = seconds / limits.DAY
+        cause = events.cause("prune", f"{days:.4g} d" if days >= 1 else format_age(seconds))
+        return rpc.PruneResponse(
+            entries=delete_entries(self._store, env_key_of(request), cause, seconds)
+        )
 
     def delete_namespace(self, request: rpc.DeleteNamespaceRequest) -> rpc.DeleteNamespaceResponse:
         name = checks.required_text("namespace", request.namespace)
         self._usage.save()  # Otherwise a later namespace of that name would get its counts.
-        with self._store.write(name, shared=False) as tables:
-            was_there = any(tables.environments.listing(name, b""))
-            count = tables.namespaces.delete(name)
-            if was_there:  # This event is all that is left of it.
-                history = tables.history(name)
-                history.clear()
-                history.add([events.of_many(events.cause("delete namespace", name), count)])
+        count = delete_namespace(self._store, name, events.cause("delete namespace", name))
         return rpc.DeleteNamespaceResponse(entries=count)
 
     @contextmanager
@@ -201,15 +172,3 @@ class Controls:
         for env_key in env_keys:
             Sweep(env_key, cause, [source], removal).finish(self._store)
         return removal
-
-    def _entries(
-        self, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
-    ) -> Iterator[tuple[list[pb.Selector], pb.Entry]]:
-        """Lazily yields each matching entry, after the blocks that it obeys."""
-        for env_key in env_keys:
-            after: bytes | None = b""
-            while after is not None:
-                with self._store.reading(env_key) as contents:
-                    page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
-                    blocks = contents.obeyed_blocks
-                yield from ((blocks, entry) for entry in page.values())

@@ -20,13 +20,18 @@ _NOBODY = Caller(Grant("", Role.READ, namespaces=("",)))  # No namespace has an 
 caller = ContextVar("caller", default=_NOBODY)
 """Whose call this thread serves. It is nobody's while the server finishes an interrupted one."""
 
+RECORDINGS = "tune", "record", "import"
+"""The actions that are no control."""
+_SWEEPS = "block", "unblock", "forget source", "block source"
 _ELSEWHERE = "another namespace"
 
 
-def cause(action: str, argument: str = "", source: str = "") -> Event:
+def cause(action: str, argument: str = "", source: str = "", reason: str = "") -> Event:
     """Returns what all the events of this call have in common."""
     grant, address = caller.get()
-    return Event(action=action, argument=argument, source=source, token=grant.name, address=address)
+    event = Event(action=action, argument=argument, source=source, reason=reason)
+    event.token, event.address = grant.name, address
+    return event
 
 
 def hide_other_namespaces(event: Event, namespace: str) -> None:
@@ -40,6 +45,11 @@ def hide_other_namespaces(event: Event, namespace: str) -> None:
         event.argument = f"{namespace} as {_ELSEWHERE}"
     elif source != text and not covers(source):
         event.argument = f"{_ELSEWHERE} as {namespace}"
+
+
+def is_from_a_sweep(event: Event) -> bool:
+    """Returns whether it is one of the many changes of answers that one control can cause."""
+    return bool(event.fingerprint) and event.action in _SWEEPS
 
 
 def of_many(cause: Event, entries: int = 0) -> Event:
@@ -62,7 +72,9 @@ def of_problem(cause: Event, key: bytes, before: pb.Entry | None, after: pb.Entr
 
 
 def answer_of(entry: pb.Entry) -> tuple[Identity | None, list[Identity]]:
-    """Returns a value that changes with the candidate that an entry serves, or with its pin."""
+    """Returns a value that changes with what an entry serves, its pin, or its wrong results."""
     served = served_candidate(entry)
-    pinned = [identity(candidate) for candidate in entry.candidates[:] if candidate.pinned]
-    return None if served is None else identity(served), pinned
+    marked = [
+        identity(each) for each in entry.candidates[:] if each.pinned or each.wrong_result_from
+    ]
+    return None if served is None else identity(served), marked

@@ -1,5 +1,6 @@
 """What ListChanges and Follow send: an environment's changes since a cursor."""
 
+import hashlib
 import re
 from typing import NamedTuple
 
@@ -36,13 +37,26 @@ def cursor_at(revision: int) -> str:
     return str(_Cursor(revision))
 
 
+def cursor_of(found: EnvironmentRow) -> str:
+    """Likewise for a row from `find`. An unknown environment's changes only with its blocks."""
+    if found or not found.blocks:
+        return cursor_at(found.revision)
+    return str(_Cursor(0, 0, hashlib.sha256(found.blocks).digest()[:16]))
+
+
 class Following:
     def __init__(self, store: Store) -> None:
         self._store = store
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
-        """Returns the environment's row. Even an unknown one's tells whether it is frozen."""
-        found = self._store.find(env_key)
+        """Returns the environment's row, with the blocks that hold everywhere among its own.
+
+        Even an unknown one's has those, and tells whether it is frozen.
+        """
+        found = self._store.find(env_key)  # First, so that the blocks are no older than it.
+        if everywhere := self._store.blocks_everywhere(env_key.environment):
+            more = pb.Blocks(selectors=everywhere).SerializeToString(deterministic=True)
+            found = found._replace(blocks=found.blocks + more)
         return found or found._replace(frozen=self._store.is_frozen(env_key.namespace))
 
     def recall(self, found: EnvironmentRow, text: str) -> rpc.FollowResponse | None:
@@ -73,7 +87,7 @@ class Following:
 
 def _response(found: EnvironmentRow, start_over: bool = False) -> rpc.FollowResponse:
     return rpc.FollowResponse(
-        cursor=cursor_at(found.revision),
+        cursor=cursor_of(found),
         start_over=start_over,
         blocks=pb.Blocks.FromString(found.blocks),
         frozen=bool(found.frozen),

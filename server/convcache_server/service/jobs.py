@@ -49,7 +49,7 @@ class JobService:
         for marks in request.marks:
             env_key = EnvironmentKey(namespace, environment_from_proto(marks.environment))
             usage.add(env_key, Counts(), marks.used)
-            usage.misses.add(env_key, ((item.problem, item.asks or 1) for item in marks.wanted))
+            usage.misses.add(env_key, marks.wanted)
         return rpc.ReportUsageResponse()
 
     def list_jobs(self, request: rpc.ListJobsRequest) -> rpc.ListJobsResponse:

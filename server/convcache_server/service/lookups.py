@@ -90,7 +90,8 @@ class Lookups:
         if usage.misses and request.problems:
             missed = set(untuned(query.keys, replies))
             asked = zip(query.keys, request.problems, strict=True)
-            self._usage.misses.add(query.env_key, ((p, 1) for key, p in asked if key in missed))
+            wanted = (rpc.WantRequest.Item(problem=each) for key, each in asked if key in missed)
+            self._usage.misses.add(query.env_key, wanted)
         return serialized
 
     def _recall(self, query: Query, revision: int) -> list[Any]:

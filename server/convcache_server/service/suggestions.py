@@ -7,11 +7,11 @@ from itertools import takewhile
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_to_proto, version_order
+from convcache._core.guessing import Guesser
+from convcache._core.position import position
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.service.requests import env_key_of, key_of, limit_of, refusal
-from convcache_server.similarity.guessing import Guesser
-from convcache_server.similarity.position import position
 from convcache_server.store import EnvironmentKey, Store
 
 _MAX_VERSIONS = 4

@@ -9,22 +9,22 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from convcache._core.answer import has_new_block, served_candidate
+from convcache._core import limits
+from convcache._core.answer import served_candidate
 from convcache._core.sources import is_missing, remove_sources
 from convcache._core.withholding import withhold
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service import events
+from convcache_server.service.deleting import PAUSE_SECONDS, delete_draft
 from convcache_server.service.writes import Editor
 from convcache_server.store import Contents, EnvironmentKey, Miss, Store
 
 PAGE_ENTRIES = 500
-# SQLite's pool is not fair, so without a pause this thread would take the connection straight back.
-_PAUSE_SECONDS = 0.005
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +43,7 @@ class Sweep:
     forgotten: Collection[str] = ()
     removal: rpc.Removal = field(default_factory=rpc.Removal)
     observe: Callable[[pb.Entry], None] = lambda _: None
+    saves_all: bool = False
     _after: bytes | None = b""
     _first_blocks: object = None
 
@@ -53,6 +54,8 @@ class Sweep:
         page, self._after = contents.entries.page(rpc.EntryFilter(), after, PAGE_ENTRIES)
         stale = [key for key, entry in page.items() if update(entry, blocks, sources, self.removal)]
         _save(contents, page, stale, self.cause)
+        if self.saves_all:
+            contents.entries.save({k: page[k] for k in page.keys() - stale}, as_use=False)
         # If the blocks have changed meanwhile, a later sweep has taken the mark over.
         if self._first_blocks == (blocks, blocked_sources):
             mark = contents.entries.now if self._after else None
@@ -62,7 +65,8 @@ class Sweep:
 
     def finish(self, store: Store, *, even_frozen: bool = False) -> None:
         while self._after is not None:
-            time.sleep(_PAUSE_SECONDS if self._after else 0)
+            if self._after:
+                time.sleep(PAUSE_SECONDS)
             with store.writing(self.env_key, create=False, even_frozen=even_frozen) as contents:
                 self.step(contents)
 
@@ -81,9 +85,6 @@ def _save(
     }
     if stale:
         editor.save(as_use=False)
-    # The replies that 0.2.0 stored for these entries ask for no tuning.
-    unchanged = {k: e for k, e in missing.items() if has_new_block(e) and k not in stale}
-    contents.entries.save(unchanged, as_use=False)
     contents.tables.wanted(contents.env_key.namespace).add(contents.env_key.environment, lost)
 
 
@@ -107,16 +108,62 @@ def update(
     return True
 
 
-def resume(store: Store, namespace: str | None = None, idle_seconds: float = -1) -> None:
-    """Finishes applying the blocks that other calls began, in one namespace or in all.
+def entries_in(
+    store: Store, env_keys: Iterable[EnvironmentKey], where: rpc.EntryFilter
+) -> Iterator[tuple[list[pb.Selector], pb.Entry]]:
+    """Lazily yields each matching entry, after the blocks that it obeys. It changes nothing."""
+    for env_key in env_keys:
+        after: bytes | None = b""
+        while after is not None:
+            with store.reading(env_key) as contents:
+                page, after = contents.entries.page(where, after, limits.PAGE_ITEMS)
+                blocks = contents.obeyed_blocks
+            yield from ((blocks, entry) for entry in page.values())
 
-    A migration leaves such work too, in frozen namespaces as well.
+
+def announce_everywhere(
+    store: Store,
+    library: str,
+    blocks: list[pb.Selector],
+    due: Mapping[EnvironmentKey, rpc.Event | None],
+) -> None:
+    """Marks environments as needing a sweep for a library's new `blocks`, each with any event.
+
+    That tells their followers at once, however long the sweeps then take.
+    """
+    for env_key, event in due.items():
+        with store.writing(env_key, create=False, even_frozen=True) as contents:
+            contents.announce_blocks()
+            contents.events += [event] if event else []
+    with store.write("") as tables:
+        tables.everywhere.lock(shared=False)
+        if tables.everywhere.of(library) == blocks:  # Otherwise a later call has taken over.
+            tables.everywhere.set(library, blocks, is_announced=True)
+
+
+def resume(
+    store: Store,
+    namespace: str | None = None,
+    idle_seconds: float = -1,
+    cause: rpc.Event | None = None,
+) -> None:
+    """Sweeps the environments that are marked as needing it, in one namespace or in all.
+
+    Without a `cause`, another call or a migration has left that work. A migration may have changed
+    the rules for the derived columns, so every entry is then saved again.
     """
     with store.read() as tables:
-        unfinished = tables.environments.half_blocked(idle_seconds)
+        libraries = tables.everywhere.unannounced(idle_seconds)
+    for library in libraries:
+        with store.read() as tables:
+            blocks, env_keys = tables.everywhere.of(library), tables.environments.using(library)
+        announce_everywhere(store, library, blocks, dict.fromkeys(env_keys))
+    with store.read() as tables:
+        unfinished = tables.environments.half_blocked(-1 if libraries else idle_seconds)
     for env_key in unfinished:
         if namespace in (None, env_key.namespace):
-            Sweep(env_key, rpc.Event(action="block")).finish(store, even_frozen=True)
+            sweep = Sweep(env_key, cause or rpc.Event(action="block"), saves_all=not cause)
+            sweep.finish(store, even_frozen=True)
 
 
 def keep_up(store: Store, stop: threading.Event) -> None:
@@ -137,5 +184,4 @@ def _delete_abandoned_drafts(store: Store) -> None:
     with store.read() as tables:
         drafts = tables.namespaces.drafts(DRAFT_IDLE_SECONDS)
     for draft in drafts:
-        with store.write(draft, shared=False) as tables:
-            tables.namespaces.delete(draft)
+        delete_draft(store, draft)

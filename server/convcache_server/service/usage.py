@@ -15,6 +15,7 @@ from convcache._core.counts import add
 from convcache._core.fingerprint import split_fingerprints
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.cache_pb2 import Counts
+from convcache.v1.service_pb2 import WantRequest
 from convcache_server import metrics
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.service.reports import Reports
@@ -33,7 +34,9 @@ _MARKED_AT_ONCE, _PAUSE_SECONDS = 1000, 0.01
 
 _MAX_WAITING, _MAX_ENVIRONMENTS = limits.WANTED_PROBLEMS, 100
 
-Asks = Iterable[tuple[pb.Problem, int]]
+Asks = Iterable[WantRequest.Item]
+_Ask = tuple[bytes, bool]
+"""A serialized problem, and whether the job ran a guess for it."""
 
 
 @dataclass
@@ -157,7 +160,7 @@ class MissCounter:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._unsaved: defaultdict[EnvironmentKey, Counter[bytes]] = defaultdict(Counter)
+        self._unsaved: defaultdict[EnvironmentKey, Counter[_Ask]] = defaultdict(Counter)
         self._waiting = 0
         self._counting, self._saving = threading.Lock(), threading.Lock()
 
@@ -182,21 +185,23 @@ class MissCounter:
             for env_key, counted in batch.items():
                 self._write(env_key, counted)
 
-    def _write(self, env_key: EnvironmentKey, counted: Mapping[bytes, int]) -> None:
+    def _write(self, env_key: EnvironmentKey, counted: Mapping[_Ask, int]) -> None:
         misses: dict[bytes, Miss] = {}
-        for serialized, asks in counted.items():
+        for (serialized, is_guess), asks in counted.items():
             with suppress(InvalidInputError):
                 key = key_of(problem := pb.Problem.FromString(serialized))
-                earlier = misses[key].asks if key in misses else 0
-                misses[key] = Miss(problem.SerializeToString(), earlier + asks)
+                _, earlier, were_guesses = misses.get(key, Miss(b"", 0, True))
+                misses[key] = Miss(
+                    problem.SerializeToString(), earlier + asks, is_guess and were_guesses
+                )
         if misses:
             with self._store.write(env_key.namespace) as tables:
                 tables.wanted(env_key.namespace).add(env_key.environment, misses)
 
 
-def _count(asks: Asks) -> Counter[bytes]:
-    counted = Counter[bytes]()
-    for problem, count in asks:
-        if len(serialized := problem.SerializeToString()) <= limits.WANTED_BYTES:
-            counted[serialized] += count
+def _count(asks: Asks) -> Counter[_Ask]:
+    counted = Counter[_Ask]()
+    for item in asks:
+        if len(serialized := item.problem.SerializeToString()) <= limits.WANTED_BYTES:
+            counted[serialized, item.guessed] += item.asks or 1
     return counted

@@ -30,7 +30,7 @@ class WantedService:
     def want(self, request: rpc.WantRequest) -> rpc.WantResponse:
         checks.at_most("items", len(request.items), limits.BATCH_ITEMS)
         add = self._usage.misses.commit if request.durable else self._usage.misses.add
-        add(env_key_of(request), ((item.problem, item.asks or 1) for item in request.items))
+        add(env_key_of(request), request.items)
         return rpc.WantResponse()
 
     def list_wanted(self, request: rpc.ListWantedRequest) -> rpc.ListWantedResponse:
@@ -96,7 +96,7 @@ class WantedService:
             uses = contents.entries.timed_and_not_in(ours.id, checks.text("job", job), _MAX_READ)
             for key, entry in contents.entries.each(list(uses)):
                 reason = rpc.Wanted.REASON_OTHER_VERSION
-                if entry.candidates:  # Otherwise it has just been deleted.
+                if any(candidate.seconds for candidate in entry.candidates):
                     yield rpc.Wanted(problem=entry.problem, reason=reason, asks=uses[key])
 
 

@@ -91,7 +91,14 @@ class Writes:
         instant = now()
 
         def apply(entry: pb.Entry, item: rpc.RecordItem) -> None:
-            record(entry, item.measurements, source=source, max_workspace=limit, now=instant)
+            record(
+                entry,
+                item.measurements,
+                source=source,
+                max_workspace=limit,
+                now=instant,
+                could_not_run=item.could_not_run,
+            )
 
         is_file = source.startswith(FILE_SOURCE)
         cause = events.cause("import" if is_file else "record", source=source)

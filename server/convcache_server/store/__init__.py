@@ -1,5 +1,6 @@
 """All the SQL. The database holds all state, so any number of servers can share one."""
 
+from convcache_server.store.aggregates import NOTHING as NOTHING
 from convcache_server.store.aggregates import Change as Change
 from convcache_server.store.aggregates import Search as Search
 from convcache_server.store.database import Database as Database

@@ -6,30 +6,24 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 
 from convcache._core.fingerprint import short_hash
+from convcache._core.guessing import NEIGHBOURS, NearbyEntry
+from convcache._core.position import FARTHEST, OTHER_WINDOW, REACH, UNIT, WEIGHTS, Position
 from convcache._core.ranking import TOLERANCE
 from convcache._core.summary import UNNAMED, format_shape
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import DiffRequest
-from convcache_server.similarity.guessing import NEIGHBOURS, NearbyEntry
-from convcache_server.similarity.position import FARTHEST, OTHER_WINDOW, STEPS, WEIGHTS, Position
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index
 from convcache_server.store.schema import POSITION_COLUMNS, entries
 
 _IN_ENVIRONMENT = entries.c.environment_id == ENVIRONMENT_ID
 _KEYS = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT).order_by(entries.c.fingerprint)
 
-_NOTHING = "(nothing is served)"
+NOTHING = "(nothing is served)"
 _SAMPLE = 200
-
-# How many index rows to consider on each side of the position, which bounds the cost at any size.
-# The index groups equal windows and orders them by work, so these are the likeliest neighbours.
-_REACH = 1000
 
 _COLUMNS = {field: entries.c[name] for field, name in POSITION_COLUMNS.items()}
 _WANTED = {field: sa.bindparam(field, type_=column.type) for field, column in _COLUMNS.items()}
 _INDEX_ORDER = ("taps", "window", "work")
-# Distances are integers, which are faster to add and tie the same way on every database.
-_UNIT = 100 * STEPS
 
 
 class Search(NamedTuple):
@@ -37,10 +31,12 @@ class Search(NamedTuple):
 
     kind: str = ""
     dtype: str = ""
-    algorithm: str = ""
+    algorithms: tuple[str, ...] | None = None
+    """Any of these, as `groups` names them."""
     input: tuple[int, ...] = ()
     """Consecutive sizes to find anywhere in the input's shape. `filter` works the same way."""
     filter: tuple[int, ...] = ()
+    kernel: tuple[int, ...] = ()
     pinned: bool = False
 
 
@@ -55,23 +51,32 @@ class Aggregates(EnvironmentRows):
         It ignores the search's filters on those three.
         """
         by = entries.c["kind", "dtype", "winner"]
-        rest = search._replace(kind="", dtype="", algorithm="")
+        rest = search._replace(kind="", dtype="", algorithms=None)
         # The index holds only a hash of the algorithm, so read the name from one row of each group.
         example = self.database.any_value(entries.c.fingerprint).label("example")
         timed = sa.func.count(entries.c.seconds).label("timed")
         counted = sa.select(*by, example, sa.func.count().label("entries"), timed)
         groups = by_index(counted.where(*_matching(rest)), entries).group_by(*by).subquery().c
-        name = sa.select(entries.c.algorithm).where(
-            _IN_ENVIRONMENT, entries.c.fingerprint == groups.example
+        name, number = (
+            sa.select(column)
+            .where(_IN_ENVIRONMENT, entries.c.fingerprint == groups.example)
+            .scalar_subquery()
+            for column in entries.c["algorithm", "algo_id"]
         )
-        algorithm = sa.func.coalesce(name.scalar_subquery(), _NOTHING).label("algorithm")
-        query = sa.select(groups.kind, groups.dtype, algorithm, groups.entries, groups.timed)
+        winner = sa.func.coalesce(name, NOTHING).label("algorithm"), number.label("algo_id")
+        query = sa.select(groups.kind, groups.dtype, *winner, groups.entries, groups.timed)
         return list(self.execute(query))
 
     def slowest(self, search: Search, start: int, stop: int, total: int) -> list[bytes]:
-        """Returns the fingerprints of a slice of the `total` matching entries, slowest first."""
+        """Returns the fingerprints of a slice of the `total` matching entries.
+
+        Those that serve nothing come first, and then the slowest.
+        """
         query = by_index(sa.select(entries.c.fingerprint).where(*_matching(search)), entries)
-        order = -sa.func.coalesce(entries.c.seconds, 0), entries.c.fingerprint
+        seconds = sa.case(
+            (entries.c.winner.is_(None), 1e300), else_=sa.func.coalesce(entries.c.seconds, 0)
+        )
+        order = -seconds, entries.c.fingerprint
         if start <= total // 2:
             return list(self.execute(query.order_by(*order).slice(start, stop)).scalars())
         # The database sorts all the rows that it skips, so start from the nearer end.
@@ -81,11 +86,15 @@ class Aggregates(EnvironmentRows):
     def nearest(self, position: Position) -> list[NearbyEntry]:
         """Returns the entries closest to a position, nearest first."""
         found = self.execute(_NEAREST, **position._asdict()).all()
-        return [NearbyEntry(pb.Entry.FromString(entry), steps / _UNIT) for entry, steps in found]
+        return [NearbyEntry(pb.Entry.FromString(entry), steps / UNIT) for entry, steps in found]
 
     def count(self) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT)
         return int(self.execute(query).scalar_one())
+
+    def count_unserved(self) -> int:
+        query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT, entries.c.winner.is_(None))
+        return int(self.execute(by_index(query, entries)).scalar_one())
 
     def diff_counts(self, after_id: int, request: DiffRequest) -> dict[str, int]:
         """Counts the problems that both environments have, by the fields of a DiffResponse."""
@@ -116,6 +125,11 @@ def is_in(environment_id: int, fingerprint: sa.ColumnElement[bytes]) -> sa.Exist
     )
 
 
+def has_sizes(tensor: str, sizes: str) -> sa.ColumnElement[bool]:
+    """Returns the condition that the "input" or the "filter" has these sizes in a row."""
+    return ("x" + entries.c[f"{tensor}_shape"] + "x").contains(f"x{sizes}x", autoescape=True)
+
+
 def _count(condition: sa.ColumnElement[bool]) -> sa.ColumnElement[int]:
     return sa.func.count(sa.case((condition, 1)))
 
@@ -125,17 +139,20 @@ def _matching(search: Search) -> Iterator[sa.ColumnElement[bool]]:
     for field in ("kind", "dtype"):
         if wanted := getattr(search, field):
             yield entries.c[field] == wanted
-    if search.algorithm == UNNAMED:
+    if search.algorithms == (UNNAMED,):
         yield entries.c.algorithm == UNNAMED
-    elif search.algorithm == _NOTHING:
+    elif search.algorithms == (NOTHING,):
         yield entries.c.winner.is_(None)
-    elif search.algorithm:
-        yield entries.c.winner == short_hash(search.algorithm.encode())
+    elif search.algorithms is not None:
+        yield entries.c.winner.in_([short_hash(each.encode()) for each in search.algorithms])
     if search.pinned:
         yield entries.c.has_pin
     for field in ("input", "filter"):
         if sizes := getattr(search, field):
-            yield ("x" + entries.c[f"{field}_shape"] + "x").contains(f"x{format_shape(sizes)}x")
+            yield has_sizes(field, format_shape(sizes))
+    if search.kernel:  # It follows exactly two sizes.
+        shape, kernel = entries.c.filter_shape, format_shape(search.kernel)
+        yield shape.like(f"%x%x{kernel}") & ~shape.like(f"%x%x%x{kernel}")
 
 
 def _listed(request: DiffRequest) -> Any:
@@ -187,7 +204,7 @@ _CHANGES = sa.select(_ORDER, _PAIR.fingerprint).order_by(_ORDER, _PAIR.fingerpri
 
 def _side(*, above: bool) -> sa.Select[Any]:
     distance: sa.ColumnElement[int] = sa.case(
-        (_COLUMNS["window"] == _WANTED["window"], 0), else_=round(OTHER_WINDOW * _UNIT)
+        (_COLUMNS["window"] == _WANTED["window"], 0), else_=round(OTHER_WINDOW * UNIT)
     )
     for field, weight in WEIGHTS.items():
         gap = sa.func.abs(_COLUMNS[field] - _WANTED[field], type_=sa.Integer)
@@ -201,7 +218,7 @@ def _side(*, above: bool) -> sa.Select[Any]:
         .where(_IN_ENVIRONMENT, _COLUMNS["family"] == _WANTED["family"])
         .where(here >= wanted if above else here < wanted)
         .order_by(*(column if above else column.desc() for column in in_index))
-        .limit(_REACH)
+        .limit(REACH)
     )
     return sa.select(rows.subquery())
 
@@ -210,7 +227,7 @@ def _nearest() -> sa.Select[Any]:
     both = sa.union_all(_side(above=True), _side(above=False)).subquery()
     best = (
         sa.select(both)
-        .where(both.c.distance <= round(FARTHEST * _UNIT))
+        .where(both.c.distance <= round(FARTHEST * UNIT))
         .order_by(both.c.distance, both.c.fingerprint)
         .limit(NEIGHBOURS)
         .subquery()

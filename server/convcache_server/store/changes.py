@@ -30,17 +30,17 @@ _LINKS = (
 
 
 class Changes(EnvironmentRows):
-    def log(self, revision: int, changed: Collection[bytes] | None) -> None:
-        """Moves the environment on from `revision`. None means that any entry may have changed."""
+    def log(self, revision: int, changed: Collection[bytes]) -> None:
+        """Moves the environment on from `revision`."""
         slot = (revision + 1) % KEPT
         after = (secrets.randbelow(2**63 // KEPT - 1) + 1) * KEPT + slot
-        is_listed = changed is not None and len(changed) <= limits.BATCH_ITEMS
+        is_listed = len(changed) <= limits.BATCH_ITEMS
         row: dict[str, object] = {
             "environment_id": self.environment_id,
             "slot": slot,
             "from_revision": revision,
             "to_revision": after,
-            "fingerprints": b"".join(changed or ()) if is_listed else None,
+            "fingerprints": b"".join(changed) if is_listed else None,
         }
         self.database.execute_many(self.connection, upsert(type(self.database), changes), [row])
         self.execute(_SET_REVISION, revision=after)

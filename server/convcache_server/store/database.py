@@ -6,6 +6,7 @@ import fcntl
 import functools
 import logging
 import os
+import re
 import sqlite3
 import time
 from abc import ABC, abstractmethod
@@ -13,6 +14,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
@@ -261,6 +263,8 @@ class SQLite(Database):
         # those in memory, and to copy them from the WAL to the file less often.
         connection.execute("PRAGMA cache_size = -32000")  # KiB.
         connection.execute("PRAGMA wal_autocheckpoint = 10000")  # Pages.
+        # Otherwise the WAL keeps the size that it reached beside a long reader, such as a freeze.
+        connection.execute(f"PRAGMA journal_size_limit = {64 * 2**20}")
         # Switching to WAL ignores the busy timeout, and servers may start together.
         give_up = time.monotonic() + _WAIT_SECONDS
         while True:
@@ -303,6 +307,9 @@ class PostgreSQL(Database):
         if not threshold:
             sa.event.listen(self._writer, "connect", self._prepare_unless_pooled)
             sa.event.listen(self._reader, "connect", self._prepare_unless_pooled)
+        if "," in str(query.get("host")) or isinstance(query.get("host"), tuple):
+            for each in (self._writer, self._reader) if "target_session_attrs" not in query else ():
+                sa.event.listen(each, "do_connect", self._connect_to_primary)
         sa.event.listen(self._writer, "begin", self._limit_waits)
         sa.event.listen(self._writer, "handle_error", self._disconnect_from_standby)
 
@@ -352,6 +359,15 @@ class PostgreSQL(Database):
     def _begin_snapshot(self, connection: sa.Connection) -> None:
         connection.execution_options(isolation_level="REPEATABLE READ")
 
+    def _connect_to_primary(self, dialect: Any, _record: object, given: Any, options: Any) -> Any:
+        """Picks the primary among several hosts. With none, a standby still answers look-ups."""
+        try:
+            return dialect.connect(*given, **options, target_session_attrs="read-write")
+        except dialect.loaded_dbapi.OperationalError:
+            if dialect is self._writer.dialect:
+                raise
+            return dialect.connect(*given, **options)
+
     @staticmethod
     def _prepare_unless_pooled(connection: Any, _record: object) -> None:
         """Turns prepared statements on for a direct connection. Behind a pooler they collide."""
@@ -380,7 +396,7 @@ class PostgreSQL(Database):
 def open_database(url: str) -> Database:
     """Returns the database for a URL, without connecting yet."""
     try:
-        parsed = sa.make_url(url)
+        parsed = _parse(url)
         if "@" in (parsed.host or ""):  # Then the "host" holds some of the password.
             raise StartupError("in the database's URL, write an @ in the password as %40")
         if parsed.get_backend_name() == "sqlite":
@@ -392,6 +408,18 @@ def open_database(url: str) -> Database:
     raise StartupError(
         "the database must be sqlite:///FILE or postgresql://USER:PASSWORD@HOST/NAME"
     )
+
+
+def _parse(url: str) -> sa.URL:
+    """Parses a URL. SQLAlchemy takes libpq's list of hosts, `a:5432,b:5432`, only in the query."""
+    if not (several := re.fullmatch(r"(postgres[^:]*://(?:[^/?]*@)?)([^/?@]*,[^/?@]*)(.*)", url)):
+        return sa.make_url(url)
+    hosts = [urlsplit(f"//{each}") for each in several[2].split(",")]
+    query = {
+        "host": ",".join(each.hostname or "" for each in hosts),
+        "port": ",".join(str(each.port or 5432) for each in hosts),
+    }
+    return sa.make_url(several[1] + several[3]).update_query_dict(query)
 
 
 def _lock_file(descriptor: int) -> None:

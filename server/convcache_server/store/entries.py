@@ -9,16 +9,24 @@ from typing import Literal, NamedTuple
 import sqlalchemy as sa
 
 from convcache._core import limits
-from convcache._core.answer import as_reply, is_overridden, look_up, scratch_size_of
+from convcache._core.answer import (
+    as_reply,
+    is_overridden,
+    look_up,
+    scratch_size_of,
+    served_candidate,
+)
 from convcache._core.fingerprint import FINGERPRINT_VERSION, prefix_range, short_hash
 from convcache._core.pins import is_pinned
-from convcache._core.sources import has_source, wants_second_opinion
+from convcache._core.position import position
+from convcache._core.sources import has_source, is_from, sole_source, wants_second_opinion
+from convcache._core.spellings import read_selector
 from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summarize
+from convcache._core.withholding import is_spelled
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
-from convcache_server.similarity.position import position
 from convcache_server.store import jobs
-from convcache_server.store.aggregates import is_in
+from convcache_server.store.aggregates import has_sizes, is_in
 from convcache_server.store.database import Database
 from convcache_server.store.rows import ENVIRONMENT_ID, EnvironmentRows, by_index, upsert
 from convcache_server.store.schema import POSITION_COLUMNS, entries
@@ -51,8 +59,8 @@ class Page(NamedTuple):
 class Entries(EnvironmentRows):
     def __init__(self, database: Database, connection: sa.Connection, environment_id: int) -> None:
         super().__init__(database, connection, environment_id)
-        self.changed: set[bytes] | None = set()
-        """The fingerprints written or deleted so far. None means that any may have been."""
+        self.changed: set[bytes] = set()
+        """The fingerprints written or deleted so far."""
         self._buffer: dict[bytes, pb.Entry | None] = {}
         self._unsaved: dict[bytes, pb.Entry] | None = None
 
@@ -109,8 +117,8 @@ class Entries(EnvironmentRows):
         sizes = self.execute(query, start=max(after, lowest), end=highest, count=size + 1).all()
         keys = [key for key, _ in next(limits.batches(sizes, lambda row: row[1], size), [])]
         found = self.load(keys)
-        if where.source:
-            found = {key: entry for key, entry in found.items() if has_source(entry, where.source)}
+        if where.source or where.algorithm:
+            found = {key: entry for key, entry in found.items() if _passes(entry, where)}
         return Page(
             {key: found[key] for key in keys if key in found},
             continues_after=keys[-1] if len(keys) < len(sizes) else None,
@@ -128,7 +136,7 @@ class Entries(EnvironmentRows):
         kept = ("uses",) if as_use else ("uses", "used_at")
         statement = upsert(type(self.database), entries, *kept)
         self.database.execute_many(self.connection, statement, rows)
-        self._note(changed)
+        self.changed.update(changed)
 
     def mark_used(self, uses: Mapping[bytes, int]) -> None:
         in_list = self.database.in_list(entries.c.fingerprint)
@@ -148,34 +156,31 @@ class Entries(EnvironmentRows):
         return self._most_used(~entries.c.settled, count)
 
     def timed_and_not_in(self, other_id: int, job: str, count: int) -> dict[bytes, int]:
-        """Returns the uses of the timed entries that another environment lacks, the most first.
+        """Returns the uses of the entries that may be timed, and that another environment lacks.
 
         With a `job`, it covers only that job's problems.
         """
-        is_timed = entries.c.seconds.is_not(None)
+        is_timed = entries.c.seconds.is_not(None) | entries.c.has_pin | entries.c.overridden
         is_lacking = ~is_in(other_id, entries.c.fingerprint)
         return self._most_used(sa.and_(is_timed, is_lacking, *self._used_by(job)), count)
 
     def delete(self, fingerprints: Collection[bytes]) -> int:
-        self._note(fingerprints)
+        self.changed.update(fingerprints)
         if self._unsaved is not None:
             for key in fingerprints:
                 self._buffer[key] = None
                 self._unsaved.pop(key, None)
         in_list = self.database.in_list(entries.c.fingerprint)
-        return sum(self._delete(in_list, in_list=chunk) for chunk in self._chunks(fingerprints))
+        delete = entries.delete().where(_IN_ENVIRONMENT, in_list)
+        return sum(self.execute(delete, in_list=x).rowcount for x in self._chunks(fingerprints))
 
-    def delete_all(self) -> int:
-        self.changed = None
-        return self._delete(sa.true())
-
-    def delete_unused(self, seconds: float) -> int:
-        unused = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT, self._unused(seconds))
-        keys = self.execute(unused.limit(limits.BATCH_ITEMS + 1)).scalars().all()
-        if len(keys) <= limits.BATCH_ITEMS:
-            return self.delete(keys)
-        self.changed = None
-        return self._delete(self._unused(seconds))
+    def keys(self, after: bytes, count: int, unused_seconds: float | None = None) -> list[bytes]:
+        """Returns the next fingerprints: of any entries, or of those that `prune` would delete."""
+        query = sa.select(entries.c.fingerprint).where(
+            _IN_ENVIRONMENT, entries.c.fingerprint > after
+        )
+        query = query.where(sa.true() if unused_seconds is None else self._unused(unused_seconds))
+        return list(self.execute(query.order_by(entries.c.fingerprint).limit(count)).scalars())
 
     def count_unused(self, seconds: float) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT, self._unused(seconds))
@@ -198,14 +203,6 @@ class Entries(EnvironmentRows):
 
     def _unused(self, seconds: float) -> sa.ColumnElement[bool]:
         return (entries.c.used_at < self.now - seconds) & ~entries.c.has_pin
-
-    def _delete(self, condition: sa.ColumnElement[bool], **parameters: object) -> int:
-        delete = entries.delete().where(_IN_ENVIRONMENT, condition)
-        return int(self.execute(delete, **parameters).rowcount)
-
-    def _note(self, fingerprints: Iterable[bytes]) -> None:
-        if self.changed is not None:
-            self.changed.update(fingerprints)
 
     def _fetch(
         self, column: Column, fingerprints: Iterable[bytes], *, only_small: bool = False
@@ -241,18 +238,35 @@ class Entries(EnvironmentRows):
 
 
 def _matching(where: EntryFilter) -> Iterator[sa.ColumnElement[bool]]:
-    """Yields a filter's conditions. The covering index answers them without reading the rows."""
-    for column in ("kind", "dtype", "input_shape", "algorithm"):
+    """Yields a filter's conditions. The covering index answers most without reading the rows."""
+    for column in ("kind", "dtype", "input_shape"):
         if wanted := getattr(where, column):
             yield entries.c[column] == wanted
-    if where.algorithm not in ("", UNNAMED):
-        yield entries.c.winner == short_hash(where.algorithm.encode())
+    if where.algorithm == UNNAMED:
+        yield entries.c.algorithm == UNNAMED
+    elif where.algorithm and (block := read_selector(where.algorithm)).name:
+        yield entries.c.winner.in_([short_hash(x.encode()) for x in (where.algorithm, block.name)])
+    elif where.algorithm:  # A candidate may have its number in its name alone.
+        yield entries.c.algo_id.in_([block.algorithm.algo_id, NO_ALGO_ID])
     if where.filter_shapes:
         yield entries.c.filter_shape.in_(where.filter_shapes[:])
+    if where.sizes:
+        yield has_sizes("input", where.sizes) | has_sizes("filter", where.sizes)
     if where.pinned:
         yield entries.c.has_pin
     if where.overridden:
         yield entries.c.overridden
+
+
+def _passes(entry: pb.Entry, where: EntryFilter) -> bool:
+    """Checks the parts of a filter that SQL only narrows down."""
+    if where.algorithm and not (
+        (served := served_candidate(entry)) and is_spelled(served, where.algorithm)
+    ):
+        return False
+    if where.sole_answers:
+        return is_from(where.source, [sole_source(entry)])
+    return not where.source or has_source(entry, where.source)
 
 
 def winner_of(answer: pb.Answer) -> int:

@@ -12,12 +12,13 @@ import sqlalchemy as sa
 from convcache._core.counts import FIELDS, total
 from convcache._core.environment import (
     Environment,
+    blocked_by,
     environment_order,
     environment_to_proto,
-    unrestricted,
 )
 from convcache.v1.cache_pb2 import Counts
 from convcache.v1.service_pb2 import EnvironmentStats
+from convcache_server.store.everywhere import BlocksEverywhere
 from convcache_server.store.namespaces import IS_VISIBLE, Namespaces
 from convcache_server.store.rows import Rows, adding
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
@@ -28,10 +29,6 @@ class EnvironmentKey(NamedTuple):
 
     namespace: str
     environment: Environment
-
-    @property
-    def unrestricted(self) -> "EnvironmentKey":
-        return self._replace(environment=unrestricted(self.environment))
 
 
 class EnvironmentInfo(NamedTuple):
@@ -93,6 +90,7 @@ class Environments(Rows):
     def lock_or_create(self, env_key: EnvironmentKey) -> EnvironmentRow:
         namespace, environment = env_key
         while not (found := self.lock(env_key)):
+            BlocksEverywhere(self.database, self.connection).lock(shared=True)
             row = {
                 "namespace_id": Namespaces(self.database, self.connection).find_or_create(
                     namespace
@@ -109,9 +107,17 @@ class Environments(Rows):
             self.connection.execute(insert, row)
         return found
 
-    def restricted_twins(self, env_key: EnvironmentKey) -> list[EnvironmentKey]:
-        keys = (env_key._replace(environment=each) for each in self.versions(env_key))
-        return [key for key in keys if key != env_key and key.unrestricted == env_key]
+    def obeying(self, env_key: EnvironmentKey) -> list[EnvironmentKey]:
+        """Returns the other environments that obey this one's blocks."""
+        ours = env_key.environment
+        twins = (each for each in self.versions(env_key) if ours in blocked_by(each) - {each})
+        return [env_key._replace(environment=each) for each in twins]
+
+    def using(self, library: str) -> dict[EnvironmentKey, bool]:
+        """Returns a library's environments in all namespaces, with whether each is frozen."""
+        query = _KEYS.add_columns(_IS_FROZEN).where(environments.c.library == library, IS_VISIBLE)
+        rows = self.connection.execute(query.order_by(environments.c.id))
+        return {EnvironmentKey(row.name, _environment(row)): bool(row[-1]) for row in rows}
 
     def of(self, namespace: str) -> list[EnvironmentKey]:
         """Returns a namespace's environments, sorted."""

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
+from convcache.v1.cache_pb2 import Selector
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import DatabaseUnavailableError
 from convcache_server.store.schema import IS_LISTED, entries, environments, namespaces
@@ -53,16 +54,18 @@ class Freeze:
                 raise InvalidInputError(
                     f"namespace {source!r} is empty, so there is nothing to freeze"
                 )
-            if any(each.blocking_at for each in originals):
+            if any(each.blocking_at for each in originals) or tables.everywhere.unannounced():
                 return None
             blocked = tables.namespaces.blocked_sources(source)
             try:
                 parts = (part for each in originals for part in _parts(reader, each))
-                return self._copy(source, parts, blocked)
+                return self._copy(source, parts, blocked, tables.everywhere.all())
             finally:
                 self._discard_draft()
 
-    def _copy(self, source: str, parts: Iterator[_Part], blocked: frozenset[str]) -> int:
+    def _copy(
+        self, source: str, parts: Iterator[_Part], blocked: frozenset[str], blocks: list[Selector]
+    ) -> int | None:
         waiting: list[_Part] = []
         for part in parts:
             if sum(len(rows) + 1 for _, rows in waiting) >= _ROWS_AT_ONCE or _is_large(waiting):
@@ -75,6 +78,9 @@ class Freeze:
         with self._store.write(self._name, shared=False) as tables:
             if self._was_done(tables):
                 return tables.namespaces.count_entries(self._name)
+            tables.everywhere.lock(shared=True)
+            if tables.everywhere.all() != blocks:  # Their sweep has passed over the hidden draft.
+                return None
             self._add(tables, waiting)
             # A row with no entries only counts the look-ups that found nothing under this name.
             tables.namespaces.delete(self._name)

@@ -59,12 +59,10 @@ class History(Rows):
             self.connection.execute(_INSERT, rows)
 
     def newest(
-        self, env_key: EnvironmentKey | None, prefix: str, before: int | None, count: int
+        self, env_key: EnvironmentKey | None, prefix: str, before: int | None
     ) -> Iterator[tuple[int, Event]]:
-        """Yields events with their numbers, from the one before a number."""
-        query = _NEWEST_FIRST.limit(count)
-        if before is not None:
-            query = query.where(history.c.id < before)
+        """Lazily yields events with their numbers, from the one before a number."""
+        query = _NEWEST_FIRST
         if env_key:
             query = query.where(history.c.digest == digest_of(env_key.environment))
         if prefix:
@@ -72,11 +70,16 @@ class History(Rows):
             is_whole = sa.func.length(history.c.fingerprint) == FINGERPRINT_BYTES
             is_its = history.c.fingerprint.between(low, high) & is_whole
             query = query.where(is_its | (history.c.fingerprint == b"") if env_key else is_its)
-        since = self.now - limits.HISTORY_SECONDS
-        for row in self.connection.execute(query, {"of": self._namespace, "since": since}):
-            event = Event.FromString(row.event)
-            event.time.FromMilliseconds(round(row.at * 1000))
-            yield row.id, event
+        wanted, count = {"of": self._namespace, "since": self.now - limits.HISTORY_SECONDS}, 64
+        while True:
+            some = query.limit(count).where(history.c.id < before if before else sa.true())
+            for row in (rows := self.connection.execute(some, wanted).all()):
+                event = Event.FromString(row.event)
+                event.time.FromMilliseconds(round(row.at * 1000))
+                yield row.id, event
+            if len(rows) < count:
+                return
+            before, count = rows[-1].id, min(4 * count, limits.PAGE_ITEMS)
 
     def clear(self) -> None:
         self.connection.execute(history.delete().where(history.c.namespace == self._namespace))

@@ -231,13 +231,27 @@ class Jobs(Rows):
         for heard_at, job_id in self.connection.execute(query).all():
             yield (heard_at, job_id), JobRows(self.database, self.connection, job_id)
 
-    def trim(self) -> bool:
+    def recent_runs(self, within_seconds: float, count: int) -> Iterator[tuple[str, Run]]:
+        """Yields the runs that were last heard from, each after the name of its job."""
+        since = self.now - within_seconds
+        query = self._ids.with_only_columns(jobs.c.name, runs.c.run).join_from(jobs, runs)
+        query = query.where(jobs.c.heard_at > since, runs.c.heard_at > since)
+        for name, stored in self.connection.execute(
+            query.order_by(runs.c.heard_at.desc()).limit(count)
+        ):
+            run = Run.FromString(stored)
+            run.state = _state_of(run, self.now)
+            yield name, run
+
+    def trim(self, keep: int | None = None) -> bool:
         """Deletes some of the jobs and reports past the limits. Returns whether it found any."""
         self.lock()
         execute, newest = self.connection.execute, self._ids.order_by(jobs.c.heard_at.desc())
         old = self._ids.where(jobs.c.heard_at < self.now - limits.JOB_SECONDS)
         past = [*execute(old.limit(_JOBS_DELETED_AT_ONCE)).scalars()]
-        past += execute(newest.offset(limits.JOBS).limit(_JOBS_DELETED_AT_ONCE)).scalars()
+        past += execute(
+            newest.offset(limits.JOBS if keep is None else keep).limit(_JOBS_DELETED_AT_ONCE)
+        ).scalars()
         execute(jobs.delete().where(jobs.c.id.in_(past)))
         key = launchers.c["job_id", "digest"]
         reports = sa.select(*key).where(launchers.c.heard_at < self.now - limits.REPORT_SECONDS)

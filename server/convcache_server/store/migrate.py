@@ -146,14 +146,14 @@ def restore(database: Database, path: Path) -> None:
         raise StartupError(f"cannot restore {path} to {database}: {error}") from None
 
 
-def copy(source: Database, target: Database) -> int:
-    """Copies everything into an empty database in one transaction. Returns the entry count."""
+def copy(source: Database, target: Database) -> int | None:
+    """Copies everything at once. Returns the number of entries, or None if `target` has data."""
     require_current(source)
     migrate(target)
     with source.snapshot() as reader, target.write() as writer:
-        kept = schema.environments, schema.tokens, schema.revoked_tokens
+        kept = schema.environments, schema.tokens, schema.revoked_tokens, schema.blocks_everywhere
         if any(writer.scalar(sa.select(sa.exists().select_from(table))) for table in kept):
-            raise StartupError(f"{target} has entries or tokens, and a copy merges nothing")
+            return None
         writer.execute(schema.namespaces.delete())  # They only count look-ups that found nothing.
         writer.execute(schema.history.delete())
         for table in schema.metadata.sorted_tables:

@@ -8,9 +8,9 @@ from typing import Any
 import sqlalchemy as sa
 
 from convcache._core.counts import FIELDS, OUTCOMES
-from convcache_server.similarity.position import Position
+from convcache._core.position import Position
 
-SCHEMA = "0006"
+SCHEMA = "0007"
 """The newest migration. Two tables have it in their names, so each migration renames them.
 
 Every call reads one of the two. A server that is still running when another release migrates the
@@ -257,6 +257,15 @@ job_problems = sa.Table(
     sa.Column("seconds", sa.Double, nullable=False),  # The time of its algorithm, or 0.
     sa.Column("problem_use", sa.LargeBinary, nullable=False),  # A ProblemUse message.
     sa.Index("job_problems_problem", "fingerprint", "digest"),
+)
+
+blocks_everywhere = sa.Table(
+    "blocks_everywhere",
+    metadata,
+    sa.Column("library", sa.Text, primary_key=True),
+    sa.Column("blocks", sa.LargeBinary, nullable=False),  # A Blocks message.
+    # Set from a change until each of the library's environments has its own `blocking_at`.
+    sa.Column("blocking_at", sa.Double),
 )
 
 tokens = sa.Table(

@@ -7,6 +7,8 @@ from typing import TypeVar
 
 import sqlalchemy as sa
 
+from convcache._core.environment import Environment, blocked_by
+from convcache._core.withholding import covering
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Event
 from convcache_server.errors import FrozenError
@@ -15,6 +17,7 @@ from convcache_server.store.aggregates import Aggregates
 from convcache_server.store.database import Database
 from convcache_server.store.entries import Entries
 from convcache_server.store.environments import EnvironmentKey, EnvironmentRow, Environments
+from convcache_server.store.everywhere import OF_LIBRARY, BlocksEverywhere, parse_blocks
 from convcache_server.store.group_commit import GroupCommit
 from convcache_server.store.rows import ENVIRONMENT_ID
 
@@ -28,9 +31,13 @@ class Tables:
         self.database, self.connection = database, connection
         self.namespaces = namespaces.Namespaces(database, connection)
         self.environments = Environments(database, connection)
+        self.everywhere = BlocksEverywhere(database, connection)
 
     def history(self, namespace: str) -> history.History:
         return history.History(self.database, self.connection, namespace)
+
+    def namespaces_with_history(self) -> list[str]:
+        return history.namespaces(self.connection)
 
     def wanted(self, namespace: str) -> wanted.WantedList:
         return wanted.WantedList(self.database, self.connection, namespace)
@@ -53,7 +60,7 @@ class Contents:
         self._place = tables.database, tables.connection, row.id
         self.entries, self.leases = Entries(*self._place), leases.Leases(*self._place)
         self.aggregates = Aggregates(*self._place)
-        self.blocks = pb.Blocks.FromString(row.blocks).selectors[:] if row.blocks else []
+        self.blocks = parse_blocks(row.blocks)
         """Its own blocks."""
         self.blocked_sources = namespaces.parse_sources(row.blocked_sources)
         """Those of the namespace. Only a writer reads them."""
@@ -63,21 +70,27 @@ class Contents:
 
     @cached_property
     def obeyed_blocks(self) -> list[pb.Selector]:
-        """Its own blocks and, if it is restricted, its ordinary twin's."""
-        if (twin := self.env_key.unrestricted) == self.env_key:
-            return self.blocks
-        inherited = pb.Blocks.FromString(self.tables.environments.find(twin).blocks)
-        return [*self.blocks, *inherited.selectors]
+        """Its own blocks, its twins', and those that hold everywhere."""
+        namespace, ours = self.env_key
+        twins = (EnvironmentKey(namespace, each) for each in blocked_by(ours) - {ours})
+        inherited = b"".join(sorted(self.tables.environments.find(each).blocks for each in twins))
+        everywhere = covering(self.tables.everywhere.of(ours.library), ours)
+        return [*self.blocks, *parse_blocks(inherited), *everywhere]
 
-    def set_blocks(self, blocks: list[pb.Selector]) -> list[EnvironmentKey]:
-        """Replaces the blocks. Returns the restricted twins, which it marks as needing a sweep.
+    def set_blocks(self, blocks: list[pb.Selector]) -> None:
+        """Replaces the blocks, and marks every environment that obeys them as needing a sweep.
 
         The caller holds the namespace's exclusive lock, so that no twin is being made meanwhile.
         """
-        self.blocks, self._has_new_blocks, table = blocks, True, self.tables.environments
+        self.blocks, table = blocks, self.tables.environments
         table.update(self.row, blocks=pb.Blocks(selectors=blocks).SerializeToString())
-        table.mark_blocking(twins := table.restricted_twins(self.env_key))
-        return twins
+        table.mark_blocking(table.obeying(self.env_key))
+        self.announce_blocks()
+
+    def announce_blocks(self) -> None:
+        """Tells followers that the blocks have changed, and marks the entries for a sweep."""
+        self._has_new_blocks = True
+        self.tables.environments.update(self.row, blocking_at=self.entries.now)
 
     def drop_if_empty(self) -> None:
         """Deletes the environment at the commit, if it then has no entry, block or lease."""
@@ -85,7 +98,7 @@ class Contents:
 
     def finish(self) -> None:
         """Does the last steps of a write."""
-        if self.entries.changed != set() or self._has_new_blocks:
+        if self.entries.changed or self._has_new_blocks:
             changes.Changes(*self._place).log(self.row.revision, self.entries.changed)
         if self.events:
             self.tables.history(self.env_key.namespace).add(self.events, self.env_key)
@@ -98,7 +111,7 @@ class Store:
         self.database = database
         self._groups = GroupCommit(self._writing_together)
         self.is_local = database.IS_LOCAL
-        """Whether the next four methods wait for no network, and no other reader."""
+        """Whether the next five methods wait for no network, and no other reader."""
         self.on_commit: Callable[[EnvironmentKey], object] = lambda _: None
 
     def find(self, env_key: EnvironmentKey) -> EnvironmentRow:
@@ -107,6 +120,10 @@ class Store:
 
     def is_frozen(self, namespace: str) -> bool:
         return bool(self.database.read_rows(namespaces.FROZEN, {"name": namespace}))
+
+    def blocks_everywhere(self, environment: Environment) -> list[pb.Selector]:
+        rows = self.database.read_rows(OF_LIBRARY, {"library": environment.library})
+        return covering(parse_blocks(rows[0][0]), environment) if rows else []
 
     def changes(self, found: EnvironmentRow, since: int) -> set[bytes] | None:
         """Returns the fingerprints that changed since a revision, or None if that is unknown."""

@@ -33,6 +33,8 @@ class Miss(NamedTuple):
     problem: bytes
     """A serialized Problem, in its normal form."""
     asks: int
+    is_guess: bool = False
+    """The job ran a guess. The first such ask only makes the row, which is not listed yet."""
 
 
 class WantedList(Rows):
@@ -57,10 +59,15 @@ class WantedList(Rows):
             "environment": where,
             "asked_at": self.now,
         }
-        rows = [shared | {"fingerprint": key, **miss._asdict()} for key, miss in small.items()]
-        database.execute_many(connection, _adding(type(database)), rows)
+        for is_guess in {miss.is_guess for miss in small.values()}:
+            rows = [
+                shared | {"fingerprint": key, "problem": miss.problem, "asks": miss.asks - is_guess}
+                for key, miss in small.items()
+                if miss.is_guess == is_guess
+            ]
+            database.execute_many(connection, _adding(type(database), is_guess), rows)
         count = sa.select(sa.func.count()).where(self._is_ours)
-        if connection.execute(count).scalar_one() > limits.WANTED_PROBLEMS:
+        if connection.execute(count).scalar_one() > 2 * limits.WANTED_PROBLEMS:
             self.trim()
 
     def misses(self, environment: Environment) -> list[tuple[bytes, Miss]]:
@@ -75,17 +82,30 @@ class WantedList(Rows):
         return list(map(environment_from_proto, found))
 
     def trim(self) -> None:
-        """Deletes those that are served or too old, and then the least asked."""
+        """Deletes those that are served or too old. Of the rest it keeps the most and last asked.
+
+        A newcomer needs that time to gather asks, or it could never enter a full list.
+        """
         self._lock()
         ours = wanted.delete().where(self._is_ours)
         self.connection.execute(ours.where(_IS_SERVED | ~self._is_recent()))
         key = wanted.c["digest", "fingerprint"]
-        extra = sa.select(*key).where(self._is_ours).order_by(*_MOST_ASKED_FIRST)
-        extra = extra.offset(limits.WANTED_PROBLEMS).correlate(None)
-        self.connection.execute(ours.where(sa.tuple_(*key).in_(extra)))
+        rows = sa.select(*key).where(self._is_ours).offset(limits.WANTED_PROBLEMS).correlate(None)
+        for order in (_MOST_ASKED_FIRST, [wanted.c.asked_at.desc()]):
+            ours = ours.where(sa.tuple_(*key).in_(rows.order_by(*order)))
+        self.connection.execute(ours)
+
+    def delete(self, environment: Environment) -> int:
+        """Deletes an environment's misses, and returns how many were listed."""
+        self._lock()
+        count, is_there = len(self.misses(environment)), wanted.c.digest == digest_of(environment)
+        self.connection.execute(wanted.delete().where(self._is_ours, is_there))
+        return count
 
     def _live(self, *columns: sa.ColumnElement[Any]) -> Any:
-        return sa.select(*columns).where(self._is_ours, self._is_recent(), ~_IS_SERVED)
+        return sa.select(*columns).where(
+            self._is_ours, wanted.c.asks > 0, self._is_recent(), ~_IS_SERVED
+        )
 
     def _is_recent(self) -> sa.ColumnElement[bool]:
         return wanted.c.asked_at > self.now - limits.WANTED_SECONDS
@@ -102,7 +122,8 @@ def namespaces_with_misses(connection: sa.Connection) -> list[str]:
 
 
 @functools.cache
-def _adding(database: type[Database]) -> sa.Insert:
+def _adding(database: type[Database], is_guess: bool) -> sa.Insert:
     insert = database.insert(wanted)
-    more = {"asks": wanted.c.asks + insert.excluded.asks, "asked_at": insert.excluded.asked_at}
+    asks = wanted.c.asks + insert.excluded.asks + sa.literal_column(str(int(is_guess)))
+    more = {"asks": asks, "asked_at": insert.excluded.asked_at}
     return insert.on_conflict_do_update(index_elements=wanted.primary_key, set_=more)

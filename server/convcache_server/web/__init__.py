@@ -27,8 +27,11 @@ def start_http(address: Address, running: Running, pages: guard.Pages, secret: s
     """
     host = address.host.strip("[]")
     try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, address.port), family=family)
+        # As in gRPC, either wildcard means both families, so that probes reach an IPv6-only pod.
+        has_both = host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if has_both or ":" in host else socket.AF_INET
+        place = "::" if has_both else host, address.port
+        listener = socket.create_server(place, family=family, dualstack_ipv6=has_both)
     except OSError:
         raise address.cannot_listen() from None
     application: Any = _application(running, pages)

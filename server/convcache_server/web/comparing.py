@@ -7,7 +7,7 @@ import flask
 
 from convcache._core.environment import version_order
 from convcache._core.fingerprint import fingerprint
-from convcache._display.explanation import block_changes
+from convcache._display.explanation import block_changes, source_changes
 from convcache.v1 import service_pb2 as rpc
 from convcache_server.store import EnvironmentInfo
 from convcache_server.web.guard import (
@@ -16,6 +16,7 @@ from convcache_server.web.guard import (
     request_fields,
     services,
     visible_environments,
+    visible_namespaces,
 )
 
 Pair = tuple[EnvironmentInfo, EnvironmentInfo]
@@ -30,13 +31,20 @@ def diff() -> str:
     envs, given = visible_environments(), flask.request.args
     request = rpc.DiffRequest(only_changed_winners=given.get("winners") == "on", every_change=True)
     names = list(dict.fromkeys(env.key.namespace for env in sorted(envs, key=_age)))
+    names += (each for each in visible_namespaces() if each not in names)
+    origins = {x.key.namespace: "" for x in envs if x.frozen}
+    origins = {
+        name: services().catalog.origin_of(name) for name in list(origins)[:_MAX_PAIRS_CHECKED]
+    }
     facts: dict[str, Any] = {"envs": envs, "namespaces": names, "asked": request}
     if "before_namespace" in given:
         sides = given["before_namespace"], given.get("after_namespace")
         if not {*sides} <= {*names, None}:
             flask.abort(404)
         request.before.namespace = sides[0]
-        request.after.namespace = sides[1] or names[-1]
+        request.after.namespace = sides[1] or (
+            origins[sides[0]] if origins.get(sides[0]) in names else names[-1]
+        )
         is_complete = "after_namespace" in given
     else:
         by_number = {str(env.id): env for env in envs}
@@ -44,7 +52,7 @@ def diff() -> str:
             (by_number.get(given[side]) or flask.abort(404)) if side in given else None
             for side in ("before", "after", "with")
         )
-        pairs = [(before, after)] if before and after else _by_likeness(envs, member)
+        pairs = [(before, after)] if before and after else _by_likeness(envs, member, origins)
         if not (is_complete := bool(before and after)):
             sharing = (p for p in pairs[:_MAX_PAIRS_CHECKED] if services().catalog.overlap(*p))
             facts["proposals"] = list(itertools.islice(sharing, _PROPOSALS))
@@ -70,14 +78,26 @@ def _compare(envs: list[EnvironmentInfo], request: rpc.DiffRequest) -> dict[str,
     changed_blocks = [
         change
         for pair in comparison.pairs
+        if all(side in by_key for side in pair)
         for change in block_changes(pair.after.environment, *map(services().catalog.blocks, pair))
     ]
     counts = comparison.counts
     pager = pager._replace(total=counts.total)
-    return {"counts": counts, "rows": rows, "changed_blocks": changed_blocks, "pager": pager}
+    sides = (
+        services().catalog.blocked_sources(x.namespace) for x in (request.before, request.after)
+    )
+    return {
+        "changed_sources": source_changes(*sides),
+        "counts": counts,
+        "rows": rows,
+        "changed_blocks": changed_blocks,
+        "pager": pager,
+    }
 
 
-def _by_likeness(envs: list[EnvironmentInfo], member: EnvironmentInfo | None) -> list[Pair]:
+def _by_likeness(
+    envs: list[EnvironmentInfo], member: EnvironmentInfo | None, origins: dict[str, str]
+) -> list[Pair]:
     """Returns pairs to compare, each with the older first. Consecutive versions come first."""
 
     def likeness(pair: Pair) -> tuple[bool, ...]:
@@ -90,6 +110,7 @@ def _by_likeness(envs: list[EnvironmentInfo], member: EnvironmentInfo | None) ->
             one.tags == other.tags,
             one_name == other_name,
             one == other,
+            origins.get(one_name) == other_name,
         )
 
     in_order = sorted(envs, key=_age)

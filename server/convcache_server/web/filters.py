@@ -8,12 +8,14 @@ from typing import Any
 from urllib.parse import urlencode
 
 import flask
+from markupsafe import Markup, escape
 
 from convcache._core import summary
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.counts import look_ups
 from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import conv_scale, fingerprint
+from convcache._core.sources import origin
 from convcache._core.summary import ACTIVATIONS, DTYPES, KINDS
 from convcache._display import explanation, jobs, units
 from convcache._display.units import printable
@@ -72,7 +74,7 @@ def why_nothing_is_served(entry: pb.Entry) -> str:
 
 def spelled_out(label: str) -> str:
     """Puts "algorithm" before a bare number, which would look like a rank or a count."""
-    return f"algorithm {label}" if re.fullmatch(r"\d+(#TC)?(\{.*\})?", label) else label
+    return f"algorithm {label}" if re.match(r"\d+(#TC)?( |$)", label) else label
 
 
 def exact_size(amount: int | None) -> str:
@@ -101,7 +103,12 @@ def command(words: str, namespace: str, env: EnvironmentInfo | None = None) -> s
         where = env.key.environment
         options = ["--device", where.device, "--library", where.library, "--version", where.version]
         options += (word for tag in where.tags.items() for word in ("--tag", "=".join(tag)))
-    return " ".join(["convcache --namespace", shell(namespace), words, *map(shell, options)])
+    text = " ".join(["convcache --namespace", shell(namespace), words, *map(shell, options)])
+    # A browser would break an option after its first dash.
+    pieces = (escape(printable(each)) for each in re.split(r"(?<= )(--[a-z-]+)", text))
+    return Markup().join(
+        Markup("<nobr>{}</nobr>").format(x) if n % 2 else x for n, x in enumerate(pieces)
+    )
 
 
 def this_page(changes: dict[str, object]) -> str:
@@ -135,6 +142,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "action": explanation.describe_action,
     "algorithm": summary.describe_algorithm,
     "answer": lambda answer: spelled_out(summary.describe_answer(answer)),
+    "block": lambda block: spelled_out(explanation.describe_block(block)),
     "caller": explanation.describe_caller,
     "candidate": lambda candidate: spelled_out(summary.describe_candidate(candidate)),
     "change": explanation.describe_change,
@@ -153,17 +161,19 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "is_failure": lambda sample: sample.outcome == pb.OUTCOME_FAILED,
     "look_ups": look_ups,
     "number": "{:,}".format,
+    "origin": origin,
     "other_changes": explanation.other_changes,
     "outcomes": jobs.outcomes_in,
+    "pin": explanation.describe_pin,
     "place": explanation.describe_place,
     "problem": summary.describe_problem,
     "ratio": units.format_ratio,
-    "selector": summary.describe_selector,
     "served": served_candidate,
     "shell": shell,
     "size": units.format_size,
     "slowdown_bar": slowdown_bar,
     "spelled_out": spelled_out,
+    "status": explanation.status_of,
     "state": jobs.describe_state,
     "subject": explanation.describe_subject,
     "this_page": this_page,

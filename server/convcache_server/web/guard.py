@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from urllib.parse import urlsplit
 
 import flask
-from werkzeug.exceptions import HTTPException
+from werkzeug.exceptions import HTTPException, NotFound
 
 from convcache._core.checks import InvalidInputError, is_loopback
 from convcache._core.environment import environment_to_proto
@@ -119,7 +119,7 @@ def _authorization() -> str:
 def _error_page(error: Exception) -> tuple[str, int, list[tuple[str, str]]]:
     headers = []
     match error:
-        case HTTPException(code=404):
+        case HTTPException(code=404, description=NotFound.description):
             status, message = 404, _NOT_FOUND
         case HTTPException():
             status, message = error.code or 500, error.description or ""
@@ -167,6 +167,11 @@ def visible_environments() -> list[EnvironmentInfo]:
     """Returns the environments that the caller's token covers."""
     envs = services().catalog.environment_infos()
     return [env for env in envs if flask.g.grant.covers(env.key.namespace)]
+
+
+def visible_namespaces() -> list[str]:
+    """Returns the namespaces that the caller's token covers, including emptied ones."""
+    return list(filter(flask.g.grant.covers, services().catalog.namespaces()))
 
 
 def request_fields(env: EnvironmentInfo) -> dict[str, Any]:

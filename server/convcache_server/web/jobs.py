@@ -9,7 +9,13 @@ from convcache._core import checks
 from convcache._core.environment import DEFAULT_NAMESPACE, environment_from_proto
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
-from convcache_server.web.guard import ROWS, Pager, services, visible_environments
+from convcache_server.web.guard import (
+    ROWS,
+    Pager,
+    services,
+    visible_environments,
+    visible_namespaces,
+)
 
 _RUNS_SHOWN = 20
 
@@ -26,8 +32,8 @@ def latest_jobs(namespaces: Iterable[str], count: int, name_contains: str = "") 
 
 def jobs() -> str:
     """Lists one namespace's jobs page by page, or else the latest of all namespaces."""
-    given, namespaces = flask.request.args, services().catalog.namespaces()
-    namespaces, text = list(filter(flask.g.grant.covers, namespaces)), given.get("name", "").strip()
+    given, namespaces = flask.request.args, visible_namespaces()
+    text = given.get("name", "").strip()
     namespace = given.get("namespace") or (namespaces[0] if len(namespaces) == 1 else "")
     if not namespace:
         page = rpc.ListJobsResponse(jobs=latest_jobs(namespaces, ROWS, text))

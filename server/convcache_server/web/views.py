@@ -1,20 +1,14 @@
 """The pages. A page outside the token's namespaces is a 404, the same as a missing one."""
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flask
 
-from convcache._core import checks
-from convcache._core.answer import served_candidate
+from convcache._core.answer import served_candidate, without_blocks
 from convcache._core.checks import InvalidInputError
 from convcache._core.counts import look_ups, total
-from convcache._core.environment import (
-    DEFAULT_NAMESPACE,
-    Environment,
-    environment_from_proto,
-    environment_to_proto,
-)
+from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import fingerprint
 from convcache._display import units
 from convcache._display.explanation import describe_tuning, status_of
@@ -32,12 +26,12 @@ from convcache_server.web.guard import (
     request_fields,
     services,
     visible_environments,
+    visible_namespaces,
 )
 from convcache_server.web.jobs import job, jobs, latest_jobs
+from convcache_server.web.scoped import history, source, sources, wanted
 
 _BARS, _EVENTS, _LATEST_JOBS = 10, 20, 5
-
-_WANTED_ROWS, _WANTED_ENVIRONMENTS = 200, 100
 
 
 def blueprint(running: Running) -> flask.Blueprint:
@@ -46,7 +40,7 @@ def blueprint(running: Running) -> flask.Blueprint:
     pages.get("/")(overview)
     pages.get("/environments/<int:number>")(environment)
     pages.get("/environments/<int:number>/entries/<key>")(entry)
-    for view in (find, diff, jobs, job, wanted, sources, history):
+    for view in (find, diff, jobs, job, wanted, sources, source, history):
         pages.get(f"/{view.__name__}")(view)
     return pages
 
@@ -69,7 +63,7 @@ class _Namespace(NamedTuple):
 def overview() -> str:
     envs = {env.key: env for env in visible_environments()}
     namespaces = []
-    for name in filter(flask.g.grant.covers, services().catalog.namespaces()):
+    for name in visible_namespaces():
         stats = services().catalog.saved_stats(rpc.GetStatsRequest(namespace=name))
         rows = [
             (env, row.entries, total([row]))
@@ -81,6 +75,9 @@ def overview() -> str:
         "overview.html",
         filled=[each for each in namespaces if each.rows],
         missed=[each for each in namespaces if look_ups(each.total) and not each.rows],
+        emptied=[each for each in namespaces if not each.rows],
+        controls={env.id: services().searching.controls(env.key) for env in envs.values()},
+        everywhere=services().catalog.blocks_everywhere(),
         last_week=total(each.stats.last_week for each in namespaces),
         jobs=latest_jobs([each.name for each in namespaces], _LATEST_JOBS),
     )
@@ -92,12 +89,14 @@ def environment(number: int) -> str:
     search = Search(
         kind=given.get("kind", ""),
         dtype=given.get("dtype", ""),
-        algorithm=given.get("algorithm", ""),
         input=field("input", units.shape, errors) or (),
         filter=field("filter", units.shape, errors) or (),
+        kernel=field("kernel", units.shape, errors) or (),
         pinned=given.get("pinned") == "on",
     )
-    listing = services().catalog.search(env.key, search, pager.offset, ROWS)
+    listing = services().searching.search(
+        env.key, search, given.get("algorithm", ""), pager.offset, ROWS
+    )
     return flask.render_template(
         "environment.html",
         env=env,
@@ -105,7 +104,7 @@ def environment(number: int) -> str:
         listing=listing,
         rows=[(env, *each) for each in listing.entries.items()],
         bars=listing.wins.most_common(_BARS),
-        blocks=services().catalog.blocks(env.key, inherited=True),
+        controls=services().searching.controls(env.key),
         pager=pager._replace(total=listing.total),
     )
 
@@ -127,6 +126,7 @@ def entry(number: int, key: str) -> str:
     return flask.render_template(
         "entry.html",
         jobs=services().jobs.saved_jobs(using),
+        overridden=env.frozen and without_blocks(entry, lambda each: each.blocked_everywhere),
         env=env,
         errors=errors,
         entry=entry,
@@ -146,86 +146,23 @@ def find() -> str:
     text, number = given.get("q", "").strip(), given.get("in", type=int)
     envs, error = [_env(number)] if number else visible_environments(), ""
     try:
-        needs_entries = pasted.is_id(text) or pasted.lacks_shapes(text)
-        named = [] if needs_entries or not text else pasted.problems_in(text)
+        named = pasted.problems_in(text) if text else []
     except InvalidInputError as refusal:
         named, error = [], str(refusal)
-    rows = [
-        (env, key, entry)
-        for env in (envs if text and not error else [])
-        for key, entry in services().catalog.find(env.key, text).items()
+    found = [(x, services().searching.find(x.key, text)) for x in envs if text and not error]
+    rows = [(env, *each) for env, (entries, _) in found for each in entries.items()]
+    # Most environments lack most problems, so only the misses that say something are shown.
+    misses = [
+        (env, problem, nearest)
+        for env, (entries, its_misses) in found
+        for problem, nearest in its_misses.items()
+        if entries or nearest
     ]
-    within = envs[0] if number else None
-    return flask.render_template("find.html", within=within, error=error, named=named, rows=rows)
+    facts = {"named": named, "rows": rows[: pasted.MAX_FITS], "misses": misses[:ROWS]}
+    is_cut, within = len(rows) >= pasted.MAX_FITS, envs[0] if number else None
+    return flask.render_template("find.html", within=within, error=error, is_cut=is_cut, **facts)
 
 
 def _env(number: int) -> EnvironmentInfo:
-    return next((env for env in visible_environments() if env.id == number), None) or flask.abort(
-        404
-    )
-
-
-class Scope(NamedTuple):
-    namespace: str
-    env: EnvironmentInfo | None
-    known: dict[Environment, EnvironmentInfo]
-    """The namespace's environments, which have pages to link to."""
-
-    def page_of(self, environment: Any) -> EnvironmentInfo | None:
-        return self.known.get(environment_from_proto(environment)) if environment.device else None
-
-    @property
-    def frozen(self) -> bool:
-        # Only a namespace that has an environment can be frozen.
-        return any(env.frozen for env in self.known.values())
-
-    @property
-    def fields(self) -> dict[str, Any]:
-        return request_fields(self.env) if self.env else {"namespace": self.namespace}
-
-
-def wanted() -> str:
-    scope, saved = _scope(), services().wanted.saved
-    if scope.env:
-        environments = [scope.env.key.environment]
-    else:
-        missed = saved(rpc.ListWantedRequest(namespace=scope.namespace)).environments
-        environments = list(dict.fromkeys([*map(environment_from_proto, missed), *scope.known]))
-    rows = []
-    for each in environments[:_WANTED_ENVIRONMENTS]:
-        where: dict[str, Any] = {
-            "namespace": scope.namespace,
-            "environment": environment_to_proto(each),
-        }
-        request = rpc.ListWantedRequest(**where, limit=_WANTED_ROWS + 1)
-        rows += [(each, wanted) for wanted in saved(request).wanted]
-    rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
-    is_cut = len(rows) > _WANTED_ROWS or len(environments) > _WANTED_ENVIRONMENTS
-    return flask.render_template(
-        "wanted.html", scope=scope, rows=rows[:_WANTED_ROWS], is_cut=is_cut
-    )
-
-
-def sources() -> str:
-    scope, pager = _scope(), Pager.requested()
-    found = services().controls.sources(scope.namespace, scope.env.key if scope.env else None)
-    rows, pager = found[pager.offset : pager.offset + ROWS], pager._replace(total=len(found))
-    return flask.render_template("sources.html", scope=scope, rows=rows, pager=pager)
-
-
-def history() -> str:
-    scope, after = _scope(), flask.request.args.get("after", "")
-    request = rpc.ListHistoryRequest(**scope.fields, page_size=ROWS, page_token=after)
-    page = services().catalog.list_history(request)
-    return flask.render_template("history.html", scope=scope, page=page)
-
-
-def _scope() -> Scope:
-    given, envs = flask.request.args, visible_environments()
-    env, name = None, checks.text("namespace", given.get("namespace") or DEFAULT_NAMESPACE)
-    if "in" in given:
-        env = next((e for e in envs if str(e.id) == given["in"]), None) or flask.abort(404)
-        name = env.key.namespace
-    if not flask.g.grant.covers(name):
-        flask.abort(404)
-    return Scope(name, env, {e.key.environment: e for e in envs if e.key.namespace == name})
+    found = next((env for env in visible_environments() if env.id == number), None)
+    return found or flask.abort(404)

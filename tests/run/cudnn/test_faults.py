@@ -50,7 +50,7 @@ def test_with_the_server_away_a_search_is_kept_for_the_next_run(start, server):
 
         relay.fault = None
         later = start("spy(forward)", SPY_SEED=2, CONVCACHE_SERVER=relay.address).finish()
-    assert later.summary == "pushed 2; cuDNN: 1 hit, 0 searches"
+    assert (later.summary, later.moved) == ("cuDNN: 1 hit, 0 searches", (0, 2))
     assert chosen(*later.said) == chosen(*done.said)
 
 

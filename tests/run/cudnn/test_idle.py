@@ -1,6 +1,7 @@
 """Idle workers make the real PyTorch search in the real cuDNN."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -78,3 +79,8 @@ def test_a_problem_that_fails_or_lacks_room_is_skipped(work, searched, stored, c
 def test_a_machine_with_no_gpu_says_so(work):
     _, said = work("idle", status=1, LD_PRELOAD="", CUDA_VISIBLE_DEVICES="")
     assert said.startswith("Error: cannot tune with cuDNN: PyTorch failed: ")
+
+
+def test_a_worker_names_what_waits_under_other_tags(work, searched, stored, cache):
+    cache.want(replace(stored.environment, tags={"cuda": "12"}), [stored.problem])
+    assert "cannot tune the 1 problem wanted in" in work("first-host")[1]

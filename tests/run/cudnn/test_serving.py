@@ -4,6 +4,7 @@ import json
 import re
 import time
 import uuid
+from pathlib import Path
 
 import pytest
 
@@ -307,3 +308,15 @@ def test_an_operator_with_its_own_benchmark_argument_gets_its_own_advice(job):
     done = job(tensors, "torch.cudnn_convolution(x, w, *[(1, 1, 1)] * 3, 1, False, False, True)")
     assert "that operator's own benchmark argument" in done.last_line
     assert "Saved" not in done.last_line
+
+
+def test_cards_of_one_name_are_told_apart_by_their_sms_and_older_entries_still_hit(
+    job, searched, cli, cache, stored, on_stand_in
+):
+    whole, text = stored.environment, cli("export", "--output", "-").stdout
+    assert job("forward()", STAND_IN_SMS=60, **on_stand_in).summary == "cuDNN: 0 hits, 1 search"
+    assert {each.tags["sms"] for each in cache.environments()} == {whole.tags["sms"], "60"}
+
+    Path("old.jsonl").write_text(re.sub(r',"sms":"\d+"', "", text))
+    cli("import", "old.jsonl", namespace=(old := f"{cache.namespace}-old"))
+    assert job("forward()", CONVCACHE_NAMESPACE=old).summary == "cuDNN: 1 hit, 0 searches"

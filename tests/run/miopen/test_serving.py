@@ -7,6 +7,7 @@ from datetime import timedelta
 import pytest
 
 from convcache import Problem
+from convcache._run.miopen import settings, system
 from support.samples import eventually
 
 KEY = "64-28-28-3x3-64-28-28-8-1x1-1x1-1x1-0-NCHW-FP32-F"
@@ -151,7 +152,7 @@ def test_stats_and_prune_count_what_jobs_asked_for(job, cache, host, stored):
     assert done.summary.endswith("MIOpen: 2 hits, 0 searches, 1 miss")
     [stats] = cache.namespace_stats().environments
     assert (stats.hits, stats.searches, stats.misses) == (2, 3, 1)
-    assert stats.seconds_saved == pytest.approx(saved[1])
+    assert 0 < stats.seconds_saved < saved[1]  # What the hit itself took comes off.
     assert cache.prune(timedelta(seconds=time.monotonic() - began + 0.05)) == 1
     assert sorted(entry.problem.input.dimensions[0] for entry in stored.entries) == [1, 2]
 
@@ -179,7 +180,7 @@ def test_what_another_host_tunes_reaches_a_running_job(start, job, host, tmp_pat
         eventually(lambda: KEY in database.read_text())
     running.resume()
     assert running.finish().said == [["hit", solver]]
-    assert "pushed 2" not in running.summary
+    assert running.moved[1] == 1
 
 
 def test_a_problem_that_the_job_has_used_never_changes_under_it(start, job, cli, host, tmp_path):
@@ -200,3 +201,22 @@ def test_a_jobs_first_call_gets_what_was_tuned_since_its_pull(start, job, host):
     [[_, solver]] = job("find()", **host(1)).said
     running.resume()
     assert running.finish().said == [solver]
+
+
+@pytest.mark.parametrize("mode", ["6", "TRUST_VERIFY", "trust_verify_full"])
+def test_times_that_a_newer_miopen_takes_on_trust_are_kept_apart(mode):
+    assert settings.restrictions({"MIOPEN_FIND_MODE": mode}) == {"MIOPEN_FIND_MODE=TRUST_VERIFY"}
+
+
+def test_without_workspace_a_job_gets_what_lookup_says_even_behind_a_pin(job, searched, cli):
+    cli("pin", KEY, "--name", "GemmFwdRest")
+    [fitting] = json.loads(cli("lookup", KEY, "--max-workspace", 0, "--json").stdout)
+    assert job("find(workspace=0)").said == [["hit", fitting["name"]]]
+
+
+def test_the_system_database_is_the_one_with_the_nearest_number_of_units(tmp_path):
+    for device in ("gfx90a68", "gfx90a6e", "gfx94220"):
+        (tmp_path / f"{device}.HIP.fdb.txt").write_text(f"other=x\n{KEY}={device}\n")
+    given = {"library_path": ""}, {"MIOPEN_SYSTEM_DB_PATH": str(tmp_path)}
+    found = (system.line_of(*given, f"{x}.HIP.3.ufdb.txt", KEY) for x in ("gfx90a_26", "gfx908_26"))
+    assert list(found) == [f"{KEY}=gfx90a68", ""]

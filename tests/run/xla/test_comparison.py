@@ -1,5 +1,7 @@
 """No JAX job is worse off under `run`. support/comparison.py has the checks."""
 
+import re
+
 import pytest
 
 from convcache._core.summary import describe_algorithm
@@ -33,7 +35,7 @@ def run_layer(layer):
 
 
 class Xla(Comparison):
-    script = SCRIPT
+    script, takes_guesses = SCRIPT, False
 
     def __init__(self, *arguments, **things):
         self.tuning = self.cramped = {"XLA_FLAGS": ""}
@@ -60,8 +62,10 @@ class Xla(Comparison):
 
     def measured(self, host, _job, name, sample):
         lines = (self.folder / f"times-{host}").read_text().splitlines()
-        times = [line.rpartition(" ") for line in lines]
+        # XLA leaves out a knob of -1, which means that cuDNN chooses.
+        times = [re.sub(r"k\d+=-1,", "", line).rpartition(" ") for line in lines]
         own = [int(ns) for plan, _, ns in times if plan == name or isinstance(name, bytes)]
+        assert own, f"{name} is not among {lines}"
         # XLA may take the mean of several readings.
         return (
             sample.outcome == pb.OUTCOME_OK and min(own) - 2 <= sample.seconds * 1e9 <= max(own) + 2

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from collections import defaultdict
@@ -50,3 +51,13 @@ def build(folder):
     [loader] = library.parent.glob("ld-linux*")
     paths = "--preload", runtime, "--library-path", f"{folder}:{library.parent}"
     return [loader, *paths, Path(sys.executable).resolve(), "-S", SOURCES / "job.py"]
+
+
+def write_driver(folder, job):
+    """Writes a MIOpenDriver that runs its line in the real MIOpen, with the command `job`."""
+    words = "env", "STAND_IN_JOB=" + "\n".join(map(str, job)), sys.executable, SOURCES / "driver.py"
+    (path := folder / "MIOpenDriver").write_text(
+        f'#!/bin/sh\nexec {shlex.join(map(str, words))} "$@"'
+    )
+    path.chmod(0o755)
+    return path

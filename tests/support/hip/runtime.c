@@ -6,6 +6,7 @@
  *   STAND_IN_TICK_NS      makes the clock as coarse as a real one, so that many times tie
  *   STAND_IN_NOISE        seeds the tick that a coarse time is late by, or is not, at each reading
  *   STAND_IN_FLAKY        the percentage of kernels that fail to launch
+ *   STAND_IN_LOG          a file that gets the name of each kernel that is launched
  *   STAND_IN_PAUSE_WHILE  a file. While it exists, a launch creates FILE.PID, and does not return
  */
 #define __HIP_PLATFORM_AMD__
@@ -43,6 +44,8 @@ static int setting(const char *name) { return atoi(getenv(name) ?: "0"); }
 
 static void launch(const char *kernel) {
     launched++, last_kernel = kernel;
+    FILE *log = getenv("STAND_IN_LOG") ? fopen(getenv("STAND_IN_LOG"), "a") : NULL;
+    if (log) fprintf(log, "%s\n", kernel), fclose(log);
     const char *pause = getenv("STAND_IN_PAUSE_WHILE");
     if (!pause || access(pause, F_OK)) return;
     char mark[4096];

@@ -62,12 +62,12 @@ def lookup(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int 
         output.print_json([_answer_json(environment, *result) for result in results])
     else:
         for result in results:
-            _print_answer(*result)
+            _print_answer(*result, max_workspace)
     if any(explanation.miss for _, explanation in results):
         raise SystemExit(1)
 
 
-def _print_answer(problem: Problem, explanation: Explanation) -> None:
+def _print_answer(problem: Problem, explanation: Explanation, limit: int | None) -> None:
     output.say(str(problem), "bold")
     if (answer := explanation.answer) is None:
         output.say(f"  miss        {explanation.reason}", "yellow")
@@ -78,11 +78,19 @@ def _print_answer(problem: Problem, explanation: Explanation) -> None:
         algorithm = f"{answer.name} (algo_id {algorithm})" if numbered else answer.name
     if answer.pinned:
         algorithm += ", pinned"
+    candidates = explanation.entry.candidates[:] if explanation.entry else []
+    served = explanation.entry and served_candidate(explanation.entry, limit)
     fallback = explanation.entry and served_candidate(explanation.entry, max_workspace=0)
     output.say(f"  algorithm   {algorithm}", "green")
     output.say(f"  time        {format_seconds(answer.seconds)}")
     output.say(f"  workspace   {format_exact_size(answer.workspace)}")
     output.say(f"  no scratch  {describe_candidate(fallback) if fallback else 'none'}")
+    for each in candidates:
+        if each.pin_reason or (
+            each != served and (each.pinned or (each.withheld and each is candidates[0]))
+        ):
+            note = f"{describe_candidate(each)} is {status_of(each, served, limit)}"
+            output.say(f"  note        {note}", "yellow")
     if explanation.wants_tuning:
         output.say("  note        tuned only under a narrower limit, or not at all", "yellow")
 
@@ -204,7 +212,9 @@ def suggest(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int
     """
     cache = open_cache()
     environment = where.one_or_unknown(cache)
-    problems = named.problems or named.all(cache, environment)
+    # XLA's own key for a problem that it has not compiled is unknown, and a guess needs none.
+    problems = named.problems if environment.library == "xla" else []
+    problems = problems or named.all(cache, environment)
     found = {p: cache.suggest(environment, p, max_workspace=max_workspace) for p in problems}
     if output.wants_json():
         output.print_json([_suggestions_json(environment, *pair) for pair in found.items()])

@@ -1,12 +1,10 @@
-"""`convcache list`, `environments`, `namespaces`, `stats` and `wanted`: the listings."""
+"""`convcache list`, `environments`, `namespaces` and `stats`: the listings."""
 
 import itertools
-from dataclasses import replace
 from typing import Any
 
 import click
 
-from convcache import Client, Environment, Problem
 from convcache._cli import output
 from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
@@ -14,42 +12,43 @@ from convcache._cli.options import (
     describe_empty,
     environment_options,
     job_option,
-    parse_numbered,
 )
 from convcache._cli.output import fixed_column, number_column
-from convcache._core import checks, limits
+from convcache._core import checks
 from convcache._core.answer import served_candidate, workspace_of
 from convcache._core.counts import as_dict, look_ups, total
-from convcache._core.environment import environment_from_proto, environment_order
+from convcache._core.environment import environment_from_proto
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
+from convcache._core.position import KEY_OF_XLA
+from convcache._core.sources import is_from, sole_source
 from convcache._core.summary import (
     DTYPES,
     KINDS,
     OPAQUE,
-    describe_algorithm,
     describe_candidate,
     describe_problem,
     describe_selector,
     summarize,
 )
-from convcache._display.explanation import REASONS, describe_want
+from convcache._core.withholding import covering
+from convcache._display.explanation import describe_block, status_of
 from convcache._display.jobs import duration_or_nothing, hit_rate, outcomes_in
-from convcache._display.units import format_seconds, format_size, plural
-from convcache._formats.miopen.driver_lines import format_line
+from convcache._display.units import format_seconds, format_size
+from convcache._formats.native import to_json
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
-from convcache.v1.service_pb2 import Wanted
 
-_WANTED_ROWS = 50
+_TITLE_WIDTH = 70
 
 
 @click.command("list")
 @environment_options
 @click.option("--kind", type=click.Choice([*KINDS.names, OPAQUE]))
 @click.option("--dtype", help="The input's type: f32, f16, bf16, s8, ...")
-@click.option("--algorithm", default="", help="The one that is served, as this command prints it.")
+@click.option("--algorithm", default="", help="The one that is served. It matches as a block does.")
 @click.option("--pinned", is_flag=True, help="Only those that have a pin.")
 @click.option("--source", default="", help="Only those that have a sample from this source.")
+@click.option("--sole", is_flag=True, help="With --source: only the answers that rest on it alone.")
 @job_option
 @output.limit_option(table_rows=50)
 @output.json_option
@@ -60,6 +59,7 @@ def list_(
     algorithm: str,
     pinned: bool,
     source: str,
+    sole: bool,
     job: str | None,
     limit: int,
 ) -> None:
@@ -69,9 +69,6 @@ def list_(
     dtype = DTYPES.name(DTYPES.parse("--dtype", dtype)) if dtype else ""
     checks.text("--algorithm", algorithm)
     environment = where.one(cache, job)
-    numbered = parse_numbered(algorithm)
-    if numbered and not next(cache.entries(environment, algorithm=algorithm), None):
-        algorithm = describe_algorithm(numbered)
     entries = cache.entries(
         environment,
         kind=kind or "",
@@ -81,6 +78,9 @@ def list_(
         source=source,
         job=job or "",
     )
+    if sole and not source:
+        raise click.UsageError("--sole needs --source")
+    entries = (each for each in entries if not sole or is_from(source, [sole_source(each)]))
     rows = map(_entry_json, itertools.islice(entries, limit or None))
     if output.wants_json():
         output.print_json_rows(rows)
@@ -105,21 +105,25 @@ def environments() -> None:
     bulk = Session.of(cache).bulk()
     for row in cache.namespace_stats().environments:
         environment = environment_from_proto(row.environment)
-        blocks = list(map(describe_selector, bulk.blocks(environment)))
-        found.append(
-            output.environment_json(environment) | {"entries": row.entries, "blocks": blocks}
-        )
+        blocks = [*bulk.blocks(environment), *covering(bulk.blocked_everywhere, environment)]
+        describe = describe_selector if output.wants_json() else describe_block
+        facts = {"entries": row.entries, "blocks": list(map(describe, blocks))}
+        if output.wants_json():
+            facts["block_details"] = list(map(to_json, blocks))
+        found.append(output.environment_json(environment) | facts)
     if output.wants_json():
         output.print_json(found)
     elif not found:
         text = describe_empty(cache)
         output.say(text[0].upper() + text[1:] + "." * (not text.endswith("?")))
     else:
-        for facts in found:
-            facts["tags"] = " ".join(f"{key}={value}" for key, value in facts["tags"].items())
-            facts["blocks"] = " ".join(facts["blocks"])
+        for each in found:
+            each["tags"] = " ".join(f"{key}={value}" for key, value in each["tags"].items())
+            each["blocks"] = ", ".join(each["blocks"])
         headers = "device", "library", "version", "tags", number_column("entries"), "blocks"
-        output.print_table(headers, (list(facts.values()) for facts in found))
+        output.print_table(headers, (list(each.values()) for each in found))
+    for block in () if output.wants_json() else bulk.blocked_everywhere:
+        output.say(f"Blocked: {describe_block(block)}", "yellow")
 
 
 @click.command()
@@ -190,106 +194,27 @@ def _entry_json(entry: pb.Entry) -> dict[str, Any]:
         "seconds": (best.seconds or None) if best else None,
         "workspace": workspace_of(best) if best else None,
         "pinned": bool(best and best.pinned),
+        "pin": next((status_of(x, best, None) for x in entry.candidates if x.pinned), None),
         "candidates": len(entry.candidates),
     }
 
 
 def _entry_row(entry: dict[str, Any]) -> list[output.Cell]:
-    row = [entry["fingerprint"][:ID_DIGITS], entry["problem"]]
-    if entry["algorithm"] is None:
-        return [*row, "(nothing is served)"]
-    time, workspace = format_seconds(entry["seconds"]), format_size(entry["workspace"])
-    return [*row, entry["algorithm"] + " (pinned)" * entry["pinned"], time, workspace]
-
-
-@click.command()
-@environment_options
-@click.option(
-    "--like-version",
-    metavar="OLD",
-    help="List instead what this version has and --version lacks, the most used first.",
-)
-@click.option(
-    "--queue", is_flag=True, help="Add those to the list, for `tune --wanted` to work off."
-)
-@job_option
-@click.option("--driver-lines", is_flag=True, help="Print a MIOpenDriver line for each.")
-@click.option(
-    "--limit",
-    type=click.IntRange(1, limits.WANTED_PROBLEMS),
-    help=f"The default is {_WANTED_ROWS} in a table, and otherwise the most.",
-)
-@output.json_option
-def wanted(
-    where: EnvironmentFilter,
-    like_version: str | None,
-    queue: bool,
-    job: str | None,
-    driver_lines: bool,
-    limit: int | None,
-) -> None:
-    """List what jobs asked for and missed, and then what wants a second opinion.
-
-    It covers every matching environment, even one that has no entry yet.
-    """
-    if (queue or job is not None) and like_version is None:
-        raise click.UsageError(f"{'--queue' if queue else '--job'} needs --like-version")
-    if like_version is not None and where.version is None:
-        raise click.UsageError("--like-version needs --version, the new one")
-    if driver_lines and (output.wants_json() or queue):
-        raise click.UsageError("--driver-lines goes with neither --json nor --queue")
-    cache = open_cache()
-    is_table = not (output.wants_json() or queue or driver_lines)
-    limit = limit or (_WANTED_ROWS if is_table else limits.WANTED_PROBLEMS)
-    matching = _environments_wanting(cache, where, like_version, job)
-    more = min(limit + 1, limits.WANTED_PROBLEMS)
-    rows = [
-        (e, w)
-        for e in matching
-        for w in cache.wanted(e, like_version=like_version, job=job or "", limit=more)
+    # XLA's key repeats the shapes, or is a fusion's whole text. `show` prints it.
+    title = entry["problem"]
+    if KEY_OF_XLA.search(entry["variant"]):
+        title = title.partition(" variant=")[0]
+    row = [
+        entry["fingerprint"][:ID_DIGITS],
+        title
+        if len(title) <= _TITLE_WIDTH or entry["input_shape"]
+        else f"{title[:_TITLE_WIDTH]}...",
     ]
-    rows.sort(key=lambda row: (row[1].reason, -row[1].asks))
-    rows, is_cut = rows[:limit], len(rows) > limit or len(rows) == limits.WANTED_PROBLEMS
-
-    if queue:
-        [environment] = matching
-        cache.want(environment, {Problem(each.problem): max(each.asks, 1) for _, each in rows})
-        text = f"Queued {plural(len(rows), 'problem')} for {environment}."
-        output.report(text, {"queued": len(rows)})
-    elif output.wants_json():
-        output.print_json_rows(_wanted_json(*row) for row in rows)
-    elif driver_lines:
-        lines = [line for _, each in rows if (line := format_line(Problem(each.problem)))]
-        click.echo("".join(f"{line}\n" for line in dict.fromkeys(lines)), nl=False)
-        if left_out := len(rows) - len(lines):
-            output.warn(f"Left out {plural(left_out, 'problem')} that MIOpenDriver cannot run.")
-    elif rows:
-        cells = ((str(Problem(w.problem)), describe_want(w), w.asks, str(e)) for e, w in rows)
-        output.print_table(["problem", "why", output.number_column("asks"), "environment"], cells)
-    else:
-        output.say("Nothing is wanted." if matching else "No environment matches.")
-    if is_cut:
-        output.warn(f"These are the first {limit:,}. There may be more.")
-
-
-def _environments_wanting(
-    cache: Client, where: EnvironmentFilter, like_version: str | None, job: str | None
-) -> list[Environment]:
-    if like_version is not None:
-        # A --tag that the old version never had describes only the new one.
-        older = replace(where, version=like_version, tags={})
-        had = {tag for each in older.all(cache) for tag in each.tags.items()}
-        old = replace(older, tags=dict(where.tags.items() & had)).one(cache, job)
-        return [replace(old, version=where.version or "", tags={**old.tags, **where.tags})]
-    known = {*cache.environments(), *Session.of(cache).bulk().environments_with_misses()}
-    return sorted(filter(where.matches, known), key=environment_order)
-
-
-def _wanted_json(environment: Environment, each: Wanted) -> dict[str, Any]:
-    problem = Problem(each.problem)
-    return output.problem_json(environment, problem) | {
-        "reason": REASONS[each.reason],
-        "asks": each.asks,
-        "sources": each.sources,
-        "driver_line": format_line(problem),
-    }
+    pin = entry["pin"] or ""
+    note = f" ({pin.removeprefix('served: ') if entry['pinned'] else f'another is {pin}'})" * bool(
+        pin
+    )
+    if entry["algorithm"] is None:
+        return [*row, f"(nothing is served){note}"]
+    time, workspace = format_seconds(entry["seconds"]), format_size(entry["workspace"])
+    return [*row, entry["algorithm"] + note, time, workspace]

@@ -14,33 +14,34 @@ from convcache._cli.options import (
     ProblemArgument,
     age_type,
     algorithm_options,
-    algorithm_or_source_options,
     count_entries,
     environment_options,
     find_entry,
     optional_problem_options,
-    parse_numbered,
     problem_command,
     problem_options,
+    reason_option,
     seconds_type,
     size_type,
 )
 from convcache._client import default_source
 from convcache._core.answer import served_candidate
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
 from convcache._core.measurement import Measurement
+from convcache._core.pins import matching
+from convcache._core.spellings import number_in, read_selector
 from convcache._core.summary import describe_algorithm, describe_candidate, describe_selector
-from convcache._core.withholding import as_block, check_numbered
 from convcache._display.explanation import describe_removal
-from convcache._display.units import printable
+from convcache._display.units import plural, printable
 from convcache._errors import refusals
 from convcache._formats.miopen.names import LIBRARY as MIOPEN
 from convcache._session import Session
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Removal
 
 # Older than any entry, and still within what a timedelta holds.
 _MAX_AGE = timedelta(days=10**8)
-_REMOVED = [field.name for field in Removal.DESCRIPTOR.fields]
 
 # It has no short form, since a driver line has a -y of its own.
 _yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
@@ -50,7 +51,11 @@ _yes_option = click.option("--yes", is_flag=True, help="Do not ask.")
 @algorithm_options
 @click.option("--time", "seconds", metavar="TIME", type=seconds_type, help="For example 41us.")
 @click.option("--workspace", metavar="SIZE", type=size_type, help="For example 25MiB, or 0.")
-@click.option("--failed", is_flag=True, help="It gave a wrong result, or crashed.")
+@click.option(
+    "--failed",
+    is_flag=True,
+    help="It gave a wrong result, or crashed. It is withheld until `clear-reports`.",
+)
 @click.option(
     "--max-workspace", metavar="SIZE", type=size_type, help="The limit that it was tuned under."
 )
@@ -73,11 +78,11 @@ def record(
     """Record one run of one algorithm or, with --failed, report that it failed."""
     cache = open_cache()
     environment = where.one_or_new(cache)
-    algorithm = algorithm.within(cache, environment)
+    problem = named.one(cache, environment)
+    algorithm = _as_recorded(algorithm, environment, find_entry(cache, environment, problem))
     run = Measurement(
         algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
     )
-    problem = named.one(cache, environment)
     results = Session.of(cache).record_batch(
         environment, [record_item(problem, [run])], source, max_workspace
     )
@@ -105,18 +110,22 @@ def record(
 @click.option(
     "--workspace", metavar="SIZE", type=size_type, help="To pin an --algo-id that the entry lacks."
 )
+@reason_option
 @problem_options
 def pin(
     named: ProblemArgument,
     where: EnvironmentFilter,
     algorithm: AlgorithmArgument,
     workspace: int | None,
+    reason: str,
 ) -> None:
     """Serve one candidate ahead of the others, wherever it fits and is not withheld."""
     cache = open_cache()
     environment = where.one_or_new(cache)
-    selector = algorithm.within(cache, environment).selector()
+    selector = algorithm.selector(reason)
     if workspace is not None:
+        if (numbered := number_in(selector.name)) is not None:
+            selector.algorithm.CopyFrom(numbered)
         if selector.name:
             raise click.UsageError("--workspace needs --algo-id; to add a name, record it first")
         selector.algorithm.workspace_size.value = workspace
@@ -124,7 +133,7 @@ def pin(
     answer = cache.pin(environment, problem, selector)
     served = answer and (answer.name or describe_algorithm(answer.config.algorithm))
     pin_is_served = bool(answer and answer.pinned)
-    text = f"Pinned {describe_selector(selector)} for {problem}."
+    text = f"Pinned {served if pin_is_served else describe_selector(selector)} for {problem}."
     if not pin_is_served:
         text += f" It is withheld, so {served or 'nothing'} is served."
     output.report(text, {"served": served, "pin_is_served": pin_is_served})
@@ -142,59 +151,14 @@ def unpin(named: ProblemArgument, where: EnvironmentFilter) -> None:
     output.report(text, {"was_pinned": was})
 
 
-@click.command()
-@algorithm_or_source_options
-@environment_options
-@output.json_option
-def block(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
-    """Withhold an algorithm in a whole environment, now and in later entries.
-
-    It matches by name, or by number together with any knobs that you give. With --source, it
-    removes that source's samples from the whole namespace, and keeps them out.
-    """
-    if algorithm is None:
-        _block_source(where, source)
-        return
-    cache = open_cache()
-    environment = where.one_or_new(cache)
-    given = algorithm.within(cache, environment).selector()
-    check_numbered(given)
-    selector = as_block(given)
-    if given.algorithm.math_type:
-        output.warn(
-            f"A block ignores the math type, so this blocks {describe_selector(selector)} both with"
-            " and without tensor ops. To avoid only one of them, report it with `record --failed`."
-        )
-    response = Session.of(cache).block(environment, selector)
-    matching, stranded = response.matching_entries, response.entries_with_no_alternative
-    output.report(
-        f"Blocked {describe_selector(selector)} in {environment}. It is a candidate in"
-        f" {output.entries(matching)}, and leaves {stranded:,} with no alternative.",
-        {"matching_entries": matching, "entries_with_no_alternative": stranded},
-    )
-
-
-@click.command()
-@algorithm_or_source_options
-@environment_options
-@output.json_option
-def unblock(where: EnvironmentFilter, algorithm: AlgorithmArgument | None, source: str) -> None:
-    """Remove a block. Name the algorithm as it was blocked; `environments` lists the blocks."""
-    if algorithm is None:
-        _unblock_source(where, source)
-        return
+@problem_command("clear-reports")
+@problem_options
+def clear_reports(named: ProblemArgument, where: EnvironmentFilter) -> None:
+    """Take back the reports of wrong results on an entry, so that it may serve those again."""
     cache = open_cache()
     environment = where.one(cache)
-    selector = as_block(algorithm.selector())
-    if selector not in cache.blocks(environment) and (numbered := parse_numbered(selector.name)):
-        selector = as_block(AlgorithmArgument("", numbered).selector())
-    if not cache.unblock(environment, selector):
-        blocks = ", ".join(map(describe_selector, cache.blocks(environment))) or "none"
-        raise InvalidInputError(
-            f"{environment} has no block on {describe_selector(selector)}. Its blocks: {blocks}"
-        )
-    text = f"Unblocked {describe_selector(selector)} in {environment}."
-    output.report(text, {"was_blocked": True})
+    count = cache.clear_reports(environment, problem := named.one(cache, environment))
+    output.report(f"Cleared {plural(count, 'report')} on {problem}.", {"reports": count})
 
 
 @click.command()
@@ -309,7 +273,7 @@ def _forget_source(
 
     def remove(*, dry_run: bool) -> Removal:
         parts = [cache.forget_source(name, env=each, dry_run=dry_run) for each in environments]
-        return Removal(**{count: sum(getattr(p, count) for p in parts) for count in _REMOVED})
+        return Removal(**{count: sum(getattr(p, count) for p in parts) for count in output.REMOVED})
 
     removal = remove(dry_run=True)
     if not removal.samples:
@@ -317,34 +281,22 @@ def _forget_source(
     elif not dry_run:
         _confirm(f"Remove {describe_removal(removal)}?", yes)
         removal = remove(dry_run=False)
-    _report_removal("Would remove" if dry_run else "Removed", removal, dry_run=dry_run)
+    output.report_removal("Would remove" if dry_run else "Removed", removal, dry_run=dry_run)
 
 
-def _report_removal(lead: str, removal: Removal, **more: object) -> None:
-    facts = {count: getattr(removal, count) for count in _REMOVED}
-    output.report(f"{lead} {describe_removal(removal)}.", facts | more)
-
-
-def _block_source(where: EnvironmentFilter, name: str) -> None:
-    _refuse_environment(where)
-    removal = open_cache().block_source(name)
-    if not removal.samples:
-        output.warn(f"{name!r} had no samples; `convcache sources` lists those that do.")
-    _report_removal(f"Blocked the source {name!r}, and removed", removal)
-
-
-def _unblock_source(where: EnvironmentFilter, name: str) -> None:
-    _refuse_environment(where)
-    cache = open_cache()
-    if not cache.unblock_source(name):
-        blocked = ", ".join(Session.of(cache).bulk().blocked_sources) or "none"
-        raise InvalidInputError(f"the source {name!r} is not blocked. Those that are: {blocked}")
-    output.report(f"Unblocked the source {name!r}.", {"was_blocked": True})
-
-
-def _refuse_environment(where: EnvironmentFilter) -> None:
-    if not where.is_empty:
-        raise click.UsageError("--source covers the whole namespace, so it takes no environment")
+def _as_recorded(
+    given: AlgorithmArgument, environment: Environment, entry: pb.Entry | None
+) -> AlgorithmArgument:
+    """Reads a name as the entry's one candidate that it spells, or else as an engine's number."""
+    if given.numbered is not None:
+        return given
+    spelled = read_selector(given.name)
+    found = matching(entry, pb.Selector(name=given.name)) if entry else []
+    if len(found) == 1:
+        return AlgorithmArgument(found[0].name, None if found[0].name else found[0].algorithm)
+    if spelled.name or not (found or environment.library in ("cudnn", "xla")):
+        return given
+    return AlgorithmArgument("", spelled.algorithm)
 
 
 def _confirm(question: str, yes: bool) -> None:

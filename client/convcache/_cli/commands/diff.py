@@ -19,8 +19,14 @@ from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment, environment_from_proto
 from convcache._core.fingerprint import ID_DIGITS, fingerprint
 from convcache._core.ranking import TOLERANCE
-from convcache._core.summary import describe_answer, describe_problem, describe_selector
-from convcache._display.explanation import BlockChange, block_changes, other_changes
+from convcache._core.summary import describe_answer, describe_problem
+from convcache._display.explanation import (
+    BlockChange,
+    block_changes,
+    describe_block,
+    other_changes,
+    source_changes,
+)
 from convcache._display.units import format_ratio, format_seconds, plural
 from convcache._session import Session
 from convcache.v1 import service_pb2 as rpc
@@ -112,10 +118,14 @@ def _second_side(
 
 def _block_changes(before: _Side, after: _Side) -> list[BlockChange]:
     old, new = Session.of(before.cache).bulk(), Session.of(after.cache).bulk()
-    pairs = [(each, each) for each in dict.fromkeys(old.environments + new.environments)]
+    pairs = [(each, each) for each in old.environments if each in new.environments]
     if before.environment and after.environment:
         pairs = [(before.environment, after.environment)]
     return [change for a, b in pairs for change in block_changes(b, old.blocks(a), new.blocks(b))]
+
+
+def _source_changes(before: _Side, after: _Side) -> dict[str, str]:
+    return source_changes(*(Session.of(x.cache).bulk().blocked_sources for x in (before, after)))
 
 
 def _print(
@@ -125,9 +135,7 @@ def _print(
         named = f", {environment}" if environment else ""
         output.say(f"{label:7}namespace {cache.namespace}{named}", "dim")
         if blocks := environment and cache.blocks(environment):
-            output.say(
-                f"{'':7}blocked there: {', '.join(map(describe_selector, blocks))}", "yellow"
-            )
+            output.say(f"{'':7}blocked there: {', '.join(map(describe_block, blocks))}", "yellow")
     output.say(
         f"{plural(result.in_both, 'problem')} in both: {result.changed_winners:,} changed"
         f" winner, {result.slower:,} slower and {result.faster:,} faster by over 3%."
@@ -135,7 +143,9 @@ def _print(
         "bold",
     )
     for block in changed:
-        output.say(f"{block.change} {block.algorithm} in {block.environment}", "yellow")
+        output.say(f"{block}, in {block.environment}", "yellow")
+    for name, side in _source_changes(before, after).items():
+        output.say(f"the source {name!r} is blocked only {side}", "yellow")
     number = output.number_column
     headers: list[output.Header] = [output.fixed_column("id"), "problem", "before", number("time")]
     headers += "after", number("time"), number("slowdown"), "also"
@@ -195,6 +205,7 @@ def _as_json(
         "other_differences": [
             described(row) for row in result.differences if not _is_in_speed(row)
         ],
+        "blocked_sources": _source_changes(before, after),
         "blocks": [
             block._asdict() | {"environment": output.environment_json(block.environment)}
             for block in blocks

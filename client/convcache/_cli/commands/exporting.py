@@ -21,7 +21,7 @@ from convcache._cli.options import (
     job_option,
 )
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import RESTRICTED, Environment, blocked_by
+from convcache._core.environment import RESTRICTED, Environment, blocked_by, environment_order
 from convcache._core.summary import OPAQUE
 from convcache._formats import files, native
 from convcache._formats.miopen import names, records
@@ -93,7 +93,7 @@ def export(
         where = replace(where, library=format_)
     has_only_blocks = (
         where.is_empty
-        and (bulk := Session.of(cache).bulk()).blocked_sources
+        and ((bulk := Session.of(cache).bulk()).blocked_sources or bulk.blocked_everywhere)
         and not bulk.environments
     )
     environments = [] if has_only_blocks else where.all(cache)
@@ -129,7 +129,9 @@ def export(
                 entries = progress.track(bulk.entries(environments), total=total, task_id=task)
                 if job:
                     entries = ((each, entry) for each in environments for entry in entries_of(each))
-                selection = select(entries, blocks_in_new_format(bulk.environments, bulk.blocks))
+                selection = select(
+                    entries, blocks_in_new_format(bulk.environments, bulk.obeyed_blocks)
+                )
                 written, skipped = _export_xla(selection, path, xla_format)
         except BrokenPipeError:
             raise
@@ -172,11 +174,15 @@ def _export_native(
     # not have to rewrite the entries that it has just stored.
     def contents() -> Iterator[tuple[Environment, pb.Selector | pb.Entry]]:
         for environment in environments:
-            yield from ((environment, block) for block in bulk.blocks(environment))
+            for twin in sorted(blocked_by(environment), key=environment_order):
+                if twin == environment or twin not in environments:
+                    yield from ((twin, block) for block in bulk.blocks(twin))
             yield from ((environment, entry) for entry in entries_of(environment))
 
     with nullcontext(sys.stdout) if path == _STDOUT else files.replacing(path) as file:
-        return Counter({path: native.write(file, bulk.blocked_sources, contents())})
+        return Counter(
+            {path: native.write(file, bulk.blocked_sources, bulk.blocked_everywhere, contents())}
+        )
 
 
 def _export_miopen(
@@ -264,7 +270,7 @@ def _drop_unknown_to_text(selection: Selection) -> None:
 
 
 def _write_directory(selection: Selection, folder: Path) -> int:
-    written = writing.write_directory(folder, selection.new)
+    written = writing.write_directory(folder, selection.new, selection.unserved)
     kept = {entry.key.target.SerializeToString(): entry.value for entry in written}
     contests = {
         (winner, entry.value.optimal_backend_version)

@@ -12,14 +12,15 @@ import click
 from rich.progress import Progress, TaskID
 from rich.text import Text
 
-from convcache import Client
+from convcache import Client, ForbiddenError
 from convcache._cli import output
 from convcache._cli.connecting import open_cache
 from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
 from convcache._core.sources import file_source, has_source
-from convcache._display.explanation import describe_removal
+from convcache._core.withholding import covering, is_same_block
+from convcache._display.explanation import describe_block, describe_removal
 from convcache._display.units import plural, printable
 from convcache._formats import files, native
 from convcache._formats.files import BadLine, RecordLine
@@ -27,6 +28,7 @@ from convcache._formats.miopen import names, records
 from convcache._formats.xla import reading as xla
 from convcache._formats.xla.records import to_item
 from convcache._session import Session
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
 from convcache.v1.service_pb2 import RecordItem, WriteResult
 
@@ -212,6 +214,7 @@ def _record(
 
 def _import_native(cache: Client, report: Report, lines: Lines) -> None:
     blocked, stripped = Session.of(cache).bulk().blocked_sources, Counter[str]()
+    refused: list[pb.Selector] = []
 
     def good_lines() -> Iterator[native.EntryLine]:
         for line in native.read(lines):
@@ -222,6 +225,14 @@ def _import_native(cache: Client, report: Report, lines: Lines) -> None:
                 removal = describe_removal(cache.block_source(line.source))
                 output.warn(f"The file blocks the source {line.source!r}. That removed {removal}.")
                 continue
+            if isinstance(line, pb.Selector):
+                refused.extend([] if _block_everywhere(cache, line) else [line])
+                continue
+            if line.environment not in report.environments:
+                for block in covering(refused, line.environment):
+                    cache.block(
+                        line.environment, block.name or block.algorithm, reason=block.reason
+                    )
             report.environments[line.environment] = None
             if isinstance(line, native.BlockLine):
                 Session.of(cache).block(line.environment, line.block)
@@ -242,6 +253,20 @@ def _import_native(cache: Client, report: Report, lines: Lines) -> None:
     for name, count in stripped.items():
         where = output.entries(count)
         output.warn(f"The source {name!r} is blocked here. Its samples of {where} were left out.")
+
+
+def _block_everywhere(cache: Client, block: pb.Selector) -> bool:
+    """Applies a file's block to all namespaces. Returns False if the token may not do that."""
+    session, text = Session.of(cache), f"The file blocks {describe_block(block)}."
+    if any(is_same_block(block, each) for each in session.bulk().blocked_everywhere):
+        return True
+    try:
+        session.block(None, block)
+    except ForbiddenError:
+        output.warn(f"{text} This token can block it only in the file's own environments.")
+        return False
+    output.warn(f"{text} That now holds in every namespace of this server.")
+    return True
 
 
 def _send(

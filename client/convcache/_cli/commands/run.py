@@ -82,6 +82,14 @@ _TIMEOUT_SECONDS = 5
     help="The share of a process's time that --tune-torch may spend on tuning.",
 )
 @click.option(
+    "--suggest/--no-suggest",
+    default=None,
+    envvar="CONVCACHE_SUGGEST",
+    show_envvar=True,
+    help="Whether a new shape runs what did well on similar ones, in place of a search in cuDNN or"
+    " MIOpen. Without a confident suggestion, it searches.",
+)
+@click.option(
     "--max-wait",
     metavar="SECONDS",
     type=click.IntRange(0, 86_400),

@@ -3,12 +3,13 @@
 import heapq
 from collections.abc import Iterator
 from dataclasses import asdict
+from functools import partial
 from itertools import groupby, islice
 from typing import Any
 
 import click
 
-from convcache import Client
+from convcache import Client, Environment
 from convcache._cli import output
 from convcache._cli.connecting import open_cache
 from convcache._cli.options import (
@@ -28,15 +29,28 @@ from convcache.v1.service_pb2 import Event
 
 
 @problem_command()
+@click.option("--controls", is_flag=True, help="Only pins, blocks, deletions and other controls.")
+@click.option("--contains", metavar="TEXT", default="", help="Only the events that have this text.")
 @output.limit_option(table_rows=50)
 @optional_problem_options
-def history(named: ProblemArgument | None, where: EnvironmentFilter, limit: int) -> None:
+def history(
+    named: ProblemArgument | None,
+    where: EnvironmentFilter,
+    controls: bool,
+    contains: str,
+    limit: int,
+) -> None:
     """List who changed an answer or used a control, newest first.
 
     With a PROBLEM, it lists that problem's changes, and the controls used on its whole environment.
     """
     cache = open_cache()
-    events = _events_of(cache, named, where) if named else _matching(cache.history(), where)
+    listed = partial(Session.of(cache).bulk().history, only_controls=controls, contains=contains)
+    environment, prefixes = _place_of(cache, named, where) if named else (None, [""])
+    each = (listed(environment, prefix) for prefix in prefixes)
+    merged = heapq.merge(*each, key=lambda event: -event.time.ToMilliseconds())
+    # Each problem's events include the controls that were used on its whole environment.
+    events = _matching(merged if len(prefixes) == 1 else (x for x, _ in groupby(merged)), where)
     shown = islice(events, limit or None)
     if output.wants_json():
         output.print_json_rows(map(_event_json, shown))
@@ -50,19 +64,20 @@ def history(named: ProblemArgument | None, where: EnvironmentFilter, limit: int)
         output.say(f"Nothing has changed.{more}")
 
 
-def _events_of(cache: Client, named: ProblemArgument, where: EnvironmentFilter) -> Iterator[Event]:
+def _place_of(
+    cache: Client, named: ProblemArgument, where: EnvironmentFilter
+) -> tuple[Environment | None, list[str]]:
+    """Returns the environment of some problems, if it still exists, and their ids."""
     try:
         environment = where.one(cache)
-    except NoEnvironmentError:  # The history outlives it.
+    except NoEnvironmentError:
+        if not (named.entry_id or named.problems):
+            raise
         environment = None
     if named.entry_id:
-        prefixes = [named.entry_id]
-    else:
-        problems = named.all(cache, environment) if environment else named.problems
-        prefixes = [problem.fingerprint.hex() for problem in problems]
-    each = (Session.of(cache).bulk().history(environment, prefix) for prefix in prefixes)
-    merged = heapq.merge(*each, key=lambda event: -event.time.ToMilliseconds())
-    return _matching((event for event, _ in groupby(merged)), where)
+        return environment, [named.entry_id]
+    problems = named.all(cache, environment) if environment else named.problems
+    return environment, [problem.fingerprint.hex() for problem in problems]
 
 
 def _matching(events: Iterator[Event], where: EnvironmentFilter) -> Iterator[Event]:
@@ -87,7 +102,16 @@ def _event_row(event: Event) -> list[output.Cell]:
 
 def _event_json(event: Event) -> dict[str, Any]:
     facts: dict[str, Any] = {"time": event.time.ToJsonString()}
-    for name in ("action", "argument", "token", "address", "source", "problem", "entries"):
+    for name in (
+        "action",
+        "argument",
+        "reason",
+        "token",
+        "address",
+        "source",
+        "problem",
+        "entries",
+    ):
         facts[name] = getattr(event, name)
     facts["fingerprint"], facts["environment"] = event.fingerprint.hex(), None
     if event.HasField("environment"):

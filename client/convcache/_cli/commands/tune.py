@@ -4,16 +4,18 @@ import shlex
 import shutil
 import signal
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import click
 
-from convcache import Client, Measurement, Problem
+from convcache import Client, Environment, Measurement, Problem
 from convcache._cli import output
 from convcache._cli.connecting import open_cache
-from convcache._cli.options import max_workspace_option
+from convcache._cli.options import as_options, max_workspace_option
+from convcache._core import limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import DTYPES
 from convcache._display.units import format_seconds, plural
@@ -23,6 +25,7 @@ from convcache._formats.miopen.driver import is_other_operation
 from convcache._formats.pasted import problems_in
 from convcache._run.searcher import Searcher
 from convcache._session import Session
+from convcache.v1.service_pb2 import Wanted
 
 _EXAMPLE = (
     Problem.convolution((4, 3, 224, 224), (64, 3, 7, 7), stride=2, padding=3),
@@ -132,7 +135,9 @@ def _read(path: Path) -> tuple[list[Problem], bool]:
         if line.startswith("#") or is_other_operation(line):
             continue
         try:
-            problems += problems_in(line)
+            if not (named := problems_in(line)):
+                raise InvalidInputError("the line does not say all about a convolution")
+            problems += named
         except InvalidInputError as error:
             has_bad_lines = True
             output.say(f"{path}:{number}: {error}", "red", stderr=True)
@@ -172,6 +177,7 @@ def _exit_on_sigterm() -> None:
 def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: bool) -> None:
     skipped: set[Problem] = set()
     output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
+    _warn_of_other_tags(cache, searcher.environment)
 
     def search(problem: Problem) -> list[Measurement] | None:
         try:
@@ -190,6 +196,19 @@ def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: b
         f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
         {"environment": output.environment_json(searcher.environment), **facts},
     )
+
+
+def _warn_of_other_tags(cache: Client, ours: Environment) -> None:
+    """Names what waits for this device and version under other tags, as after a wrong `--queue`."""
+    for other in Session.of(cache).bulk().environments_with_misses():
+        if other != ours and replace(other, tags=ours.tags) == ours:
+            listed = cache.wanted(other, limit=limits.WANTED_PROBLEMS)
+            count = sum(each.reason == Wanted.REASON_MISSED for each in listed)
+            output.warn(
+                f"This machine cannot tune the {plural(count, 'problem')} wanted in {other}. If"
+                f" they were meant for it, queue them again with {as_options(ours)}, and remove"
+                f" them with `convcache wanted --clear {as_options(other)}`."
+            )
 
 
 def _searcher(

@@ -7,6 +7,7 @@
 A candidate's native bytes are its item without the solver, the time and the workspace.
 """
 
+import copy
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, TypeVar
@@ -106,28 +107,34 @@ def format_perf_line(entry: pb.Entry) -> str | None:
     return f"{entry.problem.variant}={line}" if line else None
 
 
-def format_find_line(entry: pb.Entry) -> str | None:
-    """Returns a find-db line that makes MIOpen pick the served solver, or None if none can."""
+def format_find_line(entry: pb.Entry, *, is_for_a_job: bool = False) -> str | None:
+    """Returns a find-db line that makes MIOpen pick the served solver, or None if none can.
+
+    MIOpen picks the lowest time that fits. So a solver that is as fast as the served one is left
+    out. Behind a pin it gets a later time instead, if the line `is_for_a_job` and not to import.
+    """
     # Any limit passes over a candidate whose workspace is unknown.
     key, served = format_key(entry.problem), served_candidate(entry, checks.INT64_MAX)
     if key is None or served is None or not _is_usable(served):
         return None
-    # MIOpen picks the lowest time in the line, so leave out candidates as fast as the served one.
-    bar = float(_milliseconds(served))
-    slower = [
-        candidate
-        for candidate in entry.candidates
-        if not candidate.withheld
-        and _is_usable(candidate)
-        and float(_milliseconds(candidate)) > bar
-    ]
+    bar, slower = float(_milliseconds(served)), list[pb.Candidate]()
+    for each in (x for x in entry.candidates if x != served and not x.withheld and _is_usable(x)):
+        if float(_milliseconds(each)) > bar:
+            slower.append(each)
+        elif is_for_a_job and served.pinned and each.seconds and bar:
+            slower.append(later := copy.copy(each))
+            later.seconds = served.seconds * (1 + len(slower) / 1000)
     if len(slower) >= _MAX_SOLVERS:
         # Some calls give no workspace, and for some deterministic ones only a naive solver applies.
         needed = [c for c in slower if not c.workspace][:1]
         needed += [c for c in slower if "Naive" in c.name][:1]
         kept = sorted(slower, key=lambda each: each not in needed)[: _MAX_SOLVERS - 1]
         slower = [each for each in slower if each in kept]
-    return f"{key}=" + ";".join(_format_item(key, c) for c in (served, *slower))
+    return join_candidates(key, [served, *slower])
+
+
+def join_candidates(key: str, candidates: Iterable[pb.Candidate]) -> str:
+    return f"{key}=" + ";".join(_format_item(key, each) for each in candidates)
 
 
 def _parse_record(key: str, items: str) -> RecordItem:

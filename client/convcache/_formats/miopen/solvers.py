@@ -107,6 +107,7 @@ SOLVER_IDS = {
     "ConvHipImplicitGemmGroupBwdXdlops": 155,
     "ConvHipImplicitGemmGroupWrwXdlops": 156,
 }
+SOLVER_NAMES = {number: name for name, number in SOLVER_IDS.items()}
 
 _DIRECTIONS = {"F": "Fwd", "B": "BwdData", "W": "BwdWeights"}
 

@@ -20,6 +20,8 @@ class Selection:
     legacy: list[LegacyEntry] = field(default_factory=list)
     new: list[NewEntry] = field(default_factory=list)
     """Imported and converted entries, highest priority first: XLA takes the first match."""
+    unserved: list[tuple[Environment, pb.Problem]] = field(default_factory=list)
+    """The problems that serve nothing in the new format, for which no older file may stay."""
     left_out: int = 0
     """How many entries serve nothing that XLA can express, or lost their key to another."""
     unconverted: int = 0
@@ -50,6 +52,8 @@ def select(
         for _, entry in run:
             total += 1
             allowed = conversion.with_blocks(entry, blocks) if blocks else entry
+            if (is_new or is_legacy) and not served_candidate(allowed):
+                selection.unserved.append((environment, entry.problem))
             if is_new and (imported := records.to_new(environment, allowed)) is not None:
                 new.append((imported, _priority(environment, allowed)))
             if is_legacy and (result := records.to_legacy(environment, entry)) is not None:

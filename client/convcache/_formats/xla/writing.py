@@ -7,9 +7,12 @@ from pathlib import Path
 from google.protobuf import text_format
 
 from convcache._core.checks import InvalidInputError
+from convcache._core.environment import Environment
 from convcache._formats import files
+from convcache._formats.xla import names
 from convcache._formats.xla.records import LegacyEntry, NewEntry
 from convcache._xla import autotuning_pb2 as xla
+from convcache.v1 import cache_pb2 as pb
 
 _VERSION = 3
 # XLA decides between text and binary by the file's suffix.
@@ -35,12 +38,23 @@ def write_file(
     files.write_bytes(path, b"".join(parts))
 
 
-def write_directory(folder: Path, entries: Iterable[NewEntry]) -> list[NewEntry]:
-    """Writes one file per key, whatever the version. Returns the entries that were written."""
+def write_directory(
+    folder: Path,
+    entries: Iterable[NewEntry],
+    unserved: Iterable[tuple[Environment, pb.Problem]] = (),
+) -> list[NewEntry]:
+    """Writes one file per key, whatever the version. Returns the entries that were written.
+
+    It deletes the files of `unserved` problems, which may hold an engine that is now blocked.
+    """
     owners: dict[Path, NewEntry] = {}
     for entry in entries:
         owners.setdefault(folder / _file_for(entry), entry)
     folder.mkdir(parents=True, exist_ok=True)
+    stale = {name for each in unserved for name in names.of_problem(*each) if names.is_new(name)}
+    for path in folder.rglob("*.pb") if stale else ():
+        if path.relative_to(folder).as_posix() in stale and path not in owners:
+            path.unlink()
     for path, entry in owners.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         files.write_bytes(path, entry.SerializeToString(deterministic=True))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from convcache import Environment, Problem
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import RESTRICTED
+from convcache._core.environment import RESTRICTED, SMS
 from convcache._run.preload.channel import Event
 from convcache._run.preload.tensors import KINDS, is_dense
 
@@ -51,7 +51,9 @@ def environment_of(graph: Event, pid: int) -> Environment:
     """Returns the environment of a graph that the process `pid` has made."""
     version = graph["cudnn"]
     major, rest = divmod(version, 10_000 if version >= 90_000 else 1000)
-    tags = {"cuda": str(graph["cuda"] // 1000)}
+    tags = {"cuda": str(graph["cuda"] // 1000)} | (
+        {SMS: str(graph["sms"])} if "sms" in graph else {}
+    )
     # The other fields are in lower case.
     variables = {name: value for name, value in graph.items() if name.isupper()}
     if _ERRATA in variables:

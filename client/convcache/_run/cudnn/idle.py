@@ -11,7 +11,7 @@ from pathlib import Path
 
 from convcache import Measurement, Problem
 from convcache._core.checks import InvalidInputError
-from convcache._core.environment import blocked_by, environment_from_proto
+from convcache._core.environment import environment_from_proto
 from convcache._core.summary import summarize
 from convcache._errors import CannotTuneError
 from convcache._local.folders import own_folder
@@ -70,7 +70,7 @@ class CudnnSearcher:
             return
         where = graphs.environment_of(graph, connection.pid)
         with closing(self._claims.claim(connection.pid, where, problem)) as claim:
-            blocks = [x for each in blocked_by(where) for x in self._server.blocks(each)]
+            blocks = self._server.blocks(where, inherited=True)
             search = Search(claim, graphs.settings_of(graph), blocks)
             for event in chain([graph], connection):
                 if (reply := search.reply_to(event)) is None:

@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing
+from functools import partial
 from itertools import chain
 
+from convcache._core.answer import served_candidate
 from convcache._core.counts import look_ups
+from convcache._core.environment import SMS, blocked_by, without_tag
+from convcache._core.withholding import withhold
 from convcache._run.cudnn import graphs
 from convcache._run.cudnn.search import Search
 from convcache._run.ledger import Outcome, unserved
-from convcache._run.library import Job, Library, Options
+from convcache._run.library import Job, Library, Options, warn_of_unenforced
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
@@ -30,10 +34,12 @@ class Cudnn(Library):
     """It needs no files: the job asks about each problem as it meets it."""
 
     name = "cuDNN"
+    takes_guesses = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self._is_used_unserved, self._advice = False, ""
+        self._blocks = job.blocks_of(graphs.LIBRARY)
 
     @classmethod
     def has_hook(cls, options: Options) -> bool:
@@ -51,16 +57,19 @@ class Cudnn(Library):
                 f"{_OLD_INTERFACE}=1 makes PyTorch use cuDNN's old interface, which the cache does"
                 " not serve"
             )
+            self._warn_of_blocks("cuDNN's old interface goes past the cache")
 
     def poll(self, processes: Sequence[Process]) -> None:
         options = self.job.options
-        if self._is_used_unserved or (options.cudnn is not None and not options.require_hits):
+        is_watched = options.cudnn is None or options.require_hits or self._blocks
+        if self._is_used_unserved or not is_watched:
             return
         for each in processes:
             is_hooked = options.cudnn and each.has_mapped("/libconvcache-")
             if all(map(each.has_mapped, _MAPPED)) and not is_hooked:
                 self._is_used_unserved = True
                 unserved.info("PyTorch uses cuDNN without the preloaded library of --cudnn")
+                self._warn_of_blocks("only --cudnn keeps PyTorch from an engine")
 
     def handle(self, connection: Connection, first: Event) -> None:
         search: Search | None = None
@@ -84,18 +93,36 @@ class Cudnn(Library):
     def _begin(self, graph: Event, pid: int, cleanup: ExitStack) -> Search | None:
         if trouble := graphs.why_unreadable(graph):
             unserved.warning("cuDNN runs without the cache: %s", trouble)
+            self._warn_of_blocks(trouble)
             return None
         environment, problem = graphs.environment_of(graph, pid), graphs.problem_of(graph)
         if problem is None or not self.job.is_wanted(environment):
             unserved.info("cuDNN chose for itself for %s in %s", problem or "a graph", environment)
+            warn_of_unenforced(
+                self.job.mirror.blocks(environment), "it has a graph that we do not serve"
+            )
             return None
         settings = graphs.settings_of(graph)
-        claim = self.job.claims.claim(
-            pid, environment, problem, is_reproducible=settings.is_reproducible
-        )
-        search = Search(cleanup.enter_context(closing(claim)), settings, claim.blocks)
+        claim_in = partial(self.job.claims.claim, pid, is_reproducible=settings.is_reproducible)
+        claim = claim_in(environment, problem)
+        blocks = claim.blocks
+        # 0.2.0 stored no number of SMs, and a file that is imported need not have one.
+        if (
+            not claim.entry.candidates
+            and (older := without_tag(environment, SMS)) in self.job.mirror.environments
+        ):
+            earlier = claim_in(older, problem)
+            withhold(earlier.entry, blocks)
+            claim, blocks = (
+                earlier if served_candidate(earlier.entry) else claim,
+                [*blocks, *earlier.blocks],
+            )
+        search = Search(cleanup.enter_context(closing(claim)), settings, blocks)
         cleanup.callback(self._count, search)
         return search
+
+    def _warn_of_blocks(self, why: str) -> None:
+        warn_of_unenforced(self._blocks, why)
 
     def _count(self, search: Search) -> None:
         # After a miss PyTorch may make the same graph again, on a new connection.
@@ -110,5 +137,5 @@ def _is_retry(search: Search | None, graph: Event, pid: int) -> bool:
     """Returns whether PyTorch, with `cudnn.benchmark` off, has made the same graph again."""
     if search is None or search.outcome or search.settings.benchmark:
         return False
-    asked = graphs.environment_of(graph, pid), graphs.problem_of(graph)
-    return asked == (search.claim.environment, search.claim.problem)
+    is_same_place = search.claim.environment in blocked_by(graphs.environment_of(graph, pid))
+    return is_same_place and graphs.problem_of(graph) == search.claim.problem

@@ -35,15 +35,19 @@ static void add_device(const void *site, struct text *text) {
     int (*current)(int *) = function_of("cudaGetDevice", site);
     int (*device_at)(int *, int) = loaded_symbol("libcuda.so.1", "cuDeviceGet");
     int (*name_of)(char *, int, int) = loaded_symbol("libcuda.so.1", "cuDeviceGetName");
+    int (*attribute)(int *, int, int) = loaded_symbol("libcuda.so.1", "cuDeviceGetAttribute");
     size_t (*cudnn_version)(void) = function_of("cudnnGetVersion", site);
     size_t (*cuda_version)(void) = function_of("cudnnGetCudartVersion", site);
-    int ordinal, device;
+    const int multiprocessor_count = 16; /* CUdevice_attribute */
+    int ordinal, device, sms;
     char name[256] = "";
     if (current && device_at && name_of && cudnn_version && cuda_version &&
         !current(&ordinal) && !device_at(&device, ordinal) &&
         !name_of(name, sizeof name - 1, device)) {
         add_string(text, "device", name);
         add(text, ",\"cudnn\":%zu,\"cuda\":%zu", cudnn_version(), cuda_version());
+        if (attribute && !attribute(&sms, multiprocessor_count, device) && sms > 0)
+            add(text, ",\"sms\":%d", sms);
     }
 }
 

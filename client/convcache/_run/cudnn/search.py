@@ -38,14 +38,18 @@ class Search:
         self.ran: pb.Candidate | None = None
         """The engine that the job runs, once that is known."""
         self._is_searching = False
-        result = claim.look_up()
+        guessed = ranked_engines(claim.guess())
+        self._is_guessing = bool(guessed)
         # On a miss it waits before PyTorch builds any plan, since some take a second to compile.
-        if settings.benchmark and not result.HasField("answer"):
+        if settings.benchmark and not (guessed or claim.look_up().HasField("answer")):
             self._is_searching = claim.take_turn() and not claim.look_up().HasField("answer")
             if not self._is_searching:
                 claim.close()
-        self._ranked = ranked_engines(claim.entry)
-        self._front = list(self._ranked)[: 1 if settings.benchmark else _MAX_IN_FRONT]
+        self._ranked = guessed or ranked_engines(claim.entry.candidates)
+        # A guess may not apply, and the next need not be in cuDNN's own list.
+        self._front = list(self._ranked)[
+            : 1 if settings.benchmark and not guessed else _MAX_IN_FRONT
+        ]
         self._unusable: dict[Engine, int] = {}
         self._slots: list[Slot] = []
         self._earlier: list[Slot] = []  # Those of earlier graphs.
@@ -111,10 +115,12 @@ class Search:
         built = [each for each in slots if each.build_status == 0]
         self._passed_filters = built if passed is None else [slots[at] for at in passed]
         self._limit = self._workspace_limit()
-        if self.settings.benchmark and not self._is_searching:
+        if self._is_guessing and not self._served_slots():
+            self._is_guessing, self._ranked = False, ranked_engines(claim.entry.candidates)
+        if self.settings.benchmark and not (self._is_searching or self._is_guessing):
             if claim.look_up(self._limit).wants_tuning:
                 self._is_searching = claim.take_turn(self._limit)
-                self._ranked = ranked_engines(claim.entry)
+                self._ranked = ranked_engines(claim.entry.candidates)
             self._is_searching |= not self._served_slots()
         if self._is_searching or not (served := self._served_slots()):
             # The engine that we put in front is in cuDNN's list too, and needs only one time.
@@ -166,7 +172,7 @@ class Search:
             self.claim.record([*self._setbacks(fastest), *runs], self._limit)
         self.claim.close()
 
-        ranked = ranked_engines(self.claim.entry)
+        ranked = ranked_engines(self.claim.entry.candidates)
         answer = next((s for engine in ranked for s in timed if s.engine == engine), timed[0])
         if answer is timed[0]:
             return _reply()
@@ -178,10 +184,21 @@ class Search:
     def _conclude(self, chosen: Slot) -> None:
         """Tells the cache and the user what happened, now that an engine has run for real."""
         if chosen.is_blocked:
-            log.warning("only blocked engines work for %s, so the job runs one", self.claim.problem)
-        known = ranked_engines(self.claim.entry).get(chosen.engine)
+            log.warning(
+                "only blocked engines work for %s, so the job runs %s",
+                self.claim.problem,
+                chosen.engine,
+            )
+        known = (
+            None
+            if self._is_guessing
+            else ranked_engines(self.claim.entry.candidates).get(chosen.engine)
+        )
         self.ran = known or pb.Candidate(algorithm=chosen.engine.algorithm, seconds=chosen.seconds)
         if self.outcome:
+            return
+        if self._is_guessing:  # A guess that fails says nothing about an entry.
+            self.outcome = Outcome.GUESS if chosen.engine in self._ranked else Outcome.MISS
             return
         served = next(iter(self._ranked), None)
         self.outcome = Outcome.HIT if chosen.engine == served else Outcome.FALLBACK

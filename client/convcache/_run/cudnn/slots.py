@@ -32,10 +32,10 @@ class Engine(NamedTuple):
         return describe_algorithm(self.algorithm)
 
 
-def ranked_engines(entry: pb.Entry) -> dict[Engine, pb.Candidate]:
-    """Returns the engines that an entry may serve, in the order in which it would."""
+def ranked_engines(candidates: Iterable[pb.Candidate]) -> dict[Engine, pb.Candidate]:
+    """Returns those of an entry's engines that it may serve, in the order in which it would."""
     ranked: dict[Engine, pb.Candidate] = {}
-    for each in sorted(entry.candidates, key=lambda candidate: not candidate.pinned):
+    for each in sorted(candidates, key=lambda candidate: not candidate.pinned):
         if (
             not each.withheld
             and each.HasField("algorithm")

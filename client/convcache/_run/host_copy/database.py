@@ -33,7 +33,11 @@ CREATE TABLE IF NOT EXISTS places (
     is_frozen INTEGER, synced_at REAL);
 CREATE TABLE IF NOT EXISTS entries (
     serial INTEGER PRIMARY KEY AUTOINCREMENT, place BLOB, fingerprint BLOB, is_opaque INTEGER,
-    layer TEXT, input TEXT, entry BLOB, UNIQUE (place, fingerprint));
+    layer TEXT, input TEXT, family INTEGER, taps INTEGER, window INTEGER, work INTEGER,
+    batch INTEGER, in_channels INTEGER, out_channels INTEGER, area INTEGER, alignment INTEGER,
+    entry BLOB, UNIQUE (place, fingerprint));
+CREATE INDEX IF NOT EXISTS entries_nearby ON entries (
+    place, family, taps, window, work, batch, in_channels, out_channels, area, alignment);
 CREATE INDEX IF NOT EXISTS entries_by_layer ON entries (place, layer, input);
 CREATE INDEX IF NOT EXISTS entries_in_order ON entries (place, is_opaque);
 CREATE TABLE IF NOT EXISTS unsent (
@@ -43,6 +47,7 @@ CREATE INDEX IF NOT EXISTS unsent_by_problem ON unsent (place, fingerprint);
 CREATE INDEX IF NOT EXISTS unsent_in_order ON unsent (origin, is_refused);
 CREATE TABLE IF NOT EXISTS reports (
     origin TEXT, name TEXT, report BLOB, saved_at REAL, UNIQUE (origin, name));
+CREATE TABLE IF NOT EXISTS guesses (problem BLOB UNIQUE, guess BLOB, guessed_at REAL);
 CREATE TABLE IF NOT EXISTS met (problem BLOB UNIQUE);
 """
 _BUSY_SECONDS = 2

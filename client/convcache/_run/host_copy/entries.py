@@ -9,6 +9,16 @@ from typing import NamedTuple
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_order
 from convcache._core.fingerprint import fingerprint
+from convcache._core.guessing import NEIGHBOURS, NearbyEntry
+from convcache._core.position import (
+    FARTHEST,
+    OTHER_WINDOW,
+    REACH,
+    UNIT,
+    WEIGHTS,
+    Position,
+    position,
+)
 from convcache._core.summary import layer_and_input
 from convcache._run.host_copy.database import Database, seal, unseal
 from convcache.v1 import cache_pb2 as pb
@@ -19,6 +29,20 @@ MAX_BYTES = 1024 * limits.MiB
 
 _OF_A_LAYER = 32
 _AFTER_EVERY_FINGERPRINT = b"\xff" * 17
+_NOWHERE = (None,) * len(Position._fields)
+
+_DISTANCE = " + ".join(
+    [f"(window != :window) * {round(OTHER_WINDOW * UNIT)}"]
+    + [f"abs({field} - :{field}) * {round(100 * weight)}" for field, weight in WEIGHTS.items()]
+)
+_SIDE = f"""SELECT * FROM (
+    SELECT serial, {_DISTANCE} AS distance FROM entries
+    WHERE place = :place AND family = :family AND (taps, window, work) {{0}} (:taps, :window, :work)
+    ORDER BY taps {{1}}, window {{1}}, work {{1}} LIMIT {REACH})"""
+_NEAREST = f"""SELECT fingerprint, entry, distance FROM (
+    SELECT * FROM ({_SIDE.format(">=", "ASC")} UNION ALL {_SIDE.format("<", "DESC")})
+    WHERE distance <= {round(FARTHEST * UNIT)} ORDER BY distance LIMIT {NEIGHBOURS}
+) CROSS JOIN entries USING (serial) ORDER BY distance, fingerprint"""
 
 
 @lru_cache(1024)
@@ -118,6 +142,18 @@ class Entries:
 
         return self._database.read(work)
 
+    def nearest(self, environment: Environment, where: Position) -> list[NearbyEntry]:
+        """Returns the entries that are closest to a position, nearest first."""
+        place = self._place(environment)
+
+        def work(sql: sqlite3.Connection) -> list[NearbyEntry]:
+            rows = sql.execute(_NEAREST, where._asdict() | {"place": place})
+            return [
+                NearbyEntry(unseal(pb.Entry, entry, place, key), n / UNIT) for key, entry, n in rows
+            ]
+
+        return self._database.read(work)
+
     def last_serial(self) -> int:
         query = "SELECT coalesce(max(serial), 0) FROM entries"
         return int(self._database.read(lambda sql: sql.execute(query).fetchone()[0]))
@@ -191,7 +227,12 @@ def _rows(place: bytes, entries: Iterable[pb.Entry]) -> _Rows:
     """Does the work that needs no lock."""
     keyed = ((fingerprint(each.problem), each) for each in entries)
     return {
-        key: (not each.problem.kind, *layer_and_input(each.problem), seal(each, place, key))
+        key: (
+            not each.problem.kind,
+            *layer_and_input(each.problem),
+            *((position(each.problem) if each.candidates else None) or _NOWHERE),
+            seal(each, place, key),
+        )
         for key, each in keyed
     }
 
@@ -221,7 +262,7 @@ def _put(sql: sqlite3.Connection, place: bytes, rows: _Rows) -> bool:
     if rows and not _make_room(sql, place):
         _delete(sql, place, rows)
         return False
-    query = "REPLACE INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)"
+    query = f"REPLACE INTO entries VALUES (NULL{', ?' * (6 + len(_NOWHERE))})"
     sql.executemany(query, ((place, key, *row) for key, row in rows.items()))
     return True
 

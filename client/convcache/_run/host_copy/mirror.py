@@ -14,7 +14,7 @@ from typing import NamedTuple
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from convcache._core import limits
-from convcache._core.answer import look_up, served_candidate
+from convcache._core.answer import look_up, served_candidate, without_blocks
 from convcache._core.entry import record
 from convcache._core.entry_set import EntrySet, Key
 from convcache._core.environment import (
@@ -27,11 +27,14 @@ from convcache._core.environment import (
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import normalize_item
 from convcache._core.problem import Problem
-from convcache._core.withholding import withhold
+from convcache._core.summary import describe_candidate
+from convcache._core.withholding import covering, is_same_block, withhold, wrong_results_in
+from convcache._display.explanation import status_of
 from convcache._errors import Error, refusals
 from convcache._run.host_copy.database import Database
 from convcache._run.host_copy.entries import Entries, State
 from convcache._run.host_copy.feed import Feed
+from convcache._run.host_copy.guesses import Guesses
 from convcache._run.host_copy.queue import HostQueue
 from convcache._run.host_copy.usage import Usage
 from convcache._session import Session
@@ -52,6 +55,7 @@ class Found(NamedTuple):
     entry: pb.Entry
     """It has no candidates if nobody has tuned the problem."""
     blocks: Sequence[pb.Selector]
+    """They include the algorithms that were reported to give a wrong result for this problem."""
 
 
 class Listed(NamedTuple):
@@ -77,13 +81,17 @@ class Mirror:
         self._fail_open.outage_warning = (
             "the job runs on this host's copy of the cache, where its results wait: %s"
         )
-        self.feed = Feed(database, self._entries, origin, self._fail_open, began or time.time())
+        began = began or time.time()
+        self.feed = Feed(database, self._entries, origin, self._fail_open, began)
         self.usage = Usage(database, origin, self._fail_open)
+        self.guesses = Guesses(database, self._entries, self.usage, origin, began)
         self.is_up_to_date = False
         """Whether `environments` came from the server since the job began."""
         self.stored_searches = 0
         """How many results the server has stored from claims."""
         self._stored = Counter[Environment]()
+        self._everywhere: list[pb.Selector] = []
+        self._first_blocks: dict[Environment, list[pb.Selector]] = {}
         self._fetched: set[tuple[Environment, bytes]] = set()
         self._unshared: dict[tuple[Environment, bytes], list[Write]] = {}
         self._has_retried_refusals = False
@@ -101,7 +109,7 @@ class Mirror:
         keys: dict[Environment, list[Key]] = {each: [] for each in entries.blocks}
         for key in entries:
             keys.setdefault(key[0], []).append(key)
-        listing = rpc.ListEnvironmentsResponse()
+        listing = rpc.ListEnvironmentsResponse(blocked_everywhere=entries.blocked_everywhere)
         for environment, its_keys in keys.items():
             blocks = pb.Blocks(selectors=entries.blocks.get(environment))
             changes = rpc.FollowResponse(blocks=blocks, frozen=True, cursor="whole")
@@ -127,6 +135,7 @@ class Mirror:
         """The namespace's environments when the job began, with those of unsent results."""
         unsent = dict.fromkeys(self.queue.environments(), Listed(has_blocks=False, cursor=""))
         listing, self.is_up_to_date = self.feed.listing()
+        self._everywhere = listing.blocked_everywhere[:]
         facts = map(Listed, listing.has_blocks, listing.cursors)
         listed = zip(map(environment_from_proto, listing.environments), facts, strict=True)
         return unsent | dict(listed)
@@ -137,8 +146,21 @@ class Mirror:
         vars(self).pop("environments", None)
 
     def blocks(self, environment: Environment) -> list[pb.Selector]:
-        """Returns an environment's blocks. A restricted one also has those of its ordinary twin."""
-        return [block for each in blocked_by(environment) for block in self._own_blocks(each)]
+        """Returns the blocks that an environment obeys, even one that does not exist yet."""
+        return self._with_everywhere(environment, map(self._own_blocks, blocked_by(environment)))
+
+    def everywhere(self, library: str) -> list[pb.Selector]:
+        """Returns a library's blocks that hold everywhere, whatever device or version they name."""
+        self.environments  # noqa: B018 - they come with that listing.
+        return [block for block in self._everywhere if block.everywhere.library == library]
+
+    def new_blocks(self, environment: Environment) -> list[pb.Selector]:
+        """Returns the blocks that were made since the job first used an environment."""
+        for each in self._twins(environment):
+            self.feed.follow(each)
+        now = self.blocks(environment)
+        first = self._first_blocks[environment]
+        return [x for x in now if x not in first and not any(is_same_block(x, y) for y in first)]
 
     def find(
         self,
@@ -154,7 +176,7 @@ class Mirror:
         `is_reproducible` gets only pins and frozen entries. A caller that `doubts` the copy, since
         the server has contradicted it, gets the entry fetched again.
         """
-        key, twin = problem.fingerprint, unrestricted(environment)
+        key = problem.fingerprint
         self.feed.follow(environment)
         # The queue comes first, since a result may move from there to the entries meanwhile.
         own = self.queue.writes(environment, key).get(key, [])
@@ -167,14 +189,18 @@ class Mirror:
             where = rpc.EntryFilter(fingerprint_prefix=key.hex())
             if (fetched := self._fetch(environment, where, key)) is not None:
                 stored = next(iter(fetched), None)
-        blocks = state.blocks.selectors[:]
-        if twin != environment:
+        states = [state]
+        for twin in self._twins(environment) - {environment}:
             self.feed.follow(twin)
-            blocks += self.feed.sync(twin).blocks.selectors
+            states.append(self.feed.sync(twin))
+        blocks = self._with_everywhere(environment, (each.blocks.selectors for each in states))
         entry = stored or pb.Entry(problem=problem.to_proto())
-        if is_reproducible:
-            return Found(_unchanging(entry, state, blocks), blocks)
-        return Found(_with_own(entry, own, blocks), blocks)
+        avoided = blocks + wrong_results_in(entry)
+        entry = (
+            _unchanging(entry, state, blocks) if is_reproducible else _with_own(entry, own, blocks)
+        )
+        self._warn_if_overridden(state, entry)
+        return Found(entry, avoided + wrong_results_in(entry))
 
     def pull(
         self,
@@ -199,6 +225,8 @@ class Mirror:
                 yield _unchanging(entry, state, blocks)
             else:
                 yield _with_own(entry, own.pop(key, []), blocks)
+            if marks_used:
+                self._warn_if_overridden(state, entry)
         for writes in own.values():
             yield _with_own(pb.Entry(problem=_item_in(writes[0]).problem), writes, blocks)
         self.usage.mark_used(environment, used if marks_used else ())
@@ -317,8 +345,37 @@ class Mirror:
             self.feed.catch_up(environment)
             self.feed.complete(environment, lambda: True)
         listed = map(environment_from_proto, self._entries.listing()[0].environments)
-        if (written | self.feed.followed).difference(listed):
+        has_news = any(map(self.new_blocks, self._first_blocks.keys() & self.feed.followed))
+        if has_news or (written | self.feed.followed).difference(listed):
             self.feed.list_again()
+
+    def _twins(self, environment: Environment) -> set[Environment]:
+        """Returns the environments to follow for blocks. Only 0.2.0 made any without `sms`."""
+        usual = environment, unrestricted(environment)
+        return {x for x in blocked_by(environment) if x in usual or x in self.environments}
+
+    def _with_everywhere(
+        self, environment: Environment, lists: Iterable[Iterable[pb.Selector]]
+    ) -> list[pb.Selector]:
+        blocks = [block for each in lists for block in each]
+        blocks += (
+            x
+            for x in covering(self.everywhere(environment.library), environment)
+            if x not in blocks
+        )
+        self._first_blocks.setdefault(environment, blocks)
+        return blocks
+
+    def _warn_if_overridden(self, state: State, entry: pb.Entry) -> None:
+        if state.is_frozen and not self.is_offline:
+            frozen = without_blocks(entry, lambda candidate: candidate.blocked_everywhere)
+            if frozen and frozen.withheld:
+                why = status_of(frozen, None, None).removeprefix("withheld: ")
+                log.warning(
+                    "a block overrides the frozen namespace: %s is %s",
+                    describe_candidate(frozen),
+                    why,
+                )
 
     def _listed_cursor(self, environment: Environment) -> str | None:
         listed = self.environments.get(environment)
@@ -381,6 +438,7 @@ def _with_own(entry: pb.Entry, writes: Iterable[Write], blocks: Sequence[pb.Sele
                 max_workspace=limit,
                 now=Timestamp(),
                 tuning_seconds=tuning.tuning_seconds if tuning else None,
+                could_not_run=item.could_not_run,
             )
             withhold(entry, blocks)
     return entry

@@ -33,13 +33,13 @@ class Usage:
     def __init__(self, database: Database, origin: str, fail_open: FailOpen) -> None:
         self._database, self._origin, self._fail_open = database, origin, fail_open
         self._used: defaultdict[Environment, set[bytes]] = defaultdict(set)
-        self._wanted: defaultdict[Environment, Counter[Problem]] = defaultdict(Counter)
+        self._wanted: defaultdict[tuple[Environment, bool], Counter[Problem]] = defaultdict(Counter)
         self._lock = threading.Lock()
 
-    def want(self, environment: Environment, problem: Problem) -> None:
-        """Puts a problem on the wanted list, for idle machines to tune."""
+    def want(self, environment: Environment, problem: Problem, *, is_guess: bool = False) -> None:
+        """Puts a problem on the wanted list. One that was guessed is listed once it recurs."""
         with self._lock:
-            self._wanted[environment][problem] += 1
+            self._wanted[environment, is_guess][problem] += 1
 
     def mark_used(self, environment: Environment, keys: Iterable[bytes]) -> None:
         """Keeps entries from `prune`, without counting a hit."""
@@ -74,11 +74,14 @@ class Usage:
             used, self._used = self._used, defaultdict(set)
             wanted, self._wanted = self._wanted, defaultdict(Counter)
         marks = []
-        for environment in {*used, *wanted}:
+        for environment, keys in used.items():
             where = environment_to_proto(environment)
-            keys = limits.batches(used[environment], len)
-            marks += [Report.Marks(environment=where, used=some) for some in keys]
-            asks = want_batches(wanted[environment].items())
+            marks += [Report.Marks(environment=where, used=x) for x in limits.batches(keys, len)]
+        for (environment, is_guess), problems in wanted.items():
+            where, asks = (
+                environment_to_proto(environment),
+                want_batches(problems.items(), guessed=is_guess),
+            )
             marks += [Report.Marks(environment=where, wanted=some) for some in asks]
         self._save(_numbered(Report(marks=[each]) for each in marks))
 

@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 typedef void *object;
 
@@ -38,4 +39,14 @@ int miopenDestroyConvolutionDescriptor(object conv);
 
 int miopenConvolutionForwardGetSolutionCount(
     object handle, object w, object x, object conv, object y, void *count);
+struct solution { /* miopenConvSolution_t */
+    float time;
+    size_t workspace_size;
+    uint64_t solution_id;
+    int algorithm;
+};
+int miopenConvolutionForwardGetSolution(object handle, object w, object x, object conv, object y,
+                                        size_t room, size_t *count, void *solutions);
+int miopenConvolutionForwardGetSolutionWorkspaceSize(
+    object handle, object w, object x, object conv, object y, uint64_t id, size_t *size);
 int miopenDestroySolution(object solution);

@@ -83,6 +83,37 @@ void describe_variables(struct text *text) {
     }
 }
 
+void describe_solutions(
+    const void *site, const struct problem *p, const struct descriptors *given, struct text *text) {
+#define NAMES(pass) \
+    {"miopenConvolution" #pass "GetSolution", "miopenConvolution" #pass "GetSolutionWorkspaceSize"}
+    static const char *const names[][2] = {
+        NAMES(Forward), NAMES(BackwardData), NAMES(BackwardWeights)};
+    const struct binding *list = binding_of(names[p->direction][0], site);
+    const struct binding *measure = binding_of(names[p->direction][1], site);
+    __typeof__(miopenConvolutionForwardGetSolution) *get = list ? list->function : NULL;
+    __typeof__(miopenConvolutionForwardGetSolutionWorkspaceSize) *get_size =
+        measure ? measure->function : NULL;
+    /* Each direction passes its tensors in another order. */
+    const object *tensors = (const object[][3]){{given->w, given->x, given->y},
+                                                {given->y, given->w, given->x},
+                                                {given->y, given->x, given->w}}[p->direction];
+    struct solution found[16];
+    size_t count = 0, room = sizeof found / sizeof *found;
+    int64_t numbers[3 * sizeof found / sizeof *found], length = 0;
+    if (!get || !get_size || !given->conv ||
+        get(p->handle, tensors[0], tensors[1], given->conv, tensors[2], room, &count, found))
+        count = 0;
+    for (size_t i = 0, size; i < count && i < room; i++) {
+        uint64_t id = found[i].solution_id;
+        if (get_size(p->handle, tensors[0], tensors[1], given->conv, tensors[2], id, &size)) continue;
+        numbers[length++] = id;
+        numbers[length++] = found[i].time > 0 && found[i].time < 1e9f ? found[i].time * 100.0 : 0;
+        numbers[length++] = size;
+    }
+    add_numbers(text, "solutions", numbers, length);
+}
+
 void destroy_solution(const void *site, object solution) { CALL(miopenDestroySolution, solution); }
 
 void set_find_mode(const void *site, object conv, int mode) {

@@ -16,11 +16,20 @@ struct problem {
     } x, w, y;
 };
 
+/* The job's own, which are valid only during its call. */
+struct descriptors {
+    object x, w, conv, y;
+};
+
 void read_tensor(const void *site, object tensor, struct tensor *copy);
 void read_convolution(const void *site, object conv, struct problem *copy);
 /* These add JSON fields: the problem and the path of its MIOpen, and the MIOPEN_ variables. */
 void describe_problem(const void *site, const struct problem *problem, struct text *text);
 void describe_variables(struct text *text);
+
+/* Adds MIOpen's solutions for a problem, best first: each one's solver, time and true workspace. */
+void describe_solutions(const void *site, const struct problem *problem,
+                        const struct descriptors *given, struct text *text);
 
 void destroy_solution(const void *site, object solution);
 void set_find_mode(const void *site, object conv, int mode);

@@ -5,8 +5,10 @@ is to write its line, and to learn one is to read the line that MIOpen wrote.
 """
 
 import logging
+import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from convcache._core.answer import look_up
@@ -17,16 +19,17 @@ from convcache._formats.miopen import records
 from convcache._run.claims import Claim
 from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import warn_of_blocked_picks
-from convcache._run.miopen import calls, settings, system
-from convcache._run.miopen.lines import Lines
+from convcache._run.miopen import calls, guessing, settings, system
+from convcache._run.miopen.lines import Lines, blocked_solvers
 from convcache._run.preload.channel import Connection, Event
+from convcache.v1 import cache_pb2 as pb
 
 if TYPE_CHECKING:
     from convcache._run.miopen.library import Miopen
 
 log = logging.getLogger("convcache")
 
-OPEN, _FIND = 1, 2
+OPEN, _FIND, _LIST = 1, 2, 3
 # MIOpen's find modes. The first always searches, and the second never does.
 _NORMAL, _FAST, _HYBRID = 1, 2, 3
 # Each other process that searches at the same time can overwrite the line once.
@@ -50,7 +53,8 @@ class Call:
         self._miopen, self._database, self._lines = miopen, miopen.database, lines
         self._connection, self._call = connection, call
         self._environment, self._problems = environment, problems
-        self._mode = call["mode"]
+        self._mode, self._room = call["mode"], call.get("workspace", math.inf)
+        self._system_lines: dict[str, str] = {}
         self._hit_mode = _HYBRID if self._mode == _NORMAL else self._mode
         self._may_search = call["event"] != "immediate" and self._mode != _FAST
         # By default MIOpen leaves out every solver that must be compiled for each shape, and only
@@ -71,7 +75,7 @@ class Call:
         if self._call["event"] == "workspace":
             return
         try:
-            outcome = self._find() if self._may_search else self._guess()
+            outcome = self._find() if self._may_search else self._without_searching()
         finally:
             self._claim.close()
         self._state.is_used = True
@@ -80,10 +84,11 @@ class Call:
             self._count(outcome)
 
     def _count(self, outcome: Outcome) -> None:
-        ran = next(iter(records.fastest_first(self._state.line)), None)
         cause = "MIOpen's settings make it search every time" if self._searches_always else ""
         would_search = self._would_search_alone()
-        self._miopen.count(self._claim, outcome, would_search=would_search, ran=ran, cause=cause)
+        self._miopen.count(
+            self._claim, outcome, would_search=would_search, ran=self._ran(), cause=cause
+        )
 
     def _would_search_alone(self) -> bool:
         if self._mode == _NORMAL or not self._may_search:
@@ -100,15 +105,33 @@ class Call:
             not can_hit or settings.retunes(calls.variables_of(self._call))
         )
 
-    def _guess(self) -> Outcome | None:
+    def _without_searching(self) -> Outcome | None:
+        if self._has_guess():
+            return Outcome.GUESS
         if self._state.line:
             return Outcome.HIT
-        return None if self._is_built_in() else Outcome.MISS
+        if self._is_built_in():
+            return None
+        with self._state.lock:
+            withheld = self._withheld() if not self._state.made_up else set()
+            if withheld and not self._state.line:
+                hidden = guessing.hiding(self._key) if self._built_in() else ""
+                line, stays = guessing.avoiding(self._key, withheld, hidden, self._solutions_with)
+                self._make_up(line)
+                if stays in withheld:
+                    log.warning(
+                        "MIOpen offers only blocked solvers for %s, so the job runs %s",
+                        self._claim.problem,
+                        stays,
+                    )
+        return Outcome.MISS
 
     def _find(self) -> Outcome | None:
         if self._searches_always:
             self._search_as_alone()
             return Outcome.SEARCH
+        if self._has_guess() and self._runs_the_guess():
+            return Outcome.GUESS
         if not self._has_good_line():
             if self._mode != _NORMAL and not self._state.line and self._is_built_in():
                 return None
@@ -116,11 +139,68 @@ class Call:
             self._serve(self._key)
         with self._state.lock:
             is_search, line = not self._has_good_line(), self._state.line
+            if not line and self._mode != _NORMAL and self._built_in():
+                self._make_up(guessing.hiding(self._key))
         if not is_search:
             self._claim.close()
         has_searched = self._find_the_served(line, is_search)
-        # On a hit, MIOpen searches after all if no solver in the line applies.
-        return Outcome.SEARCH if is_search else Outcome.FALLBACK if has_searched else Outcome.HIT
+        # On a hit, MIOpen searches after all if no solver in the line applies, or has room.
+        is_hit = not has_searched and self._ran() is not None
+        return Outcome.SEARCH if is_search else Outcome.HIT if is_hit else Outcome.FALLBACK
+
+    def _has_guess(self) -> bool:
+        """Gives the key a line of suggestions, if some apply and the key is not in use."""
+        state, claim = self._state, self._claim
+        with state.lock:
+            is_fresh = not (state.is_used or state.searches or state.calls)
+            is_open = (is_fresh and state.entry) or not (
+                state.line or state.is_guess or state.searches
+            )
+            may_guess = self._miopen.job.claims.suggests and is_open
+            if may_guess and (self._mode == _NORMAL or state.line or not self._is_built_in()):
+                # Without the parameters of an exhaustive search, a solver is still a fair guess.
+                limit = DEFAULT_PARAMETERS if self._limit is None else self._limit
+                withheld = self._withheld()
+                if guesses := [x for x in claim.guess(limit) if x.name and x.name not in withheld]:
+                    line = guessing.suggested(self._key, guesses, self._room, self._solutions_with)
+                    if line:
+                        state.line, state.entry, state.is_guess = "", None, True
+                    self._make_up(line)
+            return state.is_guess
+
+    def _runs_the_guess(self) -> bool:
+        """Calls Find on the guessed line. If that will not do, the key goes back to having none."""
+        with self._under_way(is_search=False):
+            version = self._version()
+            if self._ran() and not self._call_find(self._hit_mode) and self._version() == version:
+                return True
+            with self._state.lock:
+                self._database.take(self._lines.name, only=self._problems)
+                self._state.is_guess = False
+                self._make_up("")
+        return False
+
+    def _make_up(self, line: str) -> None:
+        self._state.made_up = line
+        with suppress(OSError):  # `_serve` has warned of that.
+            self._database.put(self._lines.name, {self._key: line or self._state.line})
+
+    def _solutions_with(self, line: str) -> list[guessing.Solution]:
+        if line:
+            self._make_up(line)
+        self._connection.reply([_LIST])
+        numbers = next(iter(self._connection), {}).get("solutions", [])
+        return list(map(guessing.Solution, numbers[::3], numbers[1::3], numbers[2::3]))
+
+    def _withheld(self) -> set[str]:
+        return self._lines.withheld([self._claim.entry]) | blocked_solvers(self._claim.blocks)
+
+    def _ran(self) -> pb.Candidate | None:
+        """Returns the first solver of the key's line that has room in this call."""
+        state = self._state
+        solvers = records.fastest_first(state.line or state.made_up)
+        ran = next((each for each in solvers if each.workspace <= self._room), None)
+        return ran if state.line or not ran else pb.Candidate(name=ran.name)
 
     def _has_good_line(self) -> bool:
         """Returns whether the line comes from a search that tried all that this call would."""
@@ -135,6 +215,12 @@ class Call:
         state, claim = self._lines.state_of(key), self._claims[key]
         with state.lock:
             is_find = self._call["event"] == "find" and self._may_search
+            if state.made_up and (state.is_guess or state.searches or not is_find):
+                return
+            if state.made_up:  # A search is better than MIOpen's guess.
+                state.made_up = ""
+                with suppress(OSError):
+                    self._database.put(self._lines.name, {key: state.line})
             is_open = not state.line and not state.searches and (is_find or not state.is_used)
             is_wider = (
                 is_find and self._wants_wider(key) and not claim.look_up(self._limit).wants_tuning
@@ -145,7 +231,9 @@ class Call:
                     if self._environment != self._lines.environment:
                         entries.append(self._claim_for(self._lines.environment, key).entry)
                     self._lines.add_parameters()
-                    state.line, state.entry = self._lines.choose(key, entries)
+                    state.line, state.entry = self._lines.choose(
+                        key, entries, partial(self._built_in, key)
+                    )
                 if state.line or is_open:
                     self._database.put(self._lines.name, {key: state.line})
                 if is_find and not state.line:
@@ -209,7 +297,7 @@ class Call:
     def _record(self, *, may_keep_own: bool) -> bool:
         """Records a search, and serves the answer. Returns whether MIOpen has picked that."""
         state, name = self._state, self._lines.name
-        own = self._line()
+        state.made_up, own = "", self._line()
         self._miopen.record_parameters(self._lines)  # A waiter must find these with the answer.
         found = self._miopen.parse(name, self._database.take(name, only=self._problems))
         for item in found if len(set(state.searches)) <= 1 else ():
@@ -275,8 +363,14 @@ class Call:
     def _version(self) -> int:
         return self._database.version(self._lines.name, self._problems)
 
+    def _built_in(self, key: str | None = None) -> str:
+        """Returns a key's line in MIOpen's system database, or an empty string."""
+        if (key := key or self._key) not in self._system_lines:
+            variables = calls.variables_of(self._call)
+            self._system_lines[key] = system.line_of(self._call, variables, self._lines.name, key)
+        return self._system_lines[key]
+
     def _is_built_in(self) -> bool:
-        """Returns whether MIOpen's system database has the key."""
-        return system.has_key(
-            self._call, calls.variables_of(self._call), self._lines.name, self._key
-        )
+        """Returns whether the system database has a solver for the key that may run."""
+        solvers = {each.name for each in records.fastest_first(self._built_in())}
+        return bool(solvers and solvers - self._withheld())

@@ -6,9 +6,10 @@
  *   immediate  it has asked for solutions without a search, for the first time
  *   opened     we have had MIOpen open its find-db
  *   found      we have called Find
+ *   listed     we have asked MIOpen for its solutions, which searches nothing
  *   open       MIOpen is about to read its find-db, for a caller that goes past these functions
  *
- * A reply is OPEN, or FIND and a find mode. With no reply, the call goes on as it would alone. */
+ * A reply is OPEN, LIST, or FIND and a find mode. With none, the call goes on as it would alone. */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +19,7 @@
 #include "../preload/symbols.h"
 #include "descriptors.h"
 
-enum { OPEN = 1, FIND = 2 };
+enum { OPEN = 1, FIND = 2, LIST = 3 };
 enum { FORWARD, DATA, WEIGHTS }; /* As in miopenProblemDirection_t. */
 enum { MAX_STEPS = 20, SEEN = 1 << 14, PROBLEMS = 4 };
 
@@ -28,7 +29,9 @@ static _Atomic bool is_linked;
 struct call {
     const void *site;
     struct problem problem;
+    struct descriptors given; /* Find 2.0 gives none. */
     object conv; /* NULL if the find mode cannot be set. */
+    long long workspace; /* How much the job has given to Find. */
     int steps, status;
     bool is_exhaustive, has_run;
     struct channel *channel;
@@ -39,6 +42,7 @@ static void begin(struct call *call, const char *event) {
     if (!(call->channel = calloc(1, sizeof *call->channel))) return;
     struct text *text = begin_event(call->channel, "miopen", event);
     add(text, ",\"can_set_mode\":%d,\"exhaustive\":%d", call->conv != NULL, call->is_exhaustive);
+    if (call->conv) add(text, ",\"workspace\":%lld", call->workspace);
     describe_problem(call->site, &call->problem, text);
     describe_variables(text);
 }
@@ -52,13 +56,19 @@ static bool must_find(struct call *call) {
         add(begin_event(channel, "miopen", "found"), ",\"status\":%d", call->status);
     }
     while (channel && call->steps++ < MAX_STEPS && ask(channel)) {
-        if (take(channel) == FIND) {
+        int64_t step = take(channel);
+        if (step == FIND) {
             int mode = take(channel);
             if (call->conv && mode != own_mode) set_find_mode(call->site, call->conv, mode);
             return call->has_run = true;
         }
-        open_database(call->site, call->problem.handle);
-        begin_event(channel, "miopen", "opened");
+        if (step == LIST) {
+            struct text *text = begin_event(channel, "miopen", "listed");
+            describe_solutions(call->site, &call->problem, &call->given, text);
+        } else {
+            open_database(call->site, call->problem.handle);
+            begin_event(channel, "miopen", "opened");
+        }
     }
     if (channel) hang_up(channel);
     free(channel);
@@ -69,6 +79,7 @@ static bool must_find(struct call *call) {
 static void read_problem(struct call *call, object handle, int direction, object conv, object x,
                          object w, object y) {
     memset(&call->problem, 0, sizeof call->problem);
+    call->given = (struct descriptors){x, w, conv, y};
     call->problem.handle = handle;
     call->problem.direction = direction;
     read_convolution(call->site, conv, &call->problem);
@@ -99,6 +110,7 @@ static void note_once(struct call *call, const char *event) {
         BIND(name, miopenStatusNotInitialized);                                                   \
         struct call call = {.site = __builtin_return_address(0), .conv = conv};                   \
         call.is_exhaustive = is_exhaustive;                                                       \
+        call.workspace = workspace ? size : 0;                                                    \
         read_problem(&call, handle, direction, conv, x, w, y);                                    \
         for (begin(&call, "find"); must_find(&call);)                                             \
             call.status = real(handle, a, p, b, q, conv, c, r, room, count, results, workspace,   \

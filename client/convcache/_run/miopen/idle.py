@@ -13,9 +13,10 @@ from convcache._errors import CannotTuneError
 from convcache._formats import files
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.driver_lines import format_line
+from convcache._formats.miopen.switches import SWITCHES
 from convcache._run.miopen import settings
 from convcache._run.miopen.home import VARIABLE
-from convcache._run.miopen.lines import user_environment
+from convcache._run.miopen.lines import switchable, user_environment
 from convcache._run.searcher import PROBE, as_measurement, last_line
 from convcache._session import Session
 from convcache.v1.service_pb2 import EntryFilter, RecordItem
@@ -31,6 +32,10 @@ class MiopenSearcher:
         self._session, self._parameters = session, ""
         self._program = program or [shutil.which("MIOpenDriver") or "/opt/rocm/bin/MIOpenDriver"]
         self._user: Environment | None = None
+        bulk = session.bulk()
+        ours = (each for each in bulk.environments if each.library == names.LIBRARY)
+        # The probe's times are thrown away, so it may as well go without any blocked solver.
+        self._blocks = [x for each in ours for x in bulk.blocks(each)] + bulk.blocked_everywhere
         try:
             self._user, _ = self._drive(PROBE)
         except CannotTuneError as error:
@@ -44,6 +49,7 @@ class MiopenSearcher:
         )
 
     def search(self, problem: Problem) -> list[Measurement]:
+        self._blocks = self._session.server.blocks(self.environment, inherited=True)
         user, items = self._drive(problem)
         if user != self._user:
             raise CannotTuneError(f"MIOpenDriver now runs on {user}")
@@ -73,10 +79,12 @@ class MiopenSearcher:
             return user, [x.item for x in records.read(lines) if isinstance(x, files.RecordLine)]
 
     def _run(self, arguments: list[str], folder: str) -> None:
+        is_restricted = settings.restrictions(os.environ)  # Then one more might leave no solver.
+        switches = {SWITCHES[name]: "0" for name in switchable(self._blocks) if not is_restricted}
         try:
             subprocess.run(
                 [*self._program, *arguments, *_OPTIONS],
-                env=os.environ | {VARIABLE: folder, "MIOPEN_FIND_MODE": _FIND_MODE},
+                env=os.environ | switches | {VARIABLE: folder, "MIOPEN_FIND_MODE": _FIND_MODE},
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -17,15 +17,22 @@ from convcache._formats.miopen import names, records
 from convcache._formats.miopen.seed import pairs
 from convcache._formats.miopen.switches import SWITCHES
 from convcache._run.ledger import unserved
-from convcache._run.library import Job, Library, Options, warn_of_blocked_picks
+from convcache._run.library import Job, Library, Options, warn_of_blocked_picks, warn_of_unenforced
 from convcache._run.miopen import calls, finding, settings
 from convcache._run.miopen.database import Database
 from convcache._run.miopen.home import VARIABLE, Home
-from convcache._run.miopen.lines import Lines, blocked_solvers, has_user_database, user_environment
+from convcache._run.miopen.lines import (
+    Lines,
+    blocked_solvers,
+    has_user_database,
+    switchable,
+    user_environment,
+)
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
 from convcache._session import Session
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import RecordItem
 
 log = logging.getLogger("convcache")
@@ -39,6 +46,7 @@ class Miopen(Library):
     """With the hook, it writes a problem's line when the job asks. Otherwise it writes them all."""
 
     name = "MIOpen"
+    takes_guesses = True
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -78,12 +86,11 @@ class Miopen(Library):
             for lines in self._lines.values():
                 self.database.watch(lines.name)
 
-        if users and not restrictions and all(map(job.mirror.blocks, users)):
-            blocked = set.intersection(
-                *(blocked_solvers(job.mirror.blocks(each)) for each in users)
-            )
-            # For some problems only a naive solver applies, and without it the job would fail.
-            self._switched_off = {name for name in blocked & SWITCHES.keys() if "Naive" not in name}
+        if not restrictions:
+            # A variable holds for the whole job, whose GPU and version are not known yet.
+            anywhere = Environment("any device", names.LIBRARY, "any version")
+            each_ones = [switchable(job.mirror.blocks(each)) for each in users or [anywhere]]
+            self._switched_off = set.intersection(*each_ones)
         for switch in {SWITCHES[name] for name in self._switched_off} - job.variables.users.keys():
             job.variables.set(switch, "0")
         job.variables.set(VARIABLE, str(self.database.folder), is_needed=True)
@@ -96,7 +103,9 @@ class Miopen(Library):
         process, variables = Process(connection.pid), calls.variables_of(first)
         self.job.variables.warn_of_replaced({VARIABLE: "", **variables})
         self.check(variables := self.job.variables.without_ours(variables))
-        restrictions = settings.restrictions(variables, bool(first.get("deterministic")))
+        restrictions = settings.restrictions(
+            variables, bool(first.get("deterministic")), first.get("mode")
+        )
         if connection.uid != os.geteuid():
             self.database.hand_over(process)
         if first["event"] == "open":
@@ -138,7 +147,8 @@ class Miopen(Library):
 
         for lines in list(self._lines.values()):
             if lines.pulled and (lines in self._in_use or self.database.was_read(lines.name)):
-                self.job.ledger.add_pull((self.name, lines.environment), len(lines.pulled))
+                served = (pb.Candidate(name=each) for each in set(lines.pulled.values()))
+                self.job.ledger.add_pull((self.name, lines.environment), len(lines.pulled), served)
                 unserved.info(_UNSTEERED)
         self._record_files()
         if len(self._suspects) > 1:  # An ended process has been collected, and explains no more.
@@ -206,6 +216,12 @@ class Miopen(Library):
         unserved.info(_UNSTEERED)
         if lines := self._use(name):
             lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
+            blocks = self.job.mirror.blocks(lines.environment)
+            warn_of_unenforced(
+                (x for x in blocks if not blocked_solvers([x]) & self._switched_off),
+                "it calls MIOpen past the preloaded library, where a problem that the cache lacks"
+                " may get any solver",
+            )
             self.database.mend(name, **how)
 
     def _use(self, name: str) -> Lines | None:

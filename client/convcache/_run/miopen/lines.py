@@ -3,9 +3,10 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from convcache._core import limits
 from convcache._core.answer import is_overridden
@@ -15,7 +16,8 @@ from convcache._core.withholding import withhold
 from convcache._formats.miopen import names, records
 from convcache._formats.miopen.keys import format_key
 from convcache._formats.miopen.seed import join, pairs
-from convcache._formats.miopen.solvers import SOLVER_IDS
+from convcache._formats.miopen.solvers import SOLVER_NAMES
+from convcache._formats.miopen.switches import SWITCHES
 from convcache._run.host_copy.mirror import Mirror
 from convcache._run.miopen import settings
 from convcache._run.miopen.database import Database
@@ -24,7 +26,7 @@ from convcache.v1.service_pb2 import EntryFilter
 
 log = logging.getLogger("convcache")
 
-_SOLVER_NAMES = {number: name for name, number in SOLVER_IDS.items()}
+_line_of = partial(records.format_find_line, is_for_a_job=True)
 
 
 @dataclass
@@ -35,6 +37,10 @@ class Key:
     """The line that they are served. Only a search by the job itself changes it."""
     entry: pb.Entry | None = None
     """The entry that the line came from."""
+    made_up: str = ""
+    """What stands in the file for want of a `line`. It is never recorded."""
+    is_guess: bool = False
+    """Whether that comes from suggestions, and so takes the place of a search too."""
     is_used: bool = False
     searches: list[object] = field(default_factory=list)
     """The conditions of each search that is under way."""
@@ -62,19 +68,26 @@ class Lines:
     def state_of(self, key: str) -> Key:
         return self.keys.get(key) or self.keys.setdefault(key, Key())
 
-    def choose(self, key: str, entries: Sequence[pb.Entry]) -> tuple[str, pb.Entry | None]:
+    def choose(
+        self, key: str, entries: Sequence[pb.Entry], built_in: Callable[[], str] = str
+    ) -> tuple[str, pb.Entry | None]:
         """Returns the line that a key should have, and the entry that it comes from, if any.
 
         The first of `entries` that serves a solver wins. Then comes the line that the job has, and
-        then the system database's, if its winner must not run. Withheld solvers are left out.
+        then the system database's, if a solver in it must not run. Withheld solvers are left out.
         """
-        withheld = self._blocked().union(*map(_withheld_in, entries))
-        offered = [(records.format_find_line(entry), entry) for entry in entries]
+        withheld = self.withheld(entries)
+        offered = [(_line_of(entry), entry) for entry in entries]
         others = self._database.line(self.name, key), self._system_lines().get(key)
         for line, entry in (*offered, *((each, None) for each in others)):
             if kept := _without(line or "", withheld):
                 return kept, entry
-        return "", None
+        whole = built_in() if withheld else ""
+        return "" if (kept := _without(whole, withheld)) == whole else kept, None
+
+    def withheld(self, entries: Iterable[pb.Entry]) -> set[str]:
+        """Returns the solvers that must not run for the problem of some entries."""
+        return self._blocked().union(*map(_withheld_in, entries))
 
     def pull(self, environment: Environment, seconds: float = limits.DAY, **how: bool) -> None:
         """Writes every line of this environment, or of a restricted twin and then of this one.
@@ -93,7 +106,7 @@ class Lines:
                 for entry in self._mirror.pull(each, seconds, is_reproducible=is_fixed):
                     if key := format_key(entry.problem):
                         withheld[key] |= _withheld_in(entry)
-                        lines[key] = lines.get(key) or records.format_find_line(entry) or ""
+                        lines[key] = lines.get(key) or _line_of(entry) or ""
                 if not is_fixed:
                     self._marks[each] = self._mirror.mark()
             served, blocked = {key: line for key, line in lines.items() if line}, self._blocked()
@@ -115,7 +128,7 @@ class Lines:
             for environment, mark in self._marks.copy().items():
                 self._mirror.feed.follow(environment)
                 entries, next_mark = self._mirror.changed(environment, mark)
-                lines = {format_key(e.problem) or "": records.format_find_line(e) for e in entries}
+                lines = {format_key(e.problem) or "": _line_of(e) for e in entries}
                 new = {
                     key: line
                     for key, line in lines.items()
@@ -159,7 +172,7 @@ class Lines:
                 for entry in mirror.select(system, where):
                     withhold(entry, blocks)
                     if is_overridden(entry) and (key := format_key(entry.problem)):
-                        lines[key] = records.format_find_line(entry)
+                        lines[key] = _line_of(entry)
             if not all(lines.values()):
                 log.warning(
                     f"MIOpen may still run a blocked or failing solver: {system} has a problem"
@@ -185,8 +198,14 @@ def blocked_solvers(blocks: Iterable[pb.Selector]) -> set[str]:
         name
         for block in blocks
         if not block.algorithm.tuning_knobs
-        and (name := block.name or _SOLVER_NAMES.get(block.algorithm.algo_id))
+        and (name := block.name or SOLVER_NAMES.get(block.algorithm.algo_id))
     }
+
+
+def switchable(blocks: Iterable[pb.Selector]) -> set[str]:
+    """Returns the blocked solvers that a variable can keep out of MIOpen's searches."""
+    # For some problems only a naive solver applies, and without it the job would fail.
+    return {name for name in blocked_solvers(blocks) & SWITCHES.keys() if "Naive" not in name}
 
 
 def _withheld_in(entry: pb.Entry) -> set[str]:
@@ -202,6 +221,8 @@ def _without(line: str, solvers: Collection[str]) -> str:
     if not solvers:
         return line
     items = [item for _, item in pairs(line) if records.solver_of(item) not in solvers]
+    if len(items) == len(list(pairs(line))):
+        return line
     return join(line.partition("=")[0], items) if items else ""
 
 

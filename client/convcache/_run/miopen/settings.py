@@ -22,15 +22,22 @@ _SHORTCUTS = (
 )
 # Each of these narrows a search in a way that depends on its value.
 _CHOICES = "MIOPEN_DEBUG_FIND_ONLY_SOLVER", "MIOPEN_GEMM_ENFORCE_BACKEND"
+# These find modes copy times from the system database, or from a model, as if they were measured.
+_TRUSTING = re.compile("[67]|trust_verify(_full)?", re.IGNORECASE)
 _MAX_TAG = 900
 
 
-def restrictions(variables: Mapping[str, str], is_deterministic: bool = False) -> frozenset[str]:
+def restrictions(
+    variables: Mapping[str, str], is_deterministic: bool = False, mode: int | None = None
+) -> frozenset[str]:
     """Returns each setting that keeps solvers out of MIOpen's search, in one spelling.
 
     `is_deterministic` is the attribute of a convolution, which does as the variable does.
+    Its find `mode`, if that is known, likewise takes the place of MIOPEN_FIND_MODE.
     """
     found = {f"{_DETERMINISTIC}=1"} if is_deterministic else set()
+    if _TRUSTING.fullmatch(str(mode or variables.get("MIOPEN_FIND_MODE", ""))):
+        found.add("MIOPEN_FIND_MODE=TRUST_VERIFY")
     for name, value in variables.items():
         if name in _CHOICES and value not in ("", "0"):
             found.add(f"{name}={ascii(value)[1:-1]}")

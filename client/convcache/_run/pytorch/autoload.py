@@ -11,7 +11,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-BUDGET = "CONVCACHE_TUNE_BUDGET"
+BUDGET, SUGGESTS = "CONVCACHE_TUNE_BUDGET", "CONVCACHE_TUNE_SUGGESTS"
 # As in ../preload/channel.c.
 _PATIENCE, _, _NAME = os.environ.get("CONVCACHE_CHANNEL", "").partition(":")
 
@@ -20,7 +20,7 @@ def start() -> None:
     try:
         from convcache.torch._under_run import tune_until_exit
 
-        tune_until_exit(float(os.environ[BUDGET]), connect)
+        tune_until_exit(float(os.environ[BUDGET]), os.environ[SUGGESTS] == "1", connect)
         note = "started"
     except Exception as error:
         note = f"failed {error!r}"

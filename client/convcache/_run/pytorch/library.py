@@ -2,6 +2,7 @@
 
 note     the tuner has started or failed, or counts a hit, a miss, a search, a change or a fallback
 want     a problem missed
+guess    it wants suggestions for one. Their names come as that of an answer, between spaces
 look_up  it wants a problem's answer
 lease    it wants to race a problem, if no other worker is doing so
 record   it has raced that problem
@@ -25,6 +26,7 @@ from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import Job, Library
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.pytorch import autoload
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
 
 _MODULE = "_convcache_autoload"
@@ -67,6 +69,7 @@ class Pytorch(Library):
         job.variables.set("PYTHONPATH", os.pathsep.join(filter(None, paths)))
         job.tell_the_sdk()
         job.variables.set(autoload.BUDGET, str(job.options.tune_budget))
+        job.variables.set(autoload.SUGGESTS, str(int(job.claims.suggests)))
 
     def handle(self, connection: Connection, first: Event) -> None:
         event: Event | None = first
@@ -141,6 +144,11 @@ class Pytorch(Library):
             connection.pid, where, problem, is_reproducible=is_reproducible
         )
         with closing(claim):
+            if event["event"] == "guess":
+                names = " ".join(each.name for each in claim.guess(limit))
+                guessed = rpc.LookupResult(answer=pb.Answer(name=names))
+                connection.reply(rpc.LeaseResult(lookup=guessed).SerializeToString())
+                return
             claim.refresh()  # The tuner asks again until a problem is settled, and then keeps that.
             if event["event"] == "lease" and claim.take_turn(limit, waits=False):
                 _reply(connection, claim, limit, rpc.LEASE_GRANTED)

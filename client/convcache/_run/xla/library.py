@@ -8,9 +8,10 @@ from convcache._core.answer import is_overridden, served_candidate
 from convcache._core.fingerprint import fingerprint
 from convcache._core.measurement import algorithm_identity, identity
 from convcache._core.pins import is_pinned
+from convcache._display.explanation import describe_scope
 from convcache._formats.xla import environments
 from convcache._run.ledger import unserved
-from convcache._run.library import Job, Library, Options
+from convcache._run.library import Job, Library, Options, warn_of_unenforced
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.xla import flags
@@ -55,6 +56,10 @@ class Xla(Library):
     def check(self, variables: Mapping[str, str]) -> None:
         for warning in flags.warnings(variables):
             unserved.warning(warning)
+            if "results are not stored" not in warning:
+                warn_of_unenforced(
+                    self.job.blocks_of(environments.LIBRARY), "see the warning on XLA"
+                )
 
     def handle(self, connection: Connection, first: Event) -> None:
         if isinstance(self._way, OnDemand):
@@ -72,7 +77,11 @@ class Xla(Library):
         It goes into XLA's paths, which JAX hashes into the key of its compilation cache. So a
         program that was compiled before a control changed is not used after it.
         """
-        mirror, facts = self.job.mirror, list[object]()
+        mirror = self.job.mirror
+        everywhere = mirror.everywhere(environments.LIBRARY)
+        facts: list[object] = [
+            (describe_scope(x), x.name, algorithm_identity(x)) for x in everywhere
+        ]
         for environment in (x for x in self.job.environments if x.library == environments.LIBRARY):
             blocks = mirror.blocks(environment)
             facts += [(environment, block.name, algorithm_identity(block)) for block in blocks]

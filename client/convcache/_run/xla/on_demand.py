@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from convcache._core.environment import Environment
 from convcache._formats.xla import environments
 from convcache._local.folders import make
 from convcache._run import folder
 from convcache._run.ledger import unserved
-from convcache._run.library import Library
+from convcache._run.library import Library, warn_of_unenforced
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.xla import errata, flags
@@ -39,8 +40,10 @@ class OnDemand:
         for name in ("log.txt", "results.pb"):  # A process without the hook must be able to write.
             with suppress(FileExistsError):
                 (self._folder / name).symlink_to(os.devnull)
-        ours = (each for each in job.environments if each.library == environments.LIBRARY)
-        if any(map(job.mirror.blocks, ours)) and errata.VARIABLE not in job.variables.users:
+        blocks = job.blocks_of(environments.LIBRARY)
+        if errata.VARIABLE in job.variables.users:
+            warn_of_unenforced(blocks, f"its own {errata.VARIABLE} takes the place of ours in XLA")
+        elif blocks:
             # No such file exists, so it means nothing to a PyTorch in the same job.
             job.variables.set(errata.VARIABLE, str(self._folder / "errata.json"))
         return [
@@ -106,6 +109,8 @@ class OnDemand:
         context = compiler.context
         legacy = (x for x in self._job.environments if environments.is_legacy(x))
         ours = *filter(context.may_be_on, legacy), *map(context.environment_for, compiler.targets)
+        # A block that holds everywhere also covers an environment that has no entry yet.
+        ours += tuple(Environment(x, environments.LIBRARY, context.cudnn) for x in context.devices)
         return [block for each in ours for block in self._index.blocks(each)]
 
     def _forget(self, pid: int) -> None:

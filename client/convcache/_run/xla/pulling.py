@@ -4,7 +4,7 @@ import logging
 import os
 import shutil
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +24,7 @@ from convcache._run.library import Library, warn_of_blocked_picks
 from convcache._run.processes import Process
 from convcache._run.xla import flags
 from convcache._run.xla.installed import InstalledXla
+from convcache.v1 import cache_pb2 as pb
 
 log = logging.getLogger("convcache")
 
@@ -46,7 +47,7 @@ class Pulling:
         self._stamp: tuple[int, ...] | None = None
         self._seen: set[str] = set()
         self._is_unchecked = self._removes_dump = False
-        self._pulled = Counter[Environment]()
+        self._pulled: defaultdict[Environment, list[pb.Candidate]] = defaultdict(list)
         self._unreadable = ""
 
     def prepare(self) -> list[str]:
@@ -95,7 +96,9 @@ class Pulling:
         mirror = self.job.mirror
         wanted = filter(self._can_load, self.job.environments)
         entries = [(each, entry) for each in wanted for entry in mirror.pull(each)]
-        self._pulled.update(each for each, entry in entries if served_candidate(entry))
+        for environment, entry in entries:
+            if candidate := served_candidate(entry):
+                self._pulled[environment].append(candidate)
         selection = select(entries, blocks_in_new_format(mirror.environments, mirror.blocks))
         if selection.unconverted:
             log.warning(selection.unconverted_warning())
@@ -144,8 +147,8 @@ class Pulling:
             self._unreadable = f"{dump} {error}"
             return
         self._stamp, self._unreadable = before, ""
-        for environment, count in self._pulled.items():  # XLA has now shown that it runs.
-            self.job.ledger.add_pull((self._library.name, environment), count)
+        for environment, served in self._pulled.items():  # XLA has now shown that it runs.
+            self.job.ledger.add_pull((self._library.name, environment), len(served), served)
 
         # A dump repeats all that was loaded.
         self._seen.update((self.job.slot.path / _SERVED).read_text().split())

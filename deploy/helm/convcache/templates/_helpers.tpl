@@ -18,8 +18,20 @@ app.kubernetes.io/component: server
 {{ include "convcache.name" . }}.{{ .Release.Namespace }}.svc:7411
 {{- end -}}
 
+{{- /* Not empty in the upgrade that moves a release from SQLite to PostgreSQL, or tries that again. */ -}}
+{{- define "convcache.isMoving" -}}
+{{- if .Values.postgresql.secret }}
+{{- with lookup "apps/v1" "Deployment" .Release.Namespace (include "convcache.name" .) }}
+{{- $volumes := toJson .spec.template.spec.volumes }}
+{{- $hasMoved := and (contains "\"name\":\"sqlite\"" $volumes) (dig "status" "readyReplicas" 0 .) }}
+{{- if and (contains "persistentVolumeClaim" $volumes) (not $hasMoved) }}yes{{ end }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
 {{- define "convcache.replicas" -}}
-{{- if kindIs "invalid" .Values.replicas }}{{ if .Values.postgresql.secret }}2{{ else }}1{{ end }}
+{{- if include "convcache.isMoving" . }}1
+{{- else if kindIs "invalid" .Values.replicas }}{{ if .Values.postgresql.secret }}2{{ else }}1{{ end }}
 {{- else }}{{ int .Values.replicas }}{{ end -}}
 {{- end -}}
 

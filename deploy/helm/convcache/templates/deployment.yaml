@@ -1,3 +1,4 @@
+{{- $isMoving := include "convcache.isMoving" . }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,7 +8,7 @@ spec:
   replicas: {{ include "convcache.replicas" . }}
   selector:
     matchLabels: {{- include "convcache.servers" . | nindent 6 }}
-  {{- if .Values.postgresql.secret }}
+  {{- if and .Values.postgresql.secret (not $isMoving) }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
@@ -30,6 +31,19 @@ spec:
           labelSelector:
             matchLabels: {{- include "convcache.servers" . | nindent 14 }}
       initContainers:
+        {{- if $isMoving }}
+        # The old server has stopped by now, so the copy lacks nothing.
+        - name: move
+          command:
+            - sh
+            - -ec
+            - |
+              convcache-server migrate --database sqlite:////sqlite/convcache.db
+              convcache-server copy --if-empty --database sqlite:////sqlite/convcache.db "$CONVCACHE_DATABASE"
+          {{- include "convcache.server" . | nindent 10 }}
+          volumeMounts: {{- include "convcache.mounts" . | nindent 12 }}
+            - {name: sqlite, mountPath: /sqlite}
+        {{- end }}
         # A step of its own, so that no probe cuts a long migration short.
         - name: migrate
           command: [convcache-server, migrate]
@@ -82,6 +96,10 @@ spec:
             {{- end }}
       volumes:
         - {name: tmp, emptyDir: {}}
+        {{- if $isMoving }}
+        - name: sqlite
+          persistentVolumeClaim: {claimName: {{ include "convcache.name" . }}}
+        {{- end }}
         {{- if .Values.postgresql.secret }}
         - {name: data, emptyDir: {}}
         {{- else }}

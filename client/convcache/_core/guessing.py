@@ -15,6 +15,9 @@ from convcache._core.withholding import is_blocked
 from convcache.v1 import cache_pb2 as pb
 
 NEIGHBOURS = 16
+# A job runs a suggestion from this confidence on, if it was timed on a neighbour this near. Both
+# were chosen on the validation split of benchmarks/guesses.py.
+CONFIDENT, _NEAR = 0.85, 1.5
 
 _GOOD_SLOWDOWN = 1.05
 # A loss is the logarithm of the slowdown against the served candidate, so pins count too.
@@ -65,6 +68,24 @@ class Guesser:
 
     def guess(self, nearest: Sequence[NearbyEntry], *, same_version: bool) -> list[pb.Suggestion]:
         """Returns suggestions, best first, without candidates that earlier calls considered."""
+        ranked = self._ranked(nearest, same_version)
+        return list(filter(self._fits, (self._describe(votes, same_version) for votes in ranked)))
+
+    def confident(
+        self, nearest: Sequence[NearbyEntry], least: float = CONFIDENT
+    ) -> list[pb.Candidate]:
+        """Returns the candidates that may run in place of a search, best first, with no times."""
+        return [
+            pb.Candidate(
+                name=(candidate := votes[0].candidate).name,
+                algorithm=candidate.algorithm if candidate.HasField("algorithm") else None,
+                workspace=self._estimate_workspace(votes),
+            )
+            for votes in self._ranked(nearest, same_version=True)
+            if _confidence(votes) >= least and votes[0].near.distance <= _NEAR
+        ]
+
+    def _ranked(self, nearest: Sequence[NearbyEntry], same_version: bool) -> list[list[_Vote]]:
         self.rule_out(near.entry for near in nearest)
         total = sum(_weight(near.distance) for near in nearest)
         settled = self._withheld | self._weighed
@@ -74,8 +95,7 @@ class Guesser:
             if key not in settled and self._may_guess(votes[0].candidate, same_version)
         }
         self._weighed.update(ballots)
-        ranked = sorted(ballots.values(), key=lambda votes: _expectation(votes, total))
-        return list(filter(self._fits, (self._describe(votes, same_version) for votes in ranked)))
+        return sorted(ballots.values(), key=lambda votes: _expectation(votes, total))
 
     def _may_guess(self, candidate: pb.Candidate, same_version: bool) -> bool:
         # Native bytes mean nothing for another problem.
@@ -91,10 +111,9 @@ class Guesser:
 
     def _describe(self, votes: list[_Vote], same_version: bool) -> pb.Suggestion:
         candidate = votes[0].candidate
-        good = sum(vote.weight for vote in votes if 0 < vote.slowdown <= _GOOD_SLOWDOWN)
         suggestion = pb.Suggestion(
             name=candidate.name,
-            confidence=good / (sum(vote.weight for vote in votes) + _weight(_DOUBT_DISTANCE)),
+            confidence=_confidence(votes),
             estimated_workspace=self._estimate_workspace(votes),
         )
         if same_version and candidate.HasField("algorithm"):
@@ -102,12 +121,14 @@ class Guesser:
         else:
             suggestion.config.algorithm.algo_id = NO_ALGO_ID
         for vote in votes:
-            suggestion.neighbours.add(
+            near = suggestion.neighbours.add(
                 problem=vote.near.entry.problem,
                 distance=vote.near.distance,
                 seconds=vote.candidate.seconds,
                 slowdown=vote.slowdown,
-            ).problem.ClearField("variant")
+            )
+            if near.problem.variant == self._problem.variant:
+                near.problem.ClearField("variant")
         return suggestion
 
     def _estimate_workspace(self, votes: list[_Vote]) -> int | None:
@@ -152,6 +173,11 @@ def _votes(nearest: Sequence[NearbyEntry]) -> dict[Identity, list[_Vote]]:
                 loss = _WORST_LOSS
             votes[identity(candidate)].append(_Vote(near, candidate, weight, slowdown, loss, rank))
     return votes
+
+
+def _confidence(votes: list[_Vote]) -> float:
+    good = sum(vote.weight for vote in votes if 0 < vote.slowdown <= _GOOD_SLOWDOWN)
+    return good / (sum(vote.weight for vote in votes) + _weight(_DOUBT_DISTANCE))
 
 
 def _expectation(votes: list[_Vote], total: float) -> tuple[float, float]:

@@ -1,6 +1,7 @@
 """Maps a convolution to coordinates, for nearest-neighbour search. See docs/suggest.md."""
 
 import functools
+import re
 from math import log2, prod
 from typing import NamedTuple
 
@@ -24,6 +25,16 @@ WEIGHTS = {
 }
 OTHER_WINDOW = 2.0
 FARTHEST = 8.0
+UNIT = 100 * STEPS
+"""A distance of 1, in SQL. Integers are faster to add, and tie the same way on every database."""
+REACH = 1000
+"""How many rows of an index to consider on each side, which bounds a search's cost at any size.
+
+The index groups equal windows and orders them by work, so these are the likeliest neighbours.
+"""
+
+# XLA's variant is the whole instruction or its hash, and so repeats the shapes.
+KEY_OF_XLA = re.compile(r"custom-call\(|^[0-9a-f]{32}$")
 
 
 class Position(NamedTuple):
@@ -68,7 +79,7 @@ def position(problem: pb.Problem) -> Position | None:
         problem.activation,
         bool(problem.side_input_scale),
     )
-    if variant := problem.variant:
+    if (variant := problem.variant) and not KEY_OF_XLA.search(variant):
         family ^= short_hash(variant.encode())
     return Position(
         family,

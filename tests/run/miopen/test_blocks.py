@@ -1,0 +1,62 @@
+"""A blocked solver does not run. support/blocks.py has the table of paths."""
+
+import pytest
+
+from support import hip
+from support.blocks import Paths, Subject, paths_of, play_the_incident
+from support.processes import CONVCACHE, run
+
+SUBJECT = Subject(
+    "miopen",
+    search="find({})",
+    algorithm_in=lambda said: said[1],
+    own_guess="say('immediate', Conv({}).immediate())",
+    restriction={"MIOPEN_DEBUG_CONV_FFT": 0},
+)
+# With this seed a solver wins that has a switch, and a kernel that no other solver shares.
+SEED, SOLVER, KERNEL = "4", "ConvBinWinogradRxSf3x2", "f3x2"
+
+
+@pytest.fixture
+def server(private_server):
+    return private_server
+
+
+@pytest.fixture
+def paths(job, cli, cache, server):
+    return Paths(SUBJECT, job, cli, cache, server)
+
+
+@pytest.mark.parametrize("path", paths_of(SUBJECT.library))
+def test_a_block_holds(paths, path):
+    blocked, ran = getattr(paths, path)()
+    assert ran not in (blocked, None)
+
+
+def test_a_whole_incident(paths, start, variables, built, tmp_path):
+    variables |= {"STAND_IN_LOG": str(log := tmp_path / "kernels"), "STAND_IN_SEED": SEED}
+
+    def times_launched(solver):
+        assert solver == SOLVER
+        count = log.read_text().count(KERNEL)
+        log.write_text("")
+        return count
+
+    def work():
+        driver = hip.write_driver(tmp_path, built[0])
+        command = *CONVCACHE, "tune", "--wanted", "--library", "miopen", "--program", driver
+        assert "Tuned 1 problem" in run(*command, env=variables, check=True).stdout
+
+    play_the_incident(paths, start, work, times_launched)
+
+
+def test_a_guess_avoids_a_solver_that_has_no_switch(job, paths):
+    only_two = {"MIOPEN_DEBUG_CONV_WINOGRAD": 0, "MIOPEN_DEBUG_CONV_IMPLICIT_GEMM": 0}
+    guess = "say('', Conv({}, (64, 7, 7), (64, 64, 1, 1), padding=[0, 0]).immediate())"
+    assert paths.block(paths.ran(guess, **only_two)) == "GemmFwd1x1_0_1"
+    assert paths.ran(guess, **only_two) != "GemmFwd1x1_0_1"
+
+
+def test_a_job_past_the_hook_is_warned_of_such_a_solver(job, paths):
+    paths.ran(), paths.block("GemmFwdRest")
+    assert "the job may run GemmFwdRest, despite" in job("by_dlsym = True", "find(9)").stderr
