@@ -19,10 +19,13 @@ from pathlib import Path
 
 import convcache
 from convcache import Client, Environment, Measurement, Problem
+from convcache._core.environment import environment_to_proto
 from convcache._formats.xla import environments, records, writing
 from convcache._session import Session
 from convcache._xla import autotuning_pb2 as xla
+from convcache.v1 import cache_pb2 as pb
 from convcache.v1.dnn_pb2 import AlgorithmProto
+from convcache.v1.service_pb2 import ReportUsageRequest
 from servers import convcache_server
 from speed.timing import megabytes
 
@@ -85,6 +88,21 @@ def pulled_environments(
     return *CONVCACHE, "run", "--folder", str(folder), *options, "true"
 
 
+def recorded_jobs(cache: Client, count: int, _folder: Path) -> tuple[str, ...]:
+    where, server = environment_to_proto(ENV), Session.of(cache).server
+    for number in range(count):
+        launcher = pb.Launcher(id=str(number), job=f"job-{number}", exit_status=0)
+        launcher.counted.GetCurrentTime()
+        launcher.began.GetCurrentTime()
+        launcher.environments.add(environment=where, counts=pb.Counts(hits=160))
+        uses = [pb.ProblemUse(fingerprint=os.urandom(16), outcome="hit") for _ in range(160)]
+        problems = pb.JobProblems(job=launcher.job, environment=where, problems=uses)
+        server.call(ReportUsageRequest, None, launchers=[launcher], problems=[problems])
+        if number % 50 == 49:
+            cache.namespace_stats()  # That saves the reports.
+    return *CONVCACHE, "jobs", "--json"
+
+
 CASES: dict[str, tuple[Case, int]] = {
     "environments with 128 KiB of tags": (large_environments, 33),
     "MiB of empty XLA entries, gzipped": (tiny_entries, 5),
@@ -92,6 +110,7 @@ CASES: dict[str, tuple[Case, int]] = {
     "differences as JSON": (differences, 2000),
     "entries in a table": (listed_entries, 2000),
     "answers of 1 MiB": (large_answers, 20),
+    "jobs of 160 problems": (recorded_jobs, 100),
     "XLA environments to pull": (pulled_environments, 100),
     "XLA environments, none wanted": (partial(pulled_environments, options=("--device=x",)), 100),
 }

@@ -4,6 +4,7 @@ import bz2
 import itertools
 import json
 import os
+import random
 import re
 import statistics
 import subprocess
@@ -29,7 +30,7 @@ from servers import Running, convcache_server, free_port, redis_server
 from speed.imports import import_command
 from speed.lookups import MODEL
 from speed.timing import cpu_seconds, format_seconds, interleave, report
-from support import cuda, hip
+from support import cuda, hip, xla_gpu
 
 Command = Sequence[str | Path]
 
@@ -56,6 +57,31 @@ for batch, _ in enumerate(sys.stdin, 1):
     conv.find()
     say(time.perf_counter() - began)
 """
+_JAX_STEP = """
+import time
+jax.devices()
+began = time.perf_counter()
+network()
+say(time.perf_counter() - began)
+"""
+_OTHER_PATHS = """
+import os, sys, timeit
+for _ in sys.stdin:
+    laps = timeit.repeat(lambda: os.access(os.__file__, os.F_OK), number=2000, repeat=10)
+    print(min(laps) / 2000, flush=True)
+"""
+# Input channels and the stride. Then input and output channels, and how far the image has shrunk.
+_SPEECH = (80, 1), (384, 2), (384, 1)
+_U_NET = (4, 320, 1), (320, 320, 1), (320, 640, 2), (640, 1280, 4)
+_IN_MIOPEN = """
+for c, k, h, w, r, s, stride in (layer for size in sizes for layer in size):
+    Conv(1, (c, h, w), (k, c, r, s), padding=[r // 2, 1], stride=[1, stride], dtype="f16").find()
+"""
+_IN_CUDNN = """
+for c, k, h, w, r, s, stride in (layer for size in sizes for layer in size):
+    x, weight = (torch.empty(each, device="cuda").half() for each in ((1, c, h, w), (k, c, r, s)))
+    nn.functional.conv2d(x, weight, None, (1, stride), (r // 2, 1))
+"""
 
 
 class Fleet:
@@ -64,11 +90,13 @@ class Fleet:
     def __init__(self, server: Running, metrics_port: int, folder: Path) -> None:
         self.server, self.folder, self._metrics_port = server, folder, metrics_port
 
-    def run(self, namespace: str, *job: str | Path, host: str = "") -> Command:
+    def run(
+        self, namespace: str, *job: str | Path, host: str = "", option: str = "--cudnn"
+    ) -> Command:
         place = "--server", self.server.address, "--namespace", namespace
         folder = self.folder / (host or namespace)
         wrapper = sys.executable, "-m", "convcache", *place, "run", "--folder", folder
-        return [*wrapper, "--cudnn", "--", *job]
+        return [*wrapper, "--cudnn", option, "--", *job]
 
     def calls(self) -> float:
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -86,6 +114,9 @@ def run(find_db: Path, folder: Path, rounds: int) -> None:
     with convcache_server(http_port=(port := free_port())) as server:
         fleet, job = Fleet(server, port, folder), hip.build(folder)
         _time_cudnn(fleet, rounds)
+        _time_jax(fleet, rounds // 12 + 1)
+        _time_other_paths(fleet, rounds // 3 + 1)
+        _count_searches(fleet, job, new_sizes=min(100, 5 * rounds))
         _time_hits(fleet, job, rounds)
         _count_calls(fleet, job, rounds // 6 + 1)
         _time_the_server(fleet, rounds // 12 + 1)
@@ -116,6 +147,10 @@ def _time_cudnn(fleet: Fleet, rounds: int) -> None:
     laps = _alternate(sides, rounds // 6 + 1)
     report("A warm ResNet-50's first step, by cudnn.benchmark", laps, "off, alone")
 
+    if rounds > 1:  # PyTorch compiles some of the engines that it times, for a second each.
+        stock = float(_output(on, LD_PRELOAD=str(stand_in)))
+        print(f"  With it on, alone, once: {format_seconds(stock)}")
+
     later = *job, _LATER_CONVOLUTIONS
     with (
         _timer(fleet.run("nvidia", *later), LD_PRELOAD=str(stand_in)) as (ours, _),
@@ -123,6 +158,59 @@ def _time_cudnn(fleet: Fleet, rounds: int) -> None:
     ):
         laps = _alternate({"under run": ours, "alone": alone}, rounds)
     report("A later convolution in cuDNN", laps, "alone")
+
+
+def _time_jax(fleet: Fleet, rounds: int) -> None:
+    if not (python := xla_gpu.find_python(xla_gpu.RELEASES[-1])).exists():
+        return
+    (folder := fleet.folder / "stand-in").mkdir()
+    variables = xla_gpu.build(folder) | {"SPY_LOG": str(folder / "calls")}
+    job = python, xla_gpu.SOURCES / "job.py", _JAX_STEP
+    commands = {"warm, under run": fleet.run("jax", *job), "alone": job}
+    sides = {
+        name: partial(lambda each: float(_output(each, **variables).split()[-1]), command)
+        for name, command in commands.items()
+    }
+    report("A small network's first step in JAX", _alternate(sides, rounds), "alone")
+
+
+def _time_other_paths(fleet: Fleet, rounds: int) -> None:
+    job = sys.executable, "-c", _OTHER_PATHS
+    with _timer(fleet.run("empty", *job)) as (ours, _), _timer(job) as (alone, _):
+        laps = _alternate({"under run": ours, "alone": alone}, rounds)
+    report("A call of access on a path that is not XLA's", laps, "alone")
+
+
+def _count_searches(fleet: Fleet, amd_job: Command, new_sizes: int) -> None:
+    """Tunes 30 sizes of each model, and counts the searches for new ones under `--suggest`."""
+    python, chance = cuda.find_python(), random.Random(0)
+    preloaded = f"{fleet.folder / 'spy.so'} {fleet.folder / 'stand_in.so'}"
+    libraries = {
+        "MIOpen": (amd_job, _IN_MIOPEN, {}),
+        "cuDNN": (
+            (python, cuda.SOURCES / "job.py"),
+            _IN_CUDNN,
+            {"LD_PRELOAD": preloaded, "SPY_NO_COMPILE": "1", "SPY_SEED": "1"},
+        ),
+    }
+    lengths = chance.sample(range(200, 3000), 30 + new_sizes)
+    images = chance.sample(list(itertools.product(range(48, 168, 8), repeat=2)), 30 + new_sizes)
+    models = {
+        "a speech encoder": [[(c, 384, 1, n, 1, 3, s) for c, s in _SPEECH] for n in lengths],
+        "a U-Net": [[(c, k, h // d, w // d, 3, 3, 1) for c, k, d in _U_NET] for h, w in images],
+    }
+    print(f"\nSearches for {new_sizes} new sizes, after 30 were tuned")
+    for (library, (job, script, variables)), model in itertools.product(libraries.items(), models):
+        report_path, namespace = fleet.folder / "report.json", uuid.uuid4().hex
+        for sizes, option in (
+            (models[model][:30], "--no-suggest"),
+            (models[model][30:], "--suggest"),
+        ):
+            command = list(fleet.run(namespace, *job, f"sizes = {sizes}", script, option=option))
+            command.insert(command.index("--"), f"--report={report_path}")
+            _output(command, **variables)
+        counts = json.loads(report_path.read_text())
+        print(f"  {model} in {library}: {counts['searches']} of {len(counts['problems'])} problems")
 
 
 def _time_hits(fleet: Fleet, job: Command, rounds: int) -> None:

@@ -1,12 +1,14 @@
 import json
+import re
 import shlex
 
 import click
 import pytest
+from click.testing import CliRunner
 from rich.console import Console
 
 from convcache import Environment, Measurement, Problem
-from convcache._cli import options, output
+from convcache._cli import main, options, output
 from support.miopen import KEY, WINNER, write_database
 from support.samples import ENV, conv, timed
 
@@ -250,3 +252,8 @@ def test_times(text):
 @pytest.mark.parametrize("empty", [{"namespace": ""}, {"address": ""}])
 def test_an_empty_namespace_or_server_does_not_mean_the_default(cli, empty):
     assert "cannot be empty" in cli("forget", "--all", "--yes", status=1, **empty).stderr
+
+
+def test_the_help_lists_every_command():
+    listed = re.findall(r"(?m)^  ([a-z][a-z-]+)  ", CliRunner().invoke(main, ["--help"]).stdout)
+    assert sorted(listed) == sorted(main.commands)

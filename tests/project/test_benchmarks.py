@@ -36,6 +36,7 @@ def test_the_speed_benchmark_reports_every_row():
     if cuda.find_python().exists() and hip.find_library():
         assert "A warm ResNet-50's first step" in done.stdout
         assert "run's CPU for one search" in done.stdout
+        assert "a U-Net in cuDNN" in done.stdout
     assert done.stdout.count(" errors") == done.stdout.count(" 0 errors")
 
 
@@ -47,6 +48,14 @@ def test_suggestions_beat_a_guess_that_ignores_the_shape():
     assert done.returncode == 0, done.stderr
     blind, ours = map(float, re.findall(r"mean slowdown (\S+)", done.stdout))
     assert ours - 1 < (blind - 1) / 2
+
+
+@pytest.mark.slow
+def test_guesses_that_pass_the_threshold_lose_little():
+    path = shared("data/miopen/gfx942130.HIP.fdb.txt.bz2")
+    done = run(sys.executable, ROOT / "benchmarks/guesses.py", path, "--sample", 500)
+    assert done.returncode == 0, done.stderr
+    assert float(re.search(r"\* guesses \S+ geometric-mean slowdown (\S+);", done.stdout)[1]) < 1.05
 
 
 @pytest.mark.slow

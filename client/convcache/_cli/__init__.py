@@ -15,9 +15,22 @@ from convcache._core.environment import DEFAULT_NAMESPACE
 from convcache._display.units import printable
 from convcache._errors import Error
 
+_SECTIONS = {
+    "Run jobs": "run jobs stats pages build-preload",
+    "Look into the cache": "list lookup show suggest diff environments namespaces sources history",
+    "Fill it": "import export record wanted tune",
+    "Control it": "pin unpin block unblock clear-reports freeze forget prune delete-namespace",
+}
+
 
 class _Group(click.Group):
-    """Turns each error that a user can cause into one message, with no traceback."""
+    """Lists the commands by task, and turns each error that a user can cause into one message."""
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, names in _SECTIONS.items():
+            with formatter.section(title):
+                listed = ((name, self.commands[name]) for name in names.split())
+                formatter.write_dl([(name, each.get_short_help_str(200)) for name, each in listed])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -36,8 +49,8 @@ class _Group(click.Group):
     metavar="HOST:PORT[,...]|local",
     envvar="CONVCACHE_SERVER",
     show_envvar=True,
-    help=f"The default is {DEFAULT_ADDRESS} on a host that has used a server there, and otherwise"
-    " this user's local cache.",
+    help=f"The server to use. The default is {DEFAULT_ADDRESS} if this host has used a server"
+    " there, and otherwise your local cache.",
 )
 @click.option(
     "--namespace",
@@ -46,10 +59,13 @@ class _Group(click.Group):
     envvar="CONVCACHE_NAMESPACE",
     show_default=True,
     show_envvar=True,
+    help="The part of the cache to use.",
 )
 @click.version_option(package_name="convcache")
 def main(server: str | None, namespace: str) -> None:
-    """Looks up, records and moves convolution autotuning results.
+    """Caches the tuning of convolutions. To begin, run a job twice:
+
+        convcache run -- python train.py
 
     A token comes from $CONVCACHE_TOKEN. For TLS set $CONVCACHE_TLS=1 or $CONVCACHE_TLS_CA, and for
     mutual TLS $CONVCACHE_TLS_CERT and $CONVCACHE_TLS_KEY.

@@ -51,7 +51,10 @@ age_type = _option_type(units.age)
 shape_type = _option_type(units.shape)
 
 max_workspace_option = click.option(
-    "--max-workspace", metavar="SIZE", type=size_type, help="For example 512MiB, or 0."
+    "--max-workspace",
+    metavar="SIZE",
+    type=size_type,
+    help="The most workspace that an algorithm may need, such as 512MiB or 0.",
 )
 
 
@@ -61,7 +64,7 @@ job_option = click.option(
 
 
 reason_option = click.option(
-    "--reason", default="", help="Why. It is shown wherever this control is."
+    "--reason", default="", help="Your reason, which is shown wherever this pin or block is."
 )
 
 
@@ -84,18 +87,26 @@ problem_command = functools.partial(
 """Takes the place of `click.command()` for a command that has `problem_options`."""
 
 _SHAPE_OPTIONS: dict[str, dict[str, Any]] = {
-    "input": {"type": shape_type, "metavar": "NxCxHxW", "help": "In this order in any layout."},
-    "filter": {"type": shape_type, "metavar": "KxCxRxS", "help": "C is the channels of a group."},
+    "input": {
+        "type": shape_type,
+        "metavar": "NxCxHxW",
+        "help": "The input's shape, in this order for any layout.",
+    },
+    "filter": {
+        "type": shape_type,
+        "metavar": "KxCxRxS",
+        "help": "The filter's shape. C counts one group's channels.",
+    },
     "kind": {"help": "forward (default), backward_data, backward_filter, forward_bias_activation."},
     "padding": {"type": shape_type, "metavar": "N|HxW"},
     "stride": {"type": shape_type, "metavar": "N|HxW"},
     "dilation": {"type": shape_type, "metavar": "N|HxW"},
     "groups": {"type": int},
     "dtype": {"help": "f32 (default), f16, bf16, s8, ..."},
-    "output_dtype": {"help": "If it differs."},
+    "output_dtype": {"help": "The output's type, if it differs from --dtype."},
     "layout": {"help": "NCHW (default), NHWC, ..."},
     "activation": {"help": "For forward_bias_activation: relu, ..."},
-    "variant": {"help": "Whatever else the framework keys on. Alone, it names an opaque problem."},
+    "variant": {"help": "Settings that are part of the problem, or an opaque problem's whole key."},
 }
 
 
@@ -224,10 +235,17 @@ def environments_of(cache: Client, job: str) -> set[Environment]:
 def environment_options(command: Command) -> Command:
     """Adds the environment options to a command, and passes them to it as `where`."""
 
-    @click.option("--device", help="This and the next three choose among the environments.")
-    @click.option("--library")
-    @click.option("--version", help="The library's version; '' for a MIOpen system database.")
-    @click.option("--tag", "tags", metavar="KEY=VALUE", type=pair_type, multiple=True)
+    @click.option("--device", help="Only environments with this device.")
+    @click.option("--library", help="Only those of this library: cudnn, miopen, xla, ...")
+    @click.option("--version", help="Only those of this version. A MIOpen system database has ''.")
+    @click.option(
+        "--tag",
+        "tags",
+        metavar="KEY=VALUE",
+        type=pair_type,
+        multiple=True,
+        help="Only those with this tag.",
+    )
     @functools.wraps(command)
     def wrapper(
         device: str | None, library: str | None, version: str | None, tags: Pairs, **kwargs: Any
@@ -357,8 +375,10 @@ def algorithm_options(command: Command, or_source: bool = False) -> Command:
         help="The algorithm's name, or its number in any spelling: 28{k2=4}, ConvFwd_eng28_k2=4.",
     )
     @click.option("--algo-id", type=int, help="The algorithm's number.")
-    @click.option("--knob", "knobs", metavar="N=VALUE", type=_knob, multiple=True)
-    @click.option("--tensor-ops", is_flag=True, help="Its math type is TENSOR_OP_MATH.")
+    @click.option(
+        "--knob", "knobs", metavar="N=VALUE", type=_knob, multiple=True, help="A knob of --algo-id."
+    )
+    @click.option("--tensor-ops", is_flag=True, help="The algorithm's math type is TENSOR_OP_MATH.")
     @functools.wraps(command)
     def wrapper(
         name: str,

@@ -61,7 +61,7 @@ class Account:
 
 
 class Ledger:
-    """Any thread may write to it. Hold `lock` to read its attributes."""
+    """Counts what one job has got from the cache. Hold `lock` to read its attributes."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()

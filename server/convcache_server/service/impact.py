@@ -23,7 +23,7 @@ _RUNNING = pb.Run.STATE_RUNNING, pb.Run.STATE_NEEDS_RESTART
 
 
 class Impact:
-    """Show it each entry of the `covered` environments, before or after the block is applied."""
+    """Counts what a block affects, as it is shown each entry of the `covered` environments."""
 
     def __init__(self, store: Store, block: pb.Selector, env_key: EnvironmentKey | None) -> None:
         """`env_key` is where the block is made, unless it holds everywhere."""

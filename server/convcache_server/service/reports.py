@@ -35,7 +35,7 @@ class _Unsaved:
 
 
 class Reports:
-    """Thread-safe. A whole fleet reports the same problems, which are saved only once."""
+    """Collects the jobs' reports in memory, and saves them together. It is thread-safe."""
 
     def __init__(
         self, store: Store, count: Callable[[EnvironmentKey, Counts, Iterable[bytes]], None]

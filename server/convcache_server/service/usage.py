@@ -156,7 +156,10 @@ def _merged(packs: Mapping[bytes, int]) -> Iterator[list[tuple[bytes, int]]]:
 
 
 class MissCounter:
-    """Thread-safe. A whole fleet reports the same problems, so each is checked only when saved."""
+    """Counts misses in memory, for the wanted list. It is thread-safe.
+
+    A whole fleet reports the same problems, so each is checked only when it is saved.
+    """
 
     def __init__(self, store: Store) -> None:
         self._store = store

@@ -14,6 +14,13 @@ RELEASES = "0.10.2", "0.12.1"
 """The first writes XLA's legacy format, and the second the new one."""
 
 _NAMES = "cuda.so.1", "cudart.so.13", "cublas.so.13", "cublasLt.so.13", "cudnn.so.9"
+_NAMES_FOR_TENSORFLOW = (
+    "cudart.so.12",
+    "cublas.so.12",
+    "cublasLt.so.12",
+    "cufft.so.11",
+    "cusolver.so.11",
+)
 
 
 def find_python(release):
@@ -44,7 +51,7 @@ def build(folder):
         *(SOURCES / "driver.c", cuda.SOURCES / "planner.c", folder / "rest.c"),
         *(cudnn / f"libcudnn_{part}.so.9" for part in ("graph", "ops", "cnn", "adv")),
     )
-    for name in _NAMES:
+    for name in _NAMES + _NAMES_FOR_TENSORFLOW:
         (folder / f"lib{name}").symlink_to("libnvidia-ml.so.1")
     return {"LD_LIBRARY_PATH": f"{folder}:{cudnn}:{libraries}"}
 

@@ -41,36 +41,36 @@ _TIMEOUT_SECONDS = 5
     type=Path,
     envvar="CONVCACHE_FOLDER",
     show_envvar=True,
-    help="Where the job's files go: on this host, and the same for all ranks."
-    " The default is /tmp/convcache-UID.",
+    help="The folder for the job's files and the host's copy of the cache. Keep it on the host's"
+    " own disk. The default is /tmp/convcache-UID.",
 )
 @click.option(
     "--shared-dump/--own-dump",
     default=None,
-    help="Whether jobs on this host give XLA one path to dump to, as JAX's compilation cache needs"
-    " of a job's ranks. By default they do if they look like such ranks.",
+    help="Have XLA dump its results to one path for all jobs on this host, which the ranks of a JAX"
+    " job need without the preloaded library. By default, run detects such ranks.",
 )
 @click.option(
     "--preload/--no-preload",
     default=True,
     envvar="CONVCACHE_PRELOAD",
     show_envvar=True,
-    help="Whether to load a small library into the job, so that the fleet searches each problem"
-    " once. Without it, the job works through files alone.",
+    help="Load a small library into the job, so that the fleet searches each problem once. This is"
+    " the default. Without it, the job is served through files.",
 )
 @click.option(
     "--cudnn/--no-cudnn",
     default=None,
     envvar="CONVCACHE_CUDNN",
     show_envvar=True,
-    help="Whether to serve PyTorch's searches in cuDNN, through that library.",
+    help="Cache the engines that PyTorch picks in cuDNN. Use this for PyTorch on NVIDIA.",
 )
 @click.option(
     "--tune-torch/--no-tune-torch",
     default=None,
     envvar="CONVCACHE_TUNE_TORCH",
     show_envvar=True,
-    help="Whether to run a PyTorch job's convolutions under convcache.torch.tuning. The job's"
+    help="Race convcache's own algorithms against PyTorch's, as for a job on a CPU. The job's"
     " Python must have convcache.",
 )
 @click.option(
@@ -86,8 +86,8 @@ _TIMEOUT_SECONDS = 5
     default=None,
     envvar="CONVCACHE_SUGGEST",
     show_envvar=True,
-    help="Whether a new shape runs what did well on similar ones, in place of a search in cuDNN or"
-    " MIOpen. Without a confident suggestion, it searches.",
+    help="For a new shape, run the algorithm that did best on similar shapes, and skip the search."
+    " If no suggestion is confident, the job still searches.",
 )
 @click.option(
     "--max-wait",
@@ -109,8 +109,8 @@ _TIMEOUT_SECONDS = 5
 @click.option(
     "--require-hits",
     is_flag=True,
-    help=f"List each problem that was no hit, and then exit with"
-    f" {NOT_ALL_HITS}. With nothing to serve from, do not start the job.",
+    help=f"Exit with {NOT_ALL_HITS} unless every problem hits, and list those that did not. If the"
+    " cache is empty, the job is not started.",
 )
 @click.argument("command", metavar="-- COMMAND...", nargs=-1, required=True)
 def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> None:

@@ -21,7 +21,7 @@ _LOOK_AGAIN_SECONDS, _RETRY_SECONDS = 1.0, 5.0
 
 
 class Feed:
-    """Thread-safe. During an outage its methods return what the copy already has.
+    """Keeps the host copy up to date, and leaves it as it is in an outage. It is thread-safe.
 
     A job must see every change that was made before it began. Any call that a `run` on this host
     began since then is as good as its own, so ranks that start together share their calls.

@@ -19,9 +19,10 @@ _MAX_KEPT, _MAX_TRIED = 200_000, 5
 
 
 class Guesses:
-    """Thread-safe. What any job on this host has decided since ours began holds for ours too.
+    """Makes each guess once for the host. It is thread-safe.
 
-    Otherwise an entry that arrived between two ranks' look-ups could give them different guesses.
+    What any job on this host has decided since ours began holds for ours too. Otherwise an entry
+    that arrived between two ranks' look-ups could give them different guesses.
     """
 
     def __init__(

@@ -64,7 +64,10 @@ class Listed(NamedTuple):
 
 
 class Mirror:
-    """Thread-safe. No method raises because the server or the disk has failed."""
+    """Serves look-ups from the host copy, and records results through it.
+
+    It is thread-safe. No method raises because the server or the disk has failed.
+    """
 
     def __init__(
         self, server: RpcClient, source: str, folder: Path | None, began: float | None = None

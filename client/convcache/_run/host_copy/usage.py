@@ -28,7 +28,7 @@ _Row = tuple[str, bytes]
 
 
 class Usage:
-    """Thread-safe. A report leaves the copy only once the server has it."""
+    """Keeps the host's reports of usage until the server has them. It is thread-safe."""
 
     def __init__(self, database: Database, origin: str, fail_open: FailOpen) -> None:
         self._database, self._origin, self._fail_open = database, origin, fail_open

@@ -46,7 +46,9 @@ class _File:
 
 
 class Database:
-    """Thread-safe. A write either happens in full, or raises `OSError` and changes nothing.
+    """Reads and writes the job's MIOpen user database. It is thread-safe.
+
+    A write either happens in full, or raises `OSError` and changes nothing.
 
     The job may run as another user than we do, and owns the folder then. So no link is followed.
     """

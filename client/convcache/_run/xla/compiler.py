@@ -61,7 +61,7 @@ class _KeyClaim(Claim):
 
 
 class Compiler:
-    """Thread-safe."""
+    """Serves one process's keys, and records those that it tunes. It is thread-safe."""
 
     def __init__(
         self, library: Library, index: Index, keys: Path, pid: int, context: Context, its_flags: str

@@ -2,7 +2,12 @@
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 
+from convcache._formats.xla import environments
+from convcache._run import folder
+from convcache._run.library import Job, warn_of_unenforced
+from convcache._run.preload.channel import Connection
 from convcache.v1 import cache_pb2 as pb
 
 VARIABLE = "CUDNN_ERRATA_JSON_FILE"
@@ -10,6 +15,35 @@ VARIABLE = "CUDNN_ERRATA_JSON_FILE"
 # A rule names a graph by its operations. With a bias, XLA also adds a side input, and may activate.
 _FUSED = (f"ConvFwd_Add_Add{each}" for each in ("", "_ReluFwd", "_EluFwd", "_Identity"))
 _OPERATIONS = "ConvFwd", "ConvBwdData", "ConvBwdFilter", *_FUSED
+
+
+class Errata:
+    """Names a file that does not exist. hook.c opens one of ours in its place, for XLA alone.
+
+    So the rules mean nothing to a PyTorch in the same job.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._written: set[Path] = set()
+
+    def prepare(self) -> None:
+        job, blocks = self._job, self._job.blocks_of(environments.LIBRARY)
+        if VARIABLE in job.variables.users:
+            warn_of_unenforced(blocks, f"its own {VARIABLE} takes the place of ours in XLA")
+        elif blocks and job.is_preloaded:
+            job.variables.set(VARIABLE, str(job.slot.shared / "convcache-xla-none/errata.json"))
+
+    def reply(self, connection: Connection, blocks: Iterable[pb.Selector]) -> None:
+        slot = self._job.slot
+        path = slot.shared_in_memory() / f"errata-{slot.job_id}-{connection.pid}.json"
+        folder.publish(path, rules_for(blocks))
+        self._written.add(path)
+        connection.reply(bytes(path) + bytes(8))
+
+    def finish(self) -> None:
+        for path in self._written:
+            path.unlink(missing_ok=True)
 
 
 def rules_for(blocks: Iterable[pb.Selector]) -> bytes:

@@ -124,7 +124,7 @@ static FILE *open_output(bool is_log) {
 static FILE *open_errata(void) {
     struct channel *channel = calloc(1, sizeof *channel);
     if (!channel) return NULL;
-    begin_event(channel, "xla", "errata");
+    describe(NULL, begin_event(channel, "xla", "errata"));
     FILE *rules = ask(channel) && channel->reply[0] ? fopen((char *)channel->reply, "r") : NULL;
     hang_up(channel);
     free(channel);

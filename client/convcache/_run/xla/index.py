@@ -26,7 +26,10 @@ class Served(NamedTuple):
 
 
 class Index:
-    """Thread-safe. A name is a hash, so it reads each environment that a name can belong to."""
+    """Finds the entry for the name of one of XLA's files. It is thread-safe.
+
+    A name is a hash, so it reads each environment that the name can belong to.
+    """
 
     def __init__(self, job: Job) -> None:
         self._job, self._mirror = job, job.mirror

@@ -1,6 +1,7 @@
 """Guesses which XLA the job will use, from the packages installed beside its Python or ours."""
 
 import importlib.metadata
+import os
 import re
 import shutil
 import sys
@@ -39,9 +40,10 @@ def _search_paths(command: Sequence[str]) -> Iterator[list[str]]:
     """Yields the packages of each Python that the command may run, the likeliest first."""
     program = shutil.which(command[0]) or command[0]
     texts = (script_in(word) or word for word in (program, *command[1:]))
+    added = list(filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     named = (path for text in texts for path in _PYTHON.findall(text))
     for each in filter(None, dict.fromkeys([*named, program, shutil.which("python3")])):
-        yield list(map(str, Path(each).parent.parent.glob("lib/python3*/*-packages")))
+        yield [*added, *map(str, Path(each).parent.parent.glob("lib/python3*/*-packages"))]
     yield sys.path
 
 

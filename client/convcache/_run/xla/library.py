@@ -15,6 +15,7 @@ from convcache._run.library import Job, Library, Options, warn_of_unenforced
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.xla import flags
+from convcache._run.xla.errata import Errata
 from convcache._run.xla.installed import installed_xla
 from convcache._run.xla.on_demand import OnDemand
 from convcache._run.xla.pulling import Pulling
@@ -30,6 +31,7 @@ class Xla(Library):
         installed, users = installed_xla(job.command), job.variables.users
         own_files = flags.value_of(flags.read(users), flags.LOAD + flags.DUMP + flags.DIRECTORY)
         can_ask = job.is_preloaded and installed.takes_a_directory
+        self._errata = Errata(job)
         self._way: OnDemand | Pulling
         if can_ask and not (own_files or flags.has_jaxs_directory(users)):
             self._way = OnDemand(self, self._controls())
@@ -41,6 +43,7 @@ class Xla(Library):
         return True
 
     def prepare(self) -> None:
+        self._errata.prepare()
         variables = self.job.variables
         users = flags.read(variables.users)
         has_own_log = flags.value_of(users, flags.LOG)
@@ -62,13 +65,17 @@ class Xla(Library):
                 )
 
     def handle(self, connection: Connection, first: Event) -> None:
-        if isinstance(self._way, OnDemand):
+        if first["event"] == "errata":
+            if blocks := self._way.blocks_for(connection.pid, first):
+                self._errata.reply(connection, blocks)
+        elif isinstance(self._way, OnDemand):
             self._way.handle(connection, first)
 
     def poll(self, processes: Sequence[Process]) -> None:
         self._way.poll(processes)
 
     def finish(self) -> None:
+        self._errata.finish()
         self._way.finish()
 
     def _controls(self) -> str:

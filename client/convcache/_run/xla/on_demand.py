@@ -8,12 +8,11 @@ from pathlib import Path
 from convcache._core.environment import Environment
 from convcache._formats.xla import environments
 from convcache._local.folders import make
-from convcache._run import folder
 from convcache._run.ledger import unserved
-from convcache._run.library import Library, warn_of_unenforced
+from convcache._run.library import Library
 from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
-from convcache._run.xla import errata, flags
+from convcache._run.xla import flags
 from convcache._run.xla.compiler import Compiler
 from convcache._run.xla.context import Context
 from convcache._run.xla.index import Index
@@ -40,12 +39,6 @@ class OnDemand:
         for name in ("log.txt", "results.pb"):  # A process without the hook must be able to write.
             with suppress(FileExistsError):
                 (self._folder / name).symlink_to(os.devnull)
-        blocks = job.blocks_of(environments.LIBRARY)
-        if errata.VARIABLE in job.variables.users:
-            warn_of_unenforced(blocks, f"its own {errata.VARIABLE} takes the place of ours in XLA")
-        elif blocks:
-            # No such file exists, so it means nothing to a PyTorch in the same job.
-            job.variables.set(errata.VARIABLE, str(self._folder / "errata.json"))
         return [
             flags.path_flag(flags.DIRECTORY[0], keys),
             flags.READ_ONLY,
@@ -64,11 +57,6 @@ class OnDemand:
                 compiler = compiler or self._meet(pid, ask(_DESCRIBE))
                 is_hit = compiler and compiler.look_up(first["name"], lambda: ask(_ASK_AGAIN))
                 connection.reply([_HIT if is_hit else _MISS])
-            case "errata" if compiler and compiler.is_tuning:
-                path = self._folder / f"errata-{self._job.slot.job_id}-{pid}.json"
-                folder.publish(path, errata.rules_for(self._blocks_for(compiler)))
-                self._written.add(path)
-                connection.reply(bytes(path) + bytes(8))
             case "wrote" if compiler:
                 output = Path(f"/proc/{pid}/fd/{first['file']}")
                 if first["is_log"]:
@@ -105,7 +93,10 @@ class OnDemand:
         compiler = Compiler(self._library, self._index, self._folder / "keys", *facts)
         return self._compilers.setdefault(pid, compiler)
 
-    def _blocks_for(self, compiler: Compiler) -> list[pb.Selector]:
+    def blocks_for(self, pid: int, _described: Event) -> list[pb.Selector]:
+        """Returns the blocks for a process that reads the errata, if it is XLA that does."""
+        if not ((compiler := self._compilers.get(pid)) and compiler.is_tuning):
+            return []
         context = compiler.context
         legacy = (x for x in self._job.environments if environments.is_legacy(x))
         ours = *filter(context.may_be_on, legacy), *map(context.environment_for, compiler.targets)
