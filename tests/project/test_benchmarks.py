@@ -53,7 +53,7 @@ def test_suggestions_beat_a_guess_that_ignores_the_shape():
 @pytest.mark.slow
 def test_guesses_that_pass_the_threshold_lose_little():
     path = shared("data/miopen/gfx942130.HIP.fdb.txt.bz2")
-    done = run(sys.executable, ROOT / "benchmarks/guesses.py", path, "--sample", 500)
+    done = run(sys.executable, ROOT / "benchmarks/guesses.py", path, "--split", "validation")
     assert done.returncode == 0, done.stderr
     assert float(re.search(r"\* guesses \S+ geometric-mean slowdown (\S+);", done.stdout)[1]) < 1.05
 

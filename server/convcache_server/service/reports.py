@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from convcache._core import limits
@@ -85,9 +85,8 @@ class Reports:
         for some in limits.batches(in_order, Launcher.ByteSize, _LAUNCHERS_AT_ONCE):
             with self._store.write(namespace) as tables:
                 (jobs := tables.jobs(namespace)).lock()
-                job = jobs.find_or_create(name)
-                added = [_add_to_its_run(job, launcher) for launcher in some]
-            for environment, counts in (pair for each in added for pair in each.items()):
+                added = _Batch(jobs.find_or_create(name), some).save()
+            for environment, counts in added.items():
                 self._count(EnvironmentKey(namespace, environment), counts, ())
         for environment, uses in unsaved.problems.items():
             with self._store.write(namespace) as tables:
@@ -96,43 +95,87 @@ class Reports:
                     found.add_problems(environment, uses)
 
 
-def _add_to_its_run(job: JobRows, launcher: Launcher) -> _Added:
-    """Replaces a launcher's last report in its run. Returns the look-ups that this adds."""
-    if last := job.last_report(launcher):
-        before, stored = last
-        if _recency(launcher) < _recency(before):
-            return {}
-    else:
-        before, stored = Launcher(exit_status=0), _join(job, launcher)
-    added: _Added = defaultdict(Counts)
-    for report, sign in ((before, -1), (launcher, 1)):
-        _count_in(stored.run, report, sign)
-        for use in report.environments:
-            add(added[environment_from_proto(use.environment)], use.counts, sign)
-    _list_in(stored.run, launcher, added)
-    slim = Launcher.FromString(launcher.SerializeToString())
-    for use in slim.environments:
-        use.ClearField("algorithms")
-    job.save(stored, slim, total(added.values()))
-    return added
+@dataclass
+class _OpenRun:
+    """A run that a batch is changing."""
+
+    stored: StoredRun
+    ranks: set[str] = field(default_factory=set)
+    hosts: set[str] = field(default_factory=set)
+    reports: list[Launcher] = field(default_factory=list)
+    added: Counts = field(default_factory=Counts)
 
 
-def _join(job: JobRows, launcher: Launcher) -> StoredRun:
-    """Returns the run that a new launcher belongs to, with that launcher and its host counted."""
-    stored = job.latest_run_of(launcher.launch)
-    if (
-        not stored
-        or _is_later(launcher, stored.run)
-        or job.has_launcher(stored, rank=launcher.rank)
-    ):
-        stored = StoredRun(None, launcher.launch, Run(began=launcher.began))
-    run = stored.run
-    run.launchers += 1
-    run.began.FromMicroseconds(min(run.began.ToMicroseconds(), launcher.began.ToMicroseconds()))
-    if not job.has_launcher(stored, host=launcher.host):
-        run.host_count += 1
-        run.hosts.extend([launcher.host] * (len(run.hosts) < limits.RUN_HOSTS))
-    return stored
+class _Batch:
+    """Adds launchers' reports to their runs in memory, and then writes each run once."""
+
+    def __init__(self, job: JobRows, launchers: Sequence[Launcher]) -> None:
+        self._job, self._launchers = job, launchers
+        self._last_reports = job.last_reports(launchers)
+        self._runs: list[_OpenRun] = []
+        self._latest: dict[str, _OpenRun | None] = {}
+        """The newest run of each launch."""
+
+    def save(self) -> _Added:
+        """Returns the look-ups that the reports have added."""
+        added: _Added = defaultdict(Counts)
+        for launcher in self._launchers:
+            for environment, counts in self._add(launcher).items():
+                add(added[environment], counts)
+        # New runs go last, since saving one may delete an old one.
+        for each in sorted(self._runs, key=lambda run: run.stored.id is None):
+            if each.reports:
+                self._job.save(each.stored, each.reports, each.added)
+        return added
+
+    def _add(self, launcher: Launcher) -> _Added:
+        """Replaces a launcher's last report in its run. Returns the look-ups that this adds."""
+        if last := self._last_reports.get(launcher.id):
+            before, run = last[0], self._open(last[1])
+            if _recency(launcher) < _recency(before):
+                return {}
+        else:
+            before, run = Launcher(exit_status=0), self._join(launcher)
+        added: _Added = defaultdict(Counts)
+        for report, sign in ((before, -1), (launcher, 1)):
+            _count_in(run.stored.run, report, sign)
+            for use in report.environments:
+                add(added[environment_from_proto(use.environment)], use.counts, sign)
+        _list_in(run.stored.run, launcher, added)
+        run.reports.append(slim := Launcher.FromString(launcher.SerializeToString()))
+        for use in slim.environments:
+            use.ClearField("algorithms")
+        add(run.added, total(added.values()))
+        return added
+
+    def _join(self, launcher: Launcher) -> _OpenRun:
+        """Returns the run that a new launcher belongs to, with it and its host counted."""
+        launch = launcher.launch
+        if launch not in self._latest:
+            stored = self._job.latest_run_of(launch)
+            self._latest[launch] = self._open(stored.id) if stored and stored.id else None
+        found = self._latest[launch]
+        if not found or _is_later(launcher, found.stored.run) or launcher.rank in found.ranks:
+            self._latest[launch] = found = _OpenRun(
+                StoredRun(None, launch, Run(began=launcher.began))
+            )
+            self._runs.append(found)
+        run = found.stored.run
+        run.launchers += 1
+        run.began.FromMicroseconds(min(run.began.ToMicroseconds(), launcher.began.ToMicroseconds()))
+        if launcher.host not in found.hosts:
+            run.host_count += 1
+            run.hosts.extend([launcher.host] * (len(run.hosts) < limits.RUN_HOSTS))
+        found.ranks.add(launcher.rank)
+        found.hosts.add(launcher.host)
+        return found
+
+    def _open(self, run_id: int) -> _OpenRun:
+        if not (found := next((x for x in self._runs if x.stored.id == run_id), None)):
+            stored = self._job.run(run_id)
+            members = (self._job.members(stored, x, self._launchers) for x in ("rank", "host"))
+            self._runs.append(found := _OpenRun(stored, next(members), next(members)))
+        return found
 
 
 def _is_later(launcher: Launcher, run: Run) -> bool:

@@ -1,7 +1,7 @@
 """The tables of jobs: their runs, those runs' launchers, and the problems that they use."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -67,20 +67,24 @@ class JobRows(Rows):
     def latest_run_of(self, launch: str) -> StoredRun | None:
         return next(iter(self._read(self._runs.where(runs.c.launch == launch), 1)), None)
 
-    def last_report(self, launcher: Launcher) -> tuple[Launcher, StoredRun] | None:
-        """Returns what this launcher reported before, and the run that it belongs to."""
-        is_it = (launchers.c.job_id == self._id) & (launchers.c.digest == _digest(launcher))
-        if not (row := self.connection.execute(launchers.select().where(is_it)).first()):
-            return None
-        [run] = self._read(self._runs.where(runs.c.id == row.run_id), 1)
-        return Launcher.FromString(row.launcher), run
+    def last_reports(self, given: Sequence[Launcher]) -> dict[str, tuple[Launcher, int]]:
+        """Returns what was last saved of some launchers, by id, with each one's run."""
+        query = sa.select(*launchers.c["launcher", "run_id"]).filter_by(job_id=self._id)
+        rows = self.connection.execute(query.where(launchers.c.digest.in_(map(_digest, given))))
+        found = ((Launcher.FromString(report), run_id) for report, run_id in rows)
+        return {report.id: (report, run_id) for report, run_id in found}
 
-    def has_launcher(self, run: StoredRun, **columns: str) -> bool:
-        query = sa.select(launchers.c.digest).filter_by(run_id=run.id, **columns).limit(1)
-        return self.connection.execute(query).first() is not None
+    def run(self, run_id: int) -> StoredRun:
+        return self._read(self._runs.where(runs.c.id == run_id), 1)[0]
 
-    def save(self, stored: StoredRun, launcher: Launcher, added: Counts) -> None:
-        """Saves a launcher's report, and its run, to whose counts it has `added`."""
+    def members(self, run: StoredRun, column: str, given: Sequence[Launcher]) -> set[str]:
+        """Returns those of the launchers' ranks, or else hosts, that a run already has."""
+        is_given = launchers.c[column].in_({getattr(each, column) for each in given})
+        query = sa.select(launchers.c[column]).where(launchers.c.run_id == run.id, is_given)
+        return set(self.connection.scalars(query))
+
+    def save(self, stored: StoredRun, reports: Sequence[Launcher], added: Counts) -> None:
+        """Saves a run, and the reports of its launchers, which have `added` to its counts."""
         run_id, launch, run = stored
         execute, heard_at = self.connection.execute, run.heard.ToMicroseconds() / 1e6
         run.ClearField("state")
@@ -90,24 +94,21 @@ class JobRows(Rows):
             insert = runs.insert().values(job_id=self._id, launch=launch, **row)
             inserted: Any = execute(insert).inserted_primary_key
             run_id = inserted.id
-            self._trim_runs()
         else:
             execute(runs.update().where(runs.c.id == run_id).values(row))
-        report: dict[str, object] = {
-            "job_id": self._id,
-            "digest": _digest(launcher),
-            "run_id": run_id,
-            "host": launcher.host,
-            "rank": launcher.rank,
-            "heard_at": self.now,
-            "launcher": launcher.SerializeToString(),
-        }
-        self.database.execute_many(
-            self.connection, upsert(type(self.database), launchers), [report]
-        )
+        place: dict[str, object] = {"job_id": self._id, "run_id": run_id, "heard_at": self.now}
+        rows = [
+            place
+            | {"digest": _digest(each), "host": each.host, "rank": each.rank}
+            | {"launcher": each.SerializeToString()}
+            for each in reports
+        ]
+        self.database.execute_many(self.connection, upsert(type(self.database), launchers), rows)
         latest = sa.case((jobs.c.heard_at > heard_at, jobs.c.heard_at), else_=heard_at)
         sums = adding(jobs, added) | {"heard_at": latest, "runs": jobs.c.runs + int(is_new)}
         execute(jobs.update().where(jobs.c.id == self._id).values(sums))
+        if is_new:
+            self._trim_runs()
 
     def add_problems(self, environment: Environment, uses: Mapping[bytes, ProblemUse]) -> None:
         place = {"job_id": self._id, "digest": digest_of(environment)}
