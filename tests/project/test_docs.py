@@ -11,19 +11,28 @@ from pathlib import Path
 import pytest
 
 from convcache import Environment
-from support.docs import code_blocks, run_quick_start
+from convcache._cli import main
+from convcache_server.cli import cli as server_main
+from support.docs import code_blocks, run_sdk_example
 from support.processes import Server, run
 from support.samples import ENV, ROOT, conv, timed
 
 
-def test_the_readme_runs_as_written(tmp_path):
-    printed = run_quick_start(Path(sys.executable).parent, tmp_path)
-    blocks = code_blocks("README.md", "Quick start")
-    promised = re.findall(r"print\(.*\)  # (.*)", "".join(code for _, code in blocks))
-    promised += [
-        line for language, code in blocks if language == "text" for line in code.splitlines()
-    ]
-    assert [line.rstrip() for line in printed.splitlines()] == promised
+def test_the_sdks_first_example_runs_as_written(tmp_path):
+    printed = run_sdk_example(Path(sys.executable).parent, tmp_path)
+    [_, (_, code)] = code_blocks("docs/sdk.md", "A first example")
+    assert printed.splitlines() == re.findall(r"print\(.*\)  # (.*)", code)
+
+
+def test_the_reference_has_every_command_every_option_of_run_and_every_variable():
+    reference = (ROOT / "docs/reference.md").read_text()
+    options = [*main.params, *main.commands["run"].params, *server_main.commands["serve"].params]
+    names = [*main.commands, *server_main.commands, *(x.envvar for x in options if x.envvar)]
+    names += [x.opts[0].replace("--preload", "--no-preload") for x in options if "--" in x.opts[0]]
+    source = "".join(path.read_text() for path in ROOT.glob("client/**/*.py"))
+    set_by_run = {"CONVCACHE_" + x for x in ("CHANNEL", "RUN", "TUNE_BUDGET", "TUNE_SUGGESTS")}
+    names += set(re.findall(r"CONVCACHE_[A-Z_]+", source)) - set_by_run
+    assert [name for name in names if not re.search(rf"[`\[]{name}\b", reference)] == []
 
 
 def test_grpcurl_records_and_looks_up_through_reflection(sqlite_url, connect):

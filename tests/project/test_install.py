@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.docs import code_blocks, run_quick_start
+from support.docs import code_blocks, run_sdk_example
 from support.miopen import KEY, WINNER, write_database
 from support.processes import Server, run
 from support.samples import ROOT
@@ -52,7 +52,7 @@ def test_the_readme_installs_as_written_and_that_serves(tmp_path, sqlite_url):
     assert command == "pip install '.[server]'"
     programs = install(tmp_path, ".[server]", cwd=ROOT)
     (tmp_path / "readme").mkdir()
-    assert "25 MiB" in run_quick_start(programs, tmp_path / "readme")
+    assert "28 26214400" in run_sdk_example(programs, tmp_path / "readme")
 
     # The same dependencies then serve the package as a git URL installs it. Older pips refuse a
     # file URL with no host.
@@ -103,7 +103,7 @@ def test_with_no_network_a_job_runs_cold_then_warm_and_so_does_a_read_only_image
         job = "--tune-torch", "--tune-budget", 1, "--", "python", "train.py"
         cold, warm = (convcache("run", *job) for _ in range(2))
         assert "PyTorch: 0 hits, 2 searches" in cold.stderr
-        assert warm.stderr == "convcache: PyTorch: 2 hits, 0 searches\n"
+        assert warm.stderr.startswith("convcache: PyTorch: 2 hits, 0 searches.")
 
         assert convcache("export", "--output", "tuned.jsonl.gz").returncode == 0
         assert convcache("build-preload").returncode == 0

@@ -1,4 +1,4 @@
-"""The recipes of docs/recipes.md that need no further package."""
+"""The recipe for torchrun in docs/run.md."""
 
 import shlex
 import sys
@@ -23,7 +23,7 @@ torch.distributed.destroy_process_group()
 @pytest.mark.usefixtures("local_cache")
 def test_the_ranks_of_torchrun_tune_once_and_then_hit(job, tmp_path):
     (tmp_path / "train.py").write_text(TRAIN)
-    [(_, recipe)] = code_blocks("docs/recipes.md", "torchrun")
+    [(_, recipe)] = code_blocks("docs/run.md", "Launchers")
     arguments = shlex.split(recipe.partition("-- torchrun")[2])
     command = sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *arguments
 

@@ -17,19 +17,23 @@ def code_blocks(page, heading=None):
     return re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def run_quick_start(programs, folder):
-    """Runs the README's first section, apart from its install, and returns what it printed.
+def commands_in(page, heading=None):
+    """Returns all the shell commands of a page, or of one section, as one script."""
+    return "".join(code for language, code in code_blocks(page, heading) if language == "sh")
+
+
+def run_sdk_example(programs, folder):
+    """Runs the first example of the SDK's page, and returns what it printed.
 
     Only the port differs from what a user gets: the server picks a free one.
     """
-    blocks = code_blocks("README.md", "Quick start")
+    blocks = code_blocks("docs/sdk.md", "A first example")
     environment = os.environ | {
         "PATH": f"{programs}{os.pathsep}{os.environ['PATH']}",
         "CONVCACHE_LISTEN": "127.0.0.1:0",
     }
     options = {"cwd": folder, "env": environment, "text": True, "stdout": subprocess.PIPE}
     (_, start), *rest = blocks
-    start = re.sub(r"^pip install .*\n", "", start, flags=re.MULTILINE)
     with subprocess.Popen(["sh", "-ec", start], start_new_session=True, **options) as shell:
         try:
             environment["CONVCACHE_SERVER"] = shell.stdout.readline().split()[-1]

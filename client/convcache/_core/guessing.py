@@ -1,4 +1,4 @@
-"""Ranks suggestions for a problem from its nearest entries. docs/suggest.md has the method."""
+"""Ranks suggestions for a problem from its nearest entries. See docs/variable-shapes.md."""
 
 import math
 import re

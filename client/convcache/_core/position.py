@@ -1,4 +1,4 @@
-"""Maps a convolution to coordinates, for nearest-neighbour search. See docs/suggest.md."""
+"""Maps a convolution to coordinates, for nearest-neighbour search."""
 
 import functools
 import re

@@ -111,7 +111,7 @@ class Reporter:
 
 
 def write_report(path: Path, launcher: pb.Launcher, ledger: Ledger, stored: int) -> None:
-    """Writes the JSON of `--report`. docs/jobs.md lists its fields. Raises `OSError`."""
+    """Writes the JSON of `--report`. docs/run.md lists its fields. Raises `OSError`."""
     report = {
         "job": launcher.job,
         "host": launcher.host,

@@ -468,7 +468,7 @@ class Selector(google.protobuf.message.Message):
     EVERYWHERE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """A name that spells out a number, such as "eng28{k2=4}" or "ConvFwd_eng28_k2=4", means that
-    number and its knobs. docs/controls.md lists the spellings.
+    number and its knobs. docs/reference.md lists the spellings.
     """
     reason: builtins.str
     """Why, for people to read."""

@@ -2006,7 +2006,7 @@ class EntryFilter(google.protobuf.message.Message):
     environment from a file.
     """
     sole_answers: builtins.bool
-    """With `source`: the served candidate's time rests on that source, as docs/trust.md defines it."""
+    """With `source`: the served candidate's time rests on that source, as docs/operate.md defines it."""
     sizes: builtins.str
     """Consecutive sizes of its input or its filter, as in "56x56"."""
     @property

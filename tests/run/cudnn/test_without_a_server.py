@@ -1,7 +1,10 @@
 """The local cache, snapshots and `--require-hits`, with the real cuDNN."""
 
+import re
+
 from convcache._run.verdict import NOT_ALL_HITS
 from support.cuda.calls import chosen
+from support.docs import code_blocks
 
 OFF = "cudnn.benchmark = False"
 OFFLINE = "--snapshot", "image.jsonl", "--require-hits"
@@ -20,6 +23,14 @@ def test_ranks_tune_once_on_the_local_cache_and_its_export_is_warm(start, job, l
     assert warm.only_summary == "cuDNN: 2 hits, 0 searches"
     assert chosen(warm.said[0]) == chosen(ranks[0].said[0]) == chosen(ranks[1].said[0])
     assert not local_cache.servers()
+
+
+def test_the_readmes_quick_start_prints_what_it_shows(job, local_cache):
+    (_, commands), (_, shown) = code_blocks("README.md", "Quick start")
+    runs = re.findall(r"convcache run (.*) -- python train.py", commands)
+    train = "resnet(50, torch.bfloat16)()"
+    printed = "".join(job(train, options=each.split(), CONVCACHE_CUDNN="").stderr for each in runs)
+    assert re.sub(r"[\d.]+ s\b", "25 s", printed).endswith(shown)
 
 
 def test_searches_and_guesses_are_listed(job, searched, cli):
