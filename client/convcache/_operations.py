@@ -318,7 +318,7 @@ class Operations:
     def prune(
         self, unused_for: timedelta, *, env: Environment | None = None, dry_run: bool = False
     ) -> int:
-        """Deletes unused entries, except pinned ones, and returns how many.
+        """Deletes unused entries, except pinned or reported ones, and returns how many.
 
         Args:
             unused_for: How long an entry must have gone without a look-up, a change or a pull by

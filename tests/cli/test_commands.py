@@ -131,7 +131,7 @@ class TestRecord:
         assert (answer.seconds, answer.workspace) == (41e-6, 25 << 20)
 
     def test_a_failure_withholds(self, cli, imported):
-        cli("record", KEY, "--name", WINNER, "--failed")
+        assert f"Withheld {WINNER} for" in cli("record", KEY, "--name", WINNER, "--failed").stdout
         assert "reported a wrong result" in cli("show", KEY).stdout
         assert parsed(cli("lookup", KEY, "--json"))[0]["name"] == "ConvBinWinogradRxSf3x2"
 

@@ -78,7 +78,7 @@ def test_a_block_finds_the_environment_that_a_look_up_would(cli):
 
 
 def test_a_failure_by_number_finds_the_named_solver(cli):
-    assert f"served {RUNNER_UP}" in cli("record", KEY, "--algo-id", 107, "--failed").stdout
+    assert f"now get {RUNNER_UP}" in cli("record", KEY, "--algo-id", 107, "--failed").stdout
 
 
 @pytest.mark.parametrize(

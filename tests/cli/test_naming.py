@@ -112,3 +112,31 @@ def test_the_page_explains_a_miss_and_the_directions_that_miss(cache, server):
     assert "backward_data" in page.partition("Not tuned")[2]
     page = server.get("/find?" + urlencode({"q": KEY.replace("FP32", "FP16")}))[1]
     assert "data_type" in page.partition("Not tuned")[2]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "32x64x56x56 * 64x64x3x3 stride=1x2",
+        "opaque gemm m=128",
+        f"{conv(variant='fused')} relu",
+        "input=1x64x56x56 filter=64x64x3x3 input=32x64x56x56 filter=64x64x3x3",
+        f"{conv(variant='fused')} and {conv(1)}",
+        REPRO.format(False, True).replace("32, 64", "1, 64") + REPRO.format(False, True),
+    ],
+)
+def test_a_text_that_names_another_problem_or_several_deletes_nothing(cli, cache, text):
+    stored = conv(1), conv(stride=(2, 1)), conv(variant="fused"), Problem.opaque("gemm")
+    cache.record_many(ENV, [(each, [timed(1, 1.0)]) for each in stored])
+    cli("forget", "--yes", text, status=None)
+    assert len(list(cache.entries(ENV))) == len(stored)
+
+
+def test_an_id_finds_its_environment_and_a_stray_word_is_named(cli, cache):
+    cache.record(ENV, conv(), [timed(1, 1.0)])
+    cache.record(Environment("gpu", "miopen"), conv(1), [timed(1, 1.0)])
+    assert str(conv()) in cli("lookup", conv().fingerprint.hex()[:12]).stdout
+    lookup = "lookup", "--library", "cudnn"
+    assert str(conv()) in cli(*lookup, "input 32x64x56x56, weight 64x64x3x3").stdout
+    assert "'half' is not" in cli(*lookup, "32x64x56x56 * 64x64x3x3 half", status=1).stderr
+    assert "not tuned" in cli(*lookup, str(conv(9)).replace("=1x1", "=1"), status=1).stdout

@@ -35,6 +35,10 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.NoSuchOption as error:
+            if error.option_name in ("--server", "--namespace"):
+                raise click.UsageError("--server and --namespace go before the command") from None
+            raise
         except (InvalidInputError, Error) as error:
             raise click.ClickException(printable(str(error), keep="\n")) from None
         except OSError as error:
@@ -43,7 +47,7 @@ class _Group(click.Group):
             raise click.ClickException(printable(str(error))) from None
 
 
-@click.group(cls=_Group)
+@click.group(cls=_Group, context_settings={"help_option_names": ["--help", "-h"]})
 @click.option(
     "--server",
     metavar="HOST:PORT[,...]|local",

@@ -122,6 +122,8 @@ class EnvironmentFilter:
     library: str | None
     version: str | None
     tags: dict[str, str]
+    entry_id: str = ""
+    """Where several environments match, the one that has this entry is meant."""
 
     @property
     def is_empty(self) -> bool:
@@ -154,6 +156,10 @@ class EnvironmentFilter:
             raise NoEnvironmentError(f"only restricted searches match; choose:{_listing(matching)}")
         if self.version is not None and (exact := self._exact()) in found:
             return exact
+        if len(found) > 1 and self.entry_id:
+            found = [
+                x for x in found if any(cache.entries(x, fingerprint_prefix=self.entry_id))
+            ] or found
         if len(found) > 1:
             raise InvalidInputError(f"{len(found)} environments match; choose:{_listing(found)}")
         return found[0]
@@ -314,6 +320,7 @@ def problem_options(command: Command, required: bool = True) -> Command:
         named = None
         if words:
             named = _from_words(words, given)
+            kwargs["where"] = replace(kwargs["where"], entry_id=named.entry_id)
         elif given or required:
             named = _from_shapes(given)
         command(named=named, **kwargs)

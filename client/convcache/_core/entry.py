@@ -23,7 +23,7 @@ from convcache._core.ranking import rank
 from convcache._core.sources import FILE_SOURCE
 from convcache._core.summary import NO_ALGO_ID
 from convcache._core.tuning_limits import note_tuned_under, tuned_under
-from convcache._core.withholding import failures, is_failing
+from convcache._core.withholding import failures, is_blocked, is_failing
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.dnn_pb2 import AlgorithmProto
 
@@ -61,11 +61,12 @@ def record(
 
     for key, measurement in latest.items():
         candidate = stored.get(key)
+        if is_wrong and (accused := _accused(measurement, candidate, stored.values())):
+            for each in accused:  # Their samples stay as they are, for when the report is cleared.
+                each.wrong_result_from = each.wrong_result_from or source
+            continue
         if candidate is None:
             candidate = entry.candidates.add(wrong_result_from=source if is_wrong else "")
-        elif is_wrong:  # Its samples stay as they are, for when the report is cleared.
-            candidate.wrong_result_from = candidate.wrong_result_from or source
-            continue
         elif _is_retuned(measurement, source, candidate):
             candidate.native = measurement.native
         elif _is_copy(measurement, source, candidate) or (
@@ -187,6 +188,20 @@ def _normalize_sample(sample: pb.Sample) -> None:
     check_run(sample)
     if sample.outcome == pb.OUTCOME_OUT_OF_MEMORY:
         raise InvalidInputError("outcome cannot be OUTCOME_OUT_OF_MEMORY")
+
+
+def _accused(
+    report: pb.Measurement, named: pb.Candidate | None, candidates: Iterable[pb.Candidate]
+) -> list[pb.Candidate]:
+    """Returns the candidates that a report withholds. As in a block, a missing knob matches any."""
+    if report.name or not report.HasField("algorithm") or report.algorithm.algo_id == NO_ALGO_ID:
+        return [named] if named else []
+    selector, math_type = pb.Selector(algorithm=report.algorithm), report.algorithm.math_type
+    return [
+        each
+        for each in candidates
+        if each is named or (is_blocked(each, selector) and each.algorithm.math_type == math_type)
+    ]
 
 
 def _limits_with_an_answer(entry: pb.Entry) -> set[int | None]:

@@ -89,6 +89,9 @@ def remove_sources(entry: pb.Entry, names: Collection[str]) -> int:
             candidate.samples.add(
                 source=PIN_SOURCE, workspace=size, outcome=pb.OUTCOME_OK, recorded_at=when
             )
+        if theirs and candidate.wrong_result_from and not candidate.samples:  # The report stays.
+            reporter, when = candidate.wrong_result_from, theirs[-1].recorded_at
+            candidate.samples.add(source=reporter, outcome=pb.OUTCOME_FAILED, recorded_at=when)
         if theirs and not candidate.samples:
             entry.candidates.remove(candidate)
     if removed:

@@ -38,13 +38,13 @@ def read_selector(text: str) -> pb.Selector:
     """Returns the number and knobs that a text spells out, or else the name in it."""
     if (numbered := number_in(text)) is not None:
         return pb.Selector(algorithm=numbered)
-    return pb.Selector(name=_bare(text))
+    return pb.Selector(name=bare_name(text))
 
 
 @lru_cache(4096)
 def number_in(text: str) -> AlgorithmProto | None:
     """Returns the algorithm that a text such as `eng28{k2=4}` spells out. Do not change it."""
-    text = _bare(text)
+    text = bare_name(text)
     if found := _OURS.fullmatch(text) or _PLAN_TAG.fullmatch(text):
         listed = found["knobs"] or ""
     elif found := _RECORD.search(text):
@@ -61,6 +61,8 @@ def number_in(text: str) -> AlgorithmProto | None:
     return algorithm
 
 
-def _bare(text: str) -> str:
+@lru_cache(4096)
+def bare_name(text: str) -> str:
+    """Returns a name without what our messages, or MIOpenDriver, put around it."""
     found = _DECORATED.fullmatch(text.strip())
     return found[1] if found else text

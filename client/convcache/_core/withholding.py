@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from convcache._core import checks, limits
 from convcache._core.checks import InvalidInputError
 from convcache._core.environment import Environment
-from convcache._core.spellings import number_in, read_selector
+from convcache._core.spellings import bare_name, number_in, read_selector
 from convcache._core.summary import NO_ALGO_ID, describe_candidate
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import dnn_pb2 as dnn
@@ -41,7 +41,7 @@ def failures(candidate: pb.Candidate) -> int:
 
 def is_blocked(candidate: pb.Candidate, block: pb.Selector) -> bool:
     if block.name:
-        return candidate.name == block.name
+        return block.name in (candidate.name, bare_name(candidate.name))
     numbered = candidate.algorithm if candidate.HasField("algorithm") else None
     return _is_within(numbered, block.algorithm) or (
         bool(candidate.name) and _is_within(number_in(candidate.name), block.algorithm)
@@ -70,6 +70,10 @@ def covering(blocks: Iterable[pb.Selector], environment: Environment) -> list[pb
         for block in blocks
         if all(getattr(environment, x.name) == value for x, value in block.everywhere.ListFields())
     ]
+
+
+def has_wrong_result(entry: pb.Entry) -> bool:
+    return any(each.wrong_result_from for each in entry.candidates[:])
 
 
 def wrong_results_in(entry: pb.Entry) -> list[pb.Selector]:

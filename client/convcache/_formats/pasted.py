@@ -14,7 +14,7 @@ from convcache._core.problem import Problem
 from convcache._core.summary import OPAQUE, filter_for
 from convcache._formats import repro
 from convcache._formats.miopen import driver, keys
-from convcache._formats.shapes import Shapes, Stored, Title, as_2d
+from convcache._formats.shapes import Shapes, Stored, Title, as_2d, stray_word_in
 from convcache._formats.xla import environments as xla_environments
 from convcache._formats.xla import hashes, instructions, operands
 from convcache._formats.xla.keys import parse_key
@@ -119,6 +119,11 @@ def _readings_in(piece: str, environment: Environment | None) -> list[Readings]:
         return [[each] for each in found]
     if shapes := Shapes.find(piece):
         return [[problem]] if (problem := _if_valid(shapes)) else []
+    if " " in piece and (word := stray_word_in(piece)):
+        raise InvalidInputError(
+            f"{word[:40]!r} is not understood beside shapes. Name each detail, as in"
+            " `8x64x28x28 * 64x64x3x3 kind=backward_data dtype=f16 padding=1`"
+        )
     raise InvalidInputError(
         f"{piece[:100]!r} holds no shapes, such as 32x64x56x56, no id or title of an entry, no"
         " MIOpen key or MIOpenDriver line, no XLA convolution and no repro from PyTorch"
@@ -137,7 +142,8 @@ def _resolve(piece: str, environment: Environment, stored: Stored) -> list[Probl
         fits = list(islice(map(Problem, stored(EntryFilter(fingerprint_prefix=prefix))), MAX_FITS))
         if not fits and _is_xla(environment):
             fits = _with_hash(prefix, stored)
-        return [_only(fits, environment, f"the id {prefix}")]
+        advice = "" if fits else ". If the problem has no entry yet, give its title or its shapes"
+        return [_only(fits, environment, f"the id {prefix}{advice}")]
     if not repro.is_in(piece) and (named := Title.find(piece) or Shapes.find(piece)):
         fits = list(islice(named.among(stored), MAX_FITS))
         if fits or not _readings_in(piece, environment):

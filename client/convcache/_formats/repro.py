@@ -30,6 +30,8 @@ def parse(text: str, *, with_settings: bool) -> list[Problem]:
     `with_settings` gives them the variant that `run --cudnn` gives such a job.
     """
     text = " ".join(text.split())
+    if len(set(_DATA.findall(text))) > 1 or len(set(_LAYER.findall(text))) > 1:
+        raise InvalidInputError("that holds the repros of several problems; give one at a time")
     data, layer = _DATA.search(text), _LAYER.search(text)
     options = dict(_OPTION.findall(layer["options"])) if layer else {}
     if not (data and layer and "kernel_size" in options):

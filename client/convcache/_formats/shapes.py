@@ -20,6 +20,9 @@ _TITLE = re.compile(
     rf"(?P<input>{_SIZES}) \* (?P<filter>{_SIZES})(?P<details>(?: \w+=\S*| deterministic\b)*)"
 )
 _OPAQUE_TITLE = re.compile(rf"(?:^|\s)({OPAQUE} \S.*)")
+# A table's next column, or what our messages say after a title.
+_NEXT_COLUMN = re.compile(r"\s\s|\t|\s(?:in|is) |\s$")
+_AFTER_A_TITLE = re.compile(rf"$|[.,;:'\"`)]|{_NEXT_COLUMN.pattern}")
 _SHAPE = re.compile(r"\d{1,18}(?: ?[x,\N{MULTIPLICATION SIGN}] ?\d{1,18}| \d{1,18}(?=[ \])]|$))+")
 _NAMES = "input|filter|padding|stride|dilation|groups|dtype|layout|kind|variant"
 _OPTION = re.compile(rf"(?:--|\b)({_NAMES})[ =]([\[(][^\])]*[\])]|[^\s,]+(?:,\d+)*)")
@@ -56,23 +59,21 @@ class Title(NamedTuple):
     onwards: str
     """The line from the title on. A long variant is cut short, and nothing marks its end."""
     length: int
+    """How much of that is certainly the title."""
     fields: dict[str, str]
 
     @classmethod
     def find(cls, line: str) -> "Title | None":
+        if len(_TITLE.findall(line)) > 1:
+            raise InvalidInputError("a line holds several titles; give each a line of its own")
         if found := _TITLE.search(line):
             whole = found[0] if found[0].endswith("...") else found[0].rstrip(".,;:")
-            details, _, variant = whole[found.start("details") - found.start() :].partition(
-                " variant="
-            )
-            fields = {
-                name: value
-                for name, value in found.groupdict().items()
-                if value and name != "details"
-            }
-            fields |= dict(each.partition("=")[::2] for each in details.split()) | {
-                "variant": variant
-            }
+            fields = {name: value for name, value in found.groupdict().items() if value}
+            details = fields.pop("details", "").rstrip(".,;:").partition(" variant=")
+            fields |= dict(each.partition("=")[::2] for each in details[0].split())
+            # A variant may hold spaces, so it runs to the next column, or to the end of the line.
+            rest = line[found.start() :].partition(" variant=")[2] if details[1] else ""
+            fields["variant"] = _NEXT_COLUMN.split(rest)[0]
             return cls(line[found.start() :], len(whole), fields)
         if found := _OPAQUE_TITLE.search(line):
             return cls(found[1], len(" ".join(found[1].split()[:2]).rstrip(".,")), {})
@@ -89,7 +90,8 @@ class Title(NamedTuple):
         fits = [
             (len(x), each)
             for x, each in titled
-            if self.onwards.startswith(x) and len(x) >= self.length
+            if self.onwards.startswith(x) and _AFTER_A_TITLE.match(self.onwards, len(x))
+            if len(x) >= self.length
         ]
         longest = max((length for length, _ in fits), default=0)
         return [Problem(each) for length, each in fits if length == longest]
@@ -99,9 +101,9 @@ class Title(NamedTuple):
         if not self.fields:
             variant = self.onwards.removeprefix(f"{OPAQUE} ").strip()
             return None if "..." in variant else Problem.opaque(variant)
-        if self.fields.keys() - _READERS.keys() or "..." in self.onwards[self.length - 3 :][:70]:
+        if "..." in (variant := self.fields["variant"]) or self.fields.keys() - _READERS.keys():
             return None
-        return Problem.convolution(**_read(self.fields))
+        return _convolution(_read(self.fields | {"variant": variant.rstrip(".,;:")}))
 
 
 class Shapes(NamedTuple):
@@ -114,7 +116,12 @@ class Shapes(NamedTuple):
     @classmethod
     def find(cls, text: str) -> "Shapes | None":
         """Returns None unless the text holds nothing else."""
-        fields, rest = dict(_OPTION.findall(text)), _OPTION.sub("*", text)
+        named, rest = (
+            _OPTION.findall(text := text.replace("weight", "filter")),
+            _OPTION.sub("*", text),
+        )
+        if len(fields := dict(named)) < len(named):
+            raise InvalidInputError("that gives the shapes of several problems; give one at a time")
         unnamed = _SHAPE.findall(rest)
         if _PUNCTUATION.sub("", _SHAPE.sub("", rest)) or len(unnamed) > 2:
             return None
@@ -134,10 +141,7 @@ class Shapes(NamedTuple):
 
     def problem(self) -> Problem | None:
         """Returns the problem with defaults for all that is left out, if both shapes are given."""
-        fields = {
-            k: v[0] if isinstance(v, tuple) and len(v) == 1 else v for k, v in self.fields.items()
-        }
-        return Problem.convolution(**fields) if fields.keys() >= {"input", "filter"} else None
+        return _convolution(self.fields) if self.fields.keys() >= {"input", "filter"} else None
 
     def _fits(self, problem: pb.Problem) -> bool:
         facts, conv = summarize(problem)._asdict(), problem.conv
@@ -148,7 +152,8 @@ class Shapes(NamedTuple):
             if name in shapes:
                 fits = tuple(shapes[name]) in (given, _with_a_height(given))
             elif name in window:
-                fits = given in (tuple(window[name]), tuple(set(window[name][is_1d:])))
+                is_for_all = len(given) == 1 and set(given) == set(window[name][is_1d:])
+                fits = is_for_all or given == tuple(window[name])
             else:
                 fits = (
                     str(facts["group_count" if name == "groups" else name]).lower()
@@ -157,6 +162,19 @@ class Shapes(NamedTuple):
             if not fits:
                 return False
         return True
+
+
+def stray_word_in(text: str) -> str:
+    """Returns the first word that keeps a text with shapes from being read as such."""
+    rest = _PUNCTUATION.sub(" ", _SHAPE.sub(" ", _OPTION.sub(" ", text)))
+    return next(iter(rest.split()), "") if re.search(_SIZES, text) else ""
+
+
+def _convolution(fields: dict[str, Any]) -> Problem:
+    """Returns the problem. A single number, as in `padding=1`, stands for all dimensions."""
+    return Problem.convolution(
+        **{k: v[0] if isinstance(v, tuple) and len(v) == 1 else v for k, v in fields.items()}
+    )
 
 
 def _with_a_height(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -65,7 +65,7 @@ def _advice_to_suggest(job: Job, libraries: Sequence[Library]) -> str:
     advice = (
         f"it searched one layer at {most:,} sizes; with --suggest, most new sizes need no search"
     )
-    return advice * (most >= _MANY_SIZES)
+    return advice if most >= _MANY_SIZES else ""
 
 
 def _main_cause(ledger: Ledger) -> str:

@@ -27,7 +27,7 @@ Place = tuple[str, Environment]
 
 
 class Outcome(Enum):
-    """Each value is a field of `Counts`. The first that a problem has had stands for it."""
+    """Each value is a field of `Counts`. A problem with several has the one listed first."""
 
     SEARCH = "searches"
     FALLBACK = "fallbacks"
@@ -106,6 +106,12 @@ class Ledger:
                 self.causes[account.cause] -= bool(account.cause)
                 self.causes[cause] += bool(cause)
                 account.cause = cause
+
+    def add_algorithm(self, place: Place, algorithm: pb.Candidate) -> None:
+        """Notes that the job runs an algorithm, so that a later block can name the job."""
+        with self.lock:
+            self.algorithms[place[1]].setdefault(identity(algorithm), _briefly(algorithm))
+            self.totals.setdefault(place, pb.Counts())
 
     def add_pull(self, place: Place, entries: int, served: Iterable[pb.Candidate] = ()) -> None:
         """Notes that the job has read a file with all of an environment's entries."""

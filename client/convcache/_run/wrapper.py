@@ -60,7 +60,7 @@ def wrap(
     verdict = Verdict(say) if options.require_hits else None
     with ExitStack() as cleanup:
         serving, variables = None, dict(os.environ)
-        with _warn_on_error("the job runs without the cache"):
+        with _warn_on_error("there is no cache" if verdict else "the job runs without the cache"):
             root = make(options.folder) if options.folder else own_folder()
             if options.snapshot:
                 mirror = origin.open_snapshot(options.snapshot)

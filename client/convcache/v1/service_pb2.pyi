@@ -1998,7 +1998,9 @@ class EntryFilter(google.protobuf.message.Message):
     pinned: builtins.bool
     """It has a pin."""
     overridden: builtins.bool
-    """A pin, a block or failures keep its first-ranked candidate from being served."""
+    """A pin, a block or failures keep its first-ranked candidate from being served.
+    An entry with a report of a wrong result matches too.
+    """
     source: builtins.str
     """It has a sample from this source, or one that `convcache run` inherited on that host."""
     job: builtins.str

@@ -495,6 +495,7 @@ class ConvCacheServiceServicer(object):
     def Prune(self, request, context):
         """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
         when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
+        An entry with a report of a wrong result stays too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

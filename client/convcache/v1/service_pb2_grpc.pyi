@@ -278,6 +278,7 @@ class ConvCacheServiceStub:
     ]
     """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
     when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
+    An entry with a report of a wrong result stays too.
     """
 
     Freeze: grpc.UnaryUnaryMultiCallable[
@@ -636,6 +637,7 @@ class ConvCacheServiceAsyncStub:
     ]
     """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
     when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
+    An entry with a report of a wrong result stays too.
     """
 
     Freeze: grpc.aio.UnaryUnaryMultiCallable[
@@ -1044,6 +1046,7 @@ class ConvCacheServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[convcache.v1.service_pb2.PruneResponse, collections.abc.Awaitable[convcache.v1.service_pb2.PruneResponse]]:
         """Deletes the entries that have no pin and were not used in `unused_seconds`. An entry is used
         when it is looked up, changed, named in ReportUsage, or listed with `mark_used`.
+        An entry with a report of a wrong result stays too.
         """
 
     @abc.abstractmethod

@@ -119,7 +119,7 @@ def create(
             click.echo(f"Did not store {name}: its token was revoked or replaced. Make a new one.")
             return
         click.echo(f"Stored {name}." if file else issued)
-        click.echo(f"It is for the servers of {database}.", err=True)
+        click.echo(f"The token is stored in {database}.", err=True)
 
 
 @token.command("list")

@@ -31,8 +31,10 @@ class Blocking:
         block = _checked(request)
 
         def add(blocks: list[pb.Selector]) -> list[pb.Selector]:
-            if any(is_same_block(each, block) for each in blocks):
-                return [block if block.reason and is_same_block(x, block) else x for x in blocks]
+            # An earlier release may have stored it in a spelling that matches nothing.
+            if known := next((each for each in blocks if is_same_block(each, block)), None):
+                block.reason = block.reason or known.reason
+                return [block if each is known else each for each in blocks]
             checks.at_most("the environment", len(blocks) + 1, limits.BLOCKS, "blocks")
             return [*blocks, block]
 

@@ -23,7 +23,8 @@ def delete_entries(
             time.sleep(PAUSE_SECONDS)
         with store.writing(env_key, create=False) as contents:
             keys = contents.entries.keys(after, _AT_ONCE, unused_seconds)
-            count += contents.entries.delete(keys)
+            is_prune, entries = unused_seconds is not None, contents.entries
+            count += entries.delete_unreported(keys) if is_prune else entries.delete(keys)
             after = keys[-1] if len(keys) == _AT_ONCE else None
             if after is None:
                 contents.events += [events.of_many(cause, count)] if cause and count else []
@@ -59,6 +60,7 @@ def delete_draft(store: Store, name: str) -> None:
     while has_jobs:
         with store.write(name) as tables:
             has_jobs = tables.jobs(name).trim(keep=0)
-        time.sleep(PAUSE_SECONDS * has_jobs)
+        if has_jobs:
+            time.sleep(PAUSE_SECONDS)
     with store.write(name, shared=False) as tables:
         tables.namespaces.delete(name)

@@ -33,9 +33,11 @@ class Impact:
         library = env_key.environment.library if env_key else block.everywhere.library
         with store.read() as tables:
             known = tables.environments.using(library)
-        self._is_frozen = {key: known[key] for key in known if self._covers(key.environment)}
-        ours = env_key and env_key.namespace
-        self.covered = [key for key in self._is_frozen if ours in (None, key.namespace)]
+        self._is_frozen = {key: known[key] for key in known if self._is_in_scope(key.environment)}
+        self.covered = [
+            x for x in self._is_frozen if not env_key or x.namespace == env_key.namespace
+        ]
+        """The environments that obey the block. Their copies in other namespaces may not."""
 
     def observer(self, env_key: EnvironmentKey) -> Callable[[pb.Entry], None]:
         return partial(self._count, env_key)
@@ -56,7 +58,7 @@ class Impact:
             response.near.extend(by_case[each] for each in near)
         return response
 
-    def _covers(self, environment: Environment) -> bool:
+    def _is_in_scope(self, environment: Environment) -> bool:
         if self._env_key:
             return self._env_key.environment in blocked_by(environment)
         return bool(covering([self._block], environment))
@@ -69,8 +71,9 @@ class Impact:
         if not any(map(self._matches, candidates)):
             if len(self._names) < _MAX_NAMES and not counts.matching_entries:
                 # A number alone stands for all its knobs.
-                cut = "{" if not self._block.algorithm.tuning_knobs else "\0"
-                self._names.update(describe_candidate(x).partition(cut)[0] for x in candidates)
+                has_knobs = bool(self._block.algorithm.tuning_knobs)
+                for name in map(describe_candidate, candidates):
+                    self._names.add(name if has_knobs else name.partition("{")[0])
             return
         first = without_blocks(entry, self._matches)
         serves_it = first is not None and self._matches(first)
@@ -102,4 +105,4 @@ class Impact:
 
     def _is_run_in(self, use: pb.EnvironmentUse) -> bool:
         is_used = any(map(self._matches, use.algorithms))
-        return is_used and self._covers(environment_from_proto(use.environment))
+        return is_used and self._is_in_scope(environment_from_proto(use.environment))

@@ -70,7 +70,7 @@ class Reports:
                 batch, self._unsaved, self._waiting_bytes = self._unsaved, defaultdict(_Unsaved), 0
             try:
                 for key in list(batch):
-                    self._save(*key, batch[key])
+                    self._save_or_log(*key, batch[key])
                     del batch[key]
             except DatabaseUnavailableError as error:
                 log.warning("could not save the reports of jobs: %s", error.__cause__)
@@ -79,6 +79,14 @@ class Reports:
                         self.add_launcher(namespace, launcher)
                     for environment, uses in unsaved.problems.items():
                         self.add_problems(namespace, job, environment, uses)
+
+    def _save_or_log(self, namespace: str, name: str, unsaved: _Unsaved) -> None:
+        try:
+            self._save(namespace, name, unsaved)
+        except DatabaseUnavailableError:
+            raise
+        except Exception:  # One job's reports must not take the others' with them.
+            log.exception("could not save the reports of a job")
 
     def _save(self, namespace: str, name: str, unsaved: _Unsaved) -> None:
         in_order = sorted(unsaved.launchers.values(), key=lambda each: each.began.ToMicroseconds())

@@ -44,6 +44,7 @@ class Sweep:
     removal: rpc.Removal = field(default_factory=rpc.Removal)
     observe: Callable[[pb.Entry], None] = lambda _: None
     saves_all: bool = False
+    """Whether it also saves unchanged entries, which rebuilds their derived columns."""
     _after: bytes | None = b""
     _first_blocks: object = None
 

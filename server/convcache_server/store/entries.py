@@ -22,7 +22,7 @@ from convcache._core.position import position
 from convcache._core.sources import has_source, is_from, sole_source, wants_second_opinion
 from convcache._core.spellings import read_selector
 from convcache._core.summary import NO_ALGO_ID, UNNAMED, describe_answer, summarize
-from convcache._core.withholding import is_spelled
+from convcache._core.withholding import has_wrong_result, is_spelled
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 from convcache_server.store import jobs
@@ -184,7 +184,18 @@ class Entries(EnvironmentRows):
 
     def count_unused(self, seconds: float) -> int:
         query = sa.select(sa.func.count()).where(_IN_ENVIRONMENT, self._unused(seconds))
-        return int(self.execute(query).scalar_one())
+        return int(self.execute(query).scalar_one()) - len(self.reported(self._unused(seconds)))
+
+    def reported(self, condition: sa.ColumnElement[bool]) -> set[bytes]:
+        """Returns those of some entries that have a report of a wrong result."""
+        query = sa.select(entries.c.fingerprint).where(_IN_ENVIRONMENT, entries.c.overridden)
+        keys = list(self.execute(query.where(condition)).scalars())
+        return {key for key, entry in self.each(keys) if has_wrong_result(entry)}
+
+    def delete_unreported(self, keys: list[bytes]) -> int:
+        """Deletes these sorted entries, but for those whose report must keep an algorithm out."""
+        kept = self.reported(entries.c.fingerprint.between(keys[0], keys[-1])) if keys else set()
+        return self.delete([key for key in keys if key not in kept])
 
     def _used_by(self, job: str) -> list[sa.ColumnElement[bool]]:
         """Returns the condition for a job's entries, or none if it has used them all."""
@@ -222,7 +233,7 @@ class Entries(EnvironmentRows):
             "fingerprint_version": FINGERPRINT_VERSION,
             "used_at": self.now,
             "has_pin": is_pinned(entry),
-            "overridden": is_overridden(entry),
+            "overridden": is_overridden(entry) or has_wrong_result(entry),
             "uses": 0,
             "settled": not wants_second_opinion(entry),
             "lookup_reply": as_reply(result),

@@ -1,10 +1,14 @@
 """A blocked engine does not run. support/blocks.py has the table of paths."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 from support.blocks import Paths, Subject, paths_of, play_the_incident
 from support.cuda.calls import chosen, number
 from support.processes import CONVCACHE, run
+from support.samples import eventually
 
 SUBJECT = Subject(
     "cudnn",
@@ -52,3 +56,16 @@ def test_a_job_without_the_option_is_warned_of_the_engine(job, searched, cli):
     cli("block", "--algo-id", blocked := number(searched[0]))
     done = job("forward()", "time.sleep(1.5)", options=["--no-cudnn"])
     assert f"the job may run {blocked}, despite the block" in done.stderr
+
+
+def test_a_job_that_missed_or_that_an_older_entry_serves_is_warned_too(start, paths, cli, cache):
+    paths.ran()
+    [environment], text = cache.environments(), cli("export", "--output", "-").stdout
+    Path("old.jsonl").write_text(re.sub(r',"sms":"\d+"', "", text))
+    cache.forget(environment)
+    cli("import", "old.jsonl")
+
+    running = start("spy(forward)", SUBJECT.own_guess.format(9), "wait()")
+    for engine in map(SUBJECT.algorithm_in, running.until_it_waits()):
+        cache.block(environment, engine)
+        eventually(lambda x=engine: re.search(rf"this job runs {x}\b", running.stderr))

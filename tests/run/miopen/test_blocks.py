@@ -5,6 +5,7 @@ import pytest
 from support import hip
 from support.blocks import Paths, Subject, paths_of, play_the_incident
 from support.processes import CONVCACHE, run
+from support.samples import eventually
 
 SUBJECT = Subject(
     "miopen",
@@ -60,3 +61,14 @@ def test_a_guess_avoids_a_solver_that_has_no_switch(job, paths):
 def test_a_job_past_the_hook_is_warned_of_such_a_solver(job, paths):
     paths.ran(), paths.block("GemmFwdRest")
     assert "the job may run GemmFwdRest, despite" in job("by_dlsym = True", "find(9)").stderr
+
+
+def test_a_job_that_runs_miopens_own_pick_is_warned_too(start, paths, tmp_path):
+    key = "64-28-28-3x3-64-28-28-9-1x1-1x1-1x1-0-NCHW-FP32-F"
+    line = f"{key}=ConvDirectNaiveConvFwd:1,0,miopenConvolutionFwdAlgoDirect\n"
+    (tmp_path / "gfx90a68.HIP.fdb.txt").write_text(line)
+    script = "say(Conv(8).immediate())", "Conv(9).immediate()", "wait()"
+    running = start(*script, MIOPEN_SYSTEM_DB_PATH=tmp_path)
+    for solver in (*running.until_it_waits(), "ConvDirectNaiveConvFwd"):
+        paths.block(solver)
+        eventually(lambda x=solver: f"this job runs {x}," in running.stderr)

@@ -62,12 +62,14 @@ def lookup(named: ProblemArgument, where: EnvironmentFilter, max_workspace: int 
         output.print_json([_answer_json(environment, *result) for result in results])
     else:
         for result in results:
-            _print_answer(*result, max_workspace)
+            _print_answer(*result, max_workspace, environment.library)
     if any(explanation.miss for _, explanation in results):
         raise SystemExit(1)
 
 
-def _print_answer(problem: Problem, explanation: Explanation, limit: int | None) -> None:
+def _print_answer(
+    problem: Problem, explanation: Explanation, limit: int | None, library: str
+) -> None:
     output.say(str(problem), "bold")
     if (answer := explanation.answer) is None:
         output.say(f"  miss        {explanation.reason}", "yellow")
@@ -91,8 +93,9 @@ def _print_answer(problem: Problem, explanation: Explanation, limit: int | None)
         ):
             note = f"{describe_candidate(each)} is {status_of(each, served, limit)}"
             output.say(f"  note        {note}", "yellow")
-    if explanation.wants_tuning:
-        output.say("  note        tuned only under a narrower limit, or not at all", "yellow")
+    if explanation.wants_tuning and explanation.entry:
+        tuning = describe_tuning(explanation.entry, library)
+        output.say(f"  note        {tuning}; a full search may find a faster algorithm", "dim")
 
 
 def _answer_json(

@@ -1,6 +1,7 @@
 """`convcache block` and `unblock`."""
 
 import difflib
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -12,12 +13,13 @@ from convcache._cli.options import (
     AlgorithmArgument,
     EnvironmentFilter,
     algorithm_or_source_options,
+    as_options,
     environment_options,
     reason_option,
 )
 from convcache._core.checks import InvalidInputError
 from convcache._core.summary import describe_selector
-from convcache._core.withholding import as_block, check_numbered
+from convcache._core.withholding import as_block, check_numbered, covering, holds_everywhere
 from convcache._display.explanation import describe_block, describe_scope
 from convcache._display.jobs import describe_hosts, describe_state
 from convcache._display.units import plural
@@ -27,6 +29,8 @@ from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import BlockResponse
 
+# People write "cuDNN", and a block on that library would match nothing.
+_LIBRARIES = "cudnn", "miopen", "xla"
 _COUNTS = "matching_entries", "serving_entries", "entries_with_no_alternative"
 
 _everywhere_option = click.option(
@@ -79,6 +83,8 @@ def block(
     found = Session.of(cache).block(environment, selector, dry_run=dry_run)
     if not found.matching_entries:
         _warn_of_no_match(selector, environment, found, dry_run)
+        if everywhere:
+            _warn_of_empty_scope(selector, cache.environments())
     if output.wants_json():
         output.print_json(_impact_json(found) | {"dry_run": dry_run})
         return
@@ -116,9 +122,11 @@ def unblock(
     if not session.unblock(environment, selector):
         bulk = session.bulk()
         blocks = bulk.obeyed_blocks(environment) if environment else bulk.blocked_everywhere
+        is_wider = not everywhere and any(map(holds_everywhere, blocks))
+        advice = ". To lift one that holds everywhere, add --everywhere" if is_wider else ""
         raise InvalidInputError(
             f"there is no block on {_describe(selector, environment)}."
-            f" The blocks there: {', '.join(map(describe_block, blocks)) or 'none'}"
+            f" The blocks there: {', '.join(map(describe_block, blocks)) or 'none'}{advice}"
         )
     output.report(f"Unblocked {_describe(selector, environment)}.", {"was_blocked": True})
 
@@ -127,9 +135,8 @@ def _scoped(given: pb.Selector, where: EnvironmentFilter, everywhere: bool) -> p
     if everywhere:
         if not where.library or where.tags:
             raise click.UsageError("--everywhere needs --library, and takes no --tag")
-        scope = pb.Selector.Everywhere(
-            library=where.library, device=where.device, version=where.version
-        )
+        library = where.library.lower() if where.library.lower() in _LIBRARIES else where.library
+        scope = pb.Selector.Everywhere(library=library, device=where.device, version=where.version)
         given.everywhere.CopyFrom(scope)
     return as_block(given)
 
@@ -147,7 +154,17 @@ def _warn_of_no_match(
         found.near.extend(difflib.get_close_matches(selector.name, SOLVER_IDS))
     near = f" Did you mean {' or '.join(found.near)}?" if found.near else ""
     stands = "" if dry_run else " The block stands for later entries; `convcache unblock` lifts it."
-    output.warn(f"No entry has {_describe(selector, environment)}.{near}{stands}")
+    place = environment or describe_scope(selector).removeprefix("everywhere in ")
+    output.warn(f"No entry has {describe_selector(selector)} in {place}.{near}{stands}")
+
+
+def _warn_of_empty_scope(selector: pb.Selector, known: list[Environment]) -> None:
+    if known and not any(covering([selector], each) for each in known):
+        alike = [each for each in known if each.library == selector.everywhere.library] or known
+        names = dict.fromkeys(as_options(replace(each, tags={})) for each in alike[:20])
+        output.warn(
+            f"The block covers no environment of this namespace, which has: {'; '.join(names)}"
+        )
 
 
 def _print_frozen_copies(found: BlockResponse, everywhere: bool) -> None:

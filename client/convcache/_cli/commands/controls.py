@@ -1,5 +1,6 @@
 """The commands that change the cache by hand: they record, override, freeze or delete."""
 
+import difflib
 from datetime import timedelta
 
 import click
@@ -79,7 +80,9 @@ def record(
     cache = open_cache()
     environment = where.one_or_new(cache)
     problem = named.one(cache, environment)
-    algorithm = _as_recorded(algorithm, environment, find_entry(cache, environment, problem))
+    algorithm = _as_recorded(
+        algorithm, environment, before := find_entry(cache, environment, problem)
+    )
     run = Measurement(
         algorithm.numbered, name=algorithm.name, seconds=seconds, workspace=workspace, failed=failed
     )
@@ -100,6 +103,9 @@ def record(
         "served": served,
     }
     text = f"{verb} {problem} in {environment}. It is served {served or 'nothing'}."
+    if failed and entry:
+        text = _describe_report(before, entry, f"{problem} in {environment}")
+        text += f" Jobs now get {served or 'nothing'}."
     if best and environment.library == MIOPEN and not best.HasField("workspace"):
         output.warn(f"MIOpen cannot be given {served} until you record it with its --workspace.")
     output.report(text, facts)
@@ -231,9 +237,10 @@ def forget(
 @_yes_option
 @output.json_option
 def prune(where: EnvironmentFilter, seconds: float, dry_run: bool, yes: bool) -> None:
-    """Delete the entries that were not looked up or changed recently. Pinned ones stay.
+    """Delete the entries that were not looked up or changed recently.
 
-    It covers every matching environment of this namespace.
+    It covers every matching environment of this namespace. An entry stays if it has a pin, or a
+    report of a wrong result.
     """
     cache = open_cache()
     environments = cache.environments() if where.is_empty else where.all(cache)
@@ -282,6 +289,19 @@ def _forget_source(
         _confirm(f"Remove {describe_removal(removal)}?", yes)
         removal = remove(dry_run=False)
     output.report_removal("Would remove" if dry_run else "Removed", removal, dry_run=dry_run)
+
+
+def _describe_report(before: pb.Entry | None, entry: pb.Entry, place: str) -> str:
+    """Says what the reports of wrong results withhold, and warns if this one may be a typo."""
+    known = [describe_candidate(each) for each in (before.candidates if before else ())]
+    withheld = [describe_candidate(each) for each in entry.candidates if each.wrong_result_from]
+    for name in (each for each in withheld if known and each not in known):
+        near = difflib.get_close_matches(name, known, 1, cutoff=0)
+        output.warn(
+            f"{name} was no candidate of this entry. Did you mean {near[0]}?"
+            " `convcache clear-reports` takes the report back."
+        )
+    return f"Withheld {', '.join(withheld)} for {place}." if withheld else f"Recorded {place}."
 
 
 def _as_recorded(

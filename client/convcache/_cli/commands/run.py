@@ -121,6 +121,11 @@ def run(where: EnvironmentFilter, command: tuple[str, ...], **options: Any) -> N
     cache. The exit status is the job's.
     """
     checks.text("--job", options["job"] or "")
+    for name in ("job", "report", "snapshot", "folder"):
+        if str(options[name]) == "--":
+            raise click.UsageError(f"--{name} needs a value")
+    if options["report"] and not options["report"].parent.is_dir():
+        say(f"warning: there is no folder {options['report'].parent} to write the report in")
     if options["cudnn"] and not options["preload"]:
         say("warning: --cudnn does nothing with --no-preload")
     given = click.get_current_context().get_parameter_source("tune_budget")

@@ -4,7 +4,6 @@ import shlex
 import shutil
 import signal
 import sys
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -177,7 +176,7 @@ def _exit_on_sigterm() -> None:
 def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: bool) -> None:
     skipped: set[Problem] = set()
     output.say(f"Tuning what is wanted in {searcher.environment}", "dim", stderr=True)
-    _warn_of_other_tags(cache, searcher.environment)
+    _warn_of_other_environments(cache, searcher.environment)
 
     def search(problem: Problem) -> list[Measurement] | None:
         try:
@@ -191,6 +190,9 @@ def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: b
         return results
 
     tuned = cache.tune_wanted(searcher.environment, search, max_workspace=limit, follow=follow)
+    waiting = {each.library for each in Session.of(cache).bulk().environments_with_misses()}
+    if not tuned and (others := sorted(waiting - {searcher.environment.library})):
+        output.warn(f"What is wanted belongs to {' and '.join(others)}. --library chooses that.")
     facts = {"tuned": tuned, "skipped": len(skipped)}
     output.report(
         f"Tuned {plural(tuned, 'problem')}, and skipped {len(skipped):,}.",
@@ -198,10 +200,10 @@ def _tune_wanted(cache: Client, searcher: Searcher, limit: int | None, follow: b
     )
 
 
-def _warn_of_other_tags(cache: Client, ours: Environment) -> None:
-    """Names what waits for this device and version under other tags, as after a wrong `--queue`."""
+def _warn_of_other_environments(cache: Client, ours: Environment) -> None:
+    """Names what waits for this device in another version or tags, as after a wrong `--queue`."""
     for other in Session.of(cache).bulk().environments_with_misses():
-        if other != ours and replace(other, tags=ours.tags) == ours:
+        if other != ours and (other.device, other.library) == (ours.device, ours.library):
             listed = cache.wanted(other, limit=limits.WANTED_PROBLEMS)
             count = sum(each.reason == Wanted.REASON_MISSED for each in listed)
             output.warn(

@@ -60,7 +60,7 @@ def wanted(
     """
     if (queue or job is not None) and like_version is None:
         raise click.UsageError(f"{'--queue' if queue else '--job'} needs --like-version")
-    if like_version is not None and where.version is None:
+    if like_version is not None and not where.version:
         raise click.UsageError("--like-version needs --version, the new one")
     if driver_lines and (output.wants_json() or queue):
         raise click.UsageError("--driver-lines goes with neither --json nor --queue")
@@ -102,6 +102,9 @@ def wanted(
         output.print_table(["problem", "why", output.number_column("asks"), "environment"], cells)
     else:
         output.say("Nothing is wanted." if matching else "No environment matches.")
+    if is_table and any(each.reason != Wanted.REASON_MISSED for _, each in rows):
+        note = "Those that are not missed already hit. Another host should check their timings."
+        output.say(note, "dim", stderr=True)
     if is_cut:
         output.warn(f"These are the first {limit:,}. There may be more.")
 

@@ -7,8 +7,10 @@ from itertools import chain
 
 from convcache._core.answer import served_candidate
 from convcache._core.counts import look_ups
-from convcache._core.environment import SMS, blocked_by, without_tag
+from convcache._core.environment import SMS, Environment, blocked_by, without_tag
+from convcache._core.problem import Problem
 from convcache._core.withholding import withhold
+from convcache._run.claims import Claim
 from convcache._run.cudnn import graphs
 from convcache._run.cudnn.search import Search
 from convcache._run.ledger import Outcome, unserved
@@ -17,6 +19,7 @@ from convcache._run.preload.channel import Connection, Event
 from convcache._run.processes import Process
 from convcache._run.searcher import Searcher
 from convcache._session import Session
+from convcache.v1 import cache_pb2 as pb
 
 # cuDNN loads the second when it is first asked for engines.
 _MAPPED = "/libtorch_cuda.so", "/libcudnn_heuristic.so"
@@ -103,28 +106,36 @@ class Cudnn(Library):
             )
             return None
         settings = graphs.settings_of(graph)
-        claim_in = partial(self.job.claims.claim, pid, is_reproducible=settings.is_reproducible)
-        claim = claim_in(environment, problem)
-        blocks = claim.blocks
-        # 0.2.0 stored no number of SMs, and a file that is imported need not have one.
-        if (
-            not claim.entry.candidates
-            and (older := without_tag(environment, SMS)) in self.job.mirror.environments
-        ):
-            earlier = claim_in(older, problem)
-            withhold(earlier.entry, blocks)
-            claim, blocks = (
-                earlier if served_candidate(earlier.entry) else claim,
-                [*blocks, *earlier.blocks],
-            )
+        claim, blocks = self._claim(pid, environment, problem, settings.is_reproducible)
         search = Search(cleanup.enter_context(closing(claim)), settings, blocks)
-        cleanup.callback(self._count, search)
+        cleanup.callback(self._count, search, environment)
         return search
+
+    def _claim(
+        self, pid: int, environment: Environment, problem: Problem, is_reproducible: bool
+    ) -> tuple[Claim, Sequence[pb.Selector]]:
+        """Looks a problem up, and returns the claim with all that the job must not run.
+
+        Entries from 0.2.0, and imported ones, have no number of SMs. Such an entry serves where the
+        job's own environment has none, and its reports of wrong results always hold.
+        """
+        claim_in = partial(self.job.claims.claim, pid, is_reproducible=is_reproducible)
+        own, untagged = claim_in(environment, problem), without_tag(environment, SMS)
+        if untagged not in self.job.mirror.environments:
+            return own, own.blocks
+        older = claim_in(untagged, problem)
+        blocks = [*own.blocks, *older.blocks]
+        for each in (own, older):
+            withhold(each.entry, blocks)
+        is_older_served = not own.entry.candidates and served_candidate(older.entry)
+        return older if is_older_served else own, blocks
 
     def _warn_of_blocks(self, why: str) -> None:
         warn_of_unenforced(self._blocks, why)
 
-    def _count(self, search: Search) -> None:
+    def _count(self, search: Search, environment: Environment) -> None:
+        if search.ran:
+            self.job.ledger.add_algorithm((self.name, environment), search.ran)
         # After a miss PyTorch may make the same graph again, on a new connection.
         claim, outcome, settings = search.claim, search.outcome, search.settings
         if outcome and (outcome is not Outcome.MISS or claim.is_first_use()):

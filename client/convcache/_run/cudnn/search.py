@@ -90,11 +90,9 @@ class Search:
                 return self._finish_search(None)
         return _reply()
 
-    def _offer_in_front(self) -> _Reply | None:
+    def _offer_in_front(self) -> _Reply:
+        """Even on a miss it stays to the end, so that a later block can name the job."""
         self._earlier, self._slots = self._earlier + self._slots, []
-        if not (self._front or self._blocks or self.settings.benchmark):
-            self.outcome = Outcome.MISS
-            return None
         return [bool(self._blocks), *_engines(self._front)]
 
     def _refuse_blocked(self, configs: Sequence[Event], is_fallback: bool) -> _Reply:

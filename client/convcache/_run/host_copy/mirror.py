@@ -198,6 +198,7 @@ class Mirror:
             states.append(self.feed.sync(twin))
         blocks = self._with_everywhere(environment, (each.blocks.selectors for each in states))
         entry = stored or pb.Entry(problem=problem.to_proto())
+        # A reproducible job's view of the entry drops reports, and this host's queue may add some.
         avoided = blocks + wrong_results_in(entry)
         entry = (
             _unchanging(entry, state, blocks) if is_reproducible else _with_own(entry, own, blocks)

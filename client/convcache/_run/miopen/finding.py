@@ -16,6 +16,7 @@ from convcache._core.environment import Environment
 from convcache._core.problem import Problem
 from convcache._core.tuning_limits import DEFAULT_PARAMETERS, DYNAMIC_ONLY
 from convcache._formats.miopen import records
+from convcache._formats.miopen.solvers import SOLVER_NAMES
 from convcache._run.claims import Claim
 from convcache._run.ledger import Outcome, unserved
 from convcache._run.library import warn_of_blocked_picks
@@ -79,9 +80,19 @@ class Call:
         finally:
             self._claim.close()
         self._state.is_used = True
+        if own_pick := None if self._ran() else self._own_pick(outcome):
+            place = self._miopen.name, self._environment
+            self._miopen.job.ledger.add_algorithm(place, pb.Candidate(name=own_pick))
         if outcome and (self._claim.is_first_use() or outcome is Outcome.SEARCH):
             self._connection.hang_up()  # The job need not wait while it is counted.
             self._count(outcome)
+
+    def _own_pick(self, outcome: Outcome | None) -> str:
+        """Returns the solver that MIOpen takes from its system database, or from its heuristics."""
+        if outcome is Outcome.MISS:
+            return next((SOLVER_NAMES.get(x.solver, "") for x in self._solutions_with("")), "")
+        built_in = records.fastest_first(self._built_in()) if outcome is None else []
+        return next((each.name for each in built_in if each.workspace <= self._room), "")
 
     def _count(self, outcome: Outcome) -> None:
         cause = "MIOpen's settings make it search every time" if self._searches_always else ""
@@ -106,7 +117,7 @@ class Call:
         )
 
     def _without_searching(self) -> Outcome | None:
-        if self._has_guess():
+        if self._try_guessing():
             return Outcome.GUESS
         if self._state.line:
             return Outcome.HIT
@@ -130,7 +141,7 @@ class Call:
         if self._searches_always:
             self._search_as_alone()
             return Outcome.SEARCH
-        if self._has_guess() and self._runs_the_guess():
+        if self._try_guessing() and self._runs_the_guess():
             return Outcome.GUESS
         if not self._has_good_line():
             if self._mode != _NORMAL and not self._state.line and self._is_built_in():
@@ -148,15 +159,14 @@ class Call:
         is_hit = not has_searched and self._ran() is not None
         return Outcome.SEARCH if is_search else Outcome.HIT if is_hit else Outcome.FALLBACK
 
-    def _has_guess(self) -> bool:
-        """Gives the key a line of suggestions, if some apply and the key is not in use."""
+    def _try_guessing(self) -> bool:
+        """Gives the key a line of the suggestions that apply. Returns whether it has one."""
         state, claim = self._state, self._claim
         with state.lock:
-            is_fresh = not (state.is_used or state.searches or state.calls)
-            is_open = (is_fresh and state.entry) or not (
-                state.line or state.is_guess or state.searches
-            )
-            may_guess = self._miopen.job.claims.suggests and is_open
+            lacks_a_line = not (state.line or state.is_guess or state.searches)
+            # Another rank of this host may have guessed before the served line was stored.
+            is_unused = state.entry and not (state.is_used or state.searches or state.calls)
+            may_guess = self._miopen.job.claims.suggests and (lacks_a_line or is_unused)
             if may_guess and (self._mode == _NORMAL or state.line or not self._is_built_in()):
                 # Without the parameters of an exhaustive search, a solver is still a fair guess.
                 limit = DEFAULT_PARAMETERS if self._limit is None else self._limit
