@@ -86,9 +86,9 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture
-def private_server(sqlite_url):
+def private_server(tmp_path):
     """A server that no other test uses, as a block that holds everywhere needs."""
-    with Server(sqlite_url) as running:
+    with Server(f"sqlite:///{tmp_path / 'private.db'}") as running:
         yield running
 
 

@@ -31,6 +31,9 @@ def fill(address, scratch):
         convcache(*command, "--library", "miopen")
     convcache("block", "--source", "broken")
     convcache("wanted", "--library", "miopen", "--version", "next", *queue)
+    convcache("block", "--everywhere", "--library", "xla", "--algo-id", "99", "--reason", "NaN")
+    convcache("run", "--job", "saved", "--folder", scratch / "run", "--no-preload", "--", "true")
+    convcache("jobs")  # That makes the server save the job's report.
     convcache("freeze", "frozen")
     return convcache("export", "--output", "-")
 

@@ -2,15 +2,19 @@
 
 import gzip
 import json
+import time
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import sqlalchemy as sa
 
 import convcache
 from convcache._formats.pasted import problems_in
 from convcache._session import Session
 from convcache.v1.service_pb2 import EntryFilter, Wanted
+from convcache_server.store import open_database
 from support.miopen import KEY
 from support.processes import Server, new_token
 
@@ -20,9 +24,22 @@ MIOPEN = convcache.Environment("gfx90a68", "miopen", "3_2_0_abc")
 pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 
 
+@pytest.fixture
+def server(private_server):
+    return private_server
+
+
 def contents(export):
     lines = map(json.loads, export.splitlines())
-    return [line for line in lines if line.keys() & {"environment", "blocked_source"}]
+    return [line for line in lines if line.keys() & {"environment", "blocked_source", "block"}]
+
+
+def make_recent(url):
+    """Moves the history, the wanted list and the jobs to today, since each is kept only so long."""
+    with closing(open_database(url)) as database, database.write() as connection:
+        for (_, table), columns in sa.inspect(connection).get_multi_columns().items():
+            for name in {each["name"] for each in columns} & {"at", "asked_at", "heard_at"}:
+                connection.exec_driver_sql(f"UPDATE {table} SET {name} = {time.time() - 60}")
 
 
 def test_its_database(request, release, database_url, cli, connect, monkeypatch):
@@ -32,6 +49,7 @@ def test_its_database(request, release, database_url, cli, connect, monkeypatch)
     else:
         load = "--set", "ON_ERROR_STOP=1", "--file", release / "postgresql.sql"
         request.getfixturevalue("postgres").tool("psql", database_url, *load)
+    make_recent(database_url)
 
     monkeypatch.setenv("CONVCACHE_TOKEN", (release / "reader.token").read_text())
     with Server(database_url, "--auth", "token") as server:
@@ -50,6 +68,8 @@ def test_its_database(request, release, database_url, cli, connect, monkeypatch)
         assert {each.reason for each in cache.wanted(MIOPEN)} <= {Wanted.REASON_SECOND_OPINION}
         later = list(cache.history()), cache.wanted(replace(MIOPEN, version="next"))
         assert [bool(each) for each in later] == [release.name != "0.1.0"] * 2
+        jobs = json.loads(cli("jobs", "--json", address=server.address, namespace="default").stdout)
+        assert [each["name"] for each in jobs] == ["saved"] * (release.name >= "0.3.0")
 
         token = new_token(database_url, "read", "default")
         limited = connect(server.address, namespace="default", token=token)
