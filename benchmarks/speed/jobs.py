@@ -114,9 +114,9 @@ def run(find_db: Path, folder: Path, rounds: int) -> None:
     with convcache_server(http_port=(port := free_port())) as server:
         fleet, job = Fleet(server, port, folder), hip.build(folder)
         _time_cudnn(fleet, rounds)
-        _time_jax(fleet, rounds // 12 + 1)
+        _time_jax(fleet, rounds // 12)
         _time_other_paths(fleet, rounds // 3 + 1)
-        _count_searches(fleet, job, new_sizes=min(100, 5 * rounds))
+        _count_searches(fleet, job, tuned=min(30, 3 * rounds), new=min(100, 3 * rounds))
         _time_hits(fleet, job, rounds)
         _count_calls(fleet, job, rounds // 6 + 1)
         _time_the_server(fleet, rounds // 12 + 1)
@@ -161,7 +161,7 @@ def _time_cudnn(fleet: Fleet, rounds: int) -> None:
 
 
 def _time_jax(fleet: Fleet, rounds: int) -> None:
-    if not (python := xla_gpu.find_python(xla_gpu.RELEASES[-1])).exists():
+    if not (rounds and (python := xla_gpu.find_python(xla_gpu.RELEASES[-1])).exists()):
         return
     (folder := fleet.folder / "stand-in").mkdir()
     variables = xla_gpu.build(folder) | {"SPY_LOG": str(folder / "calls")}
@@ -181,8 +181,8 @@ def _time_other_paths(fleet: Fleet, rounds: int) -> None:
     report("A call of access on a path that is not XLA's", laps, "alone")
 
 
-def _count_searches(fleet: Fleet, amd_job: Command, new_sizes: int) -> None:
-    """Tunes 30 sizes of each model, and counts the searches for new ones under `--suggest`."""
+def _count_searches(fleet: Fleet, amd_job: Command, tuned: int, new: int) -> None:
+    """Tunes some sizes of each model, and counts the searches for new ones under `--suggest`."""
     python, chance = cuda.find_python(), random.Random(0)
     preloaded = f"{fleet.folder / 'spy.so'} {fleet.folder / 'stand_in.so'}"
     libraries = {
@@ -193,18 +193,18 @@ def _count_searches(fleet: Fleet, amd_job: Command, new_sizes: int) -> None:
             {"LD_PRELOAD": preloaded, "SPY_NO_COMPILE": "1", "SPY_SEED": "1"},
         ),
     }
-    lengths = chance.sample(range(200, 3000), 30 + new_sizes)
-    images = chance.sample(list(itertools.product(range(48, 168, 8), repeat=2)), 30 + new_sizes)
+    lengths = chance.sample(range(200, 3000), tuned + new)
+    images = chance.sample(list(itertools.product(range(48, 168, 8), repeat=2)), tuned + new)
     models = {
         "a speech encoder": [[(c, 384, 1, n, 1, 3, s) for c, s in _SPEECH] for n in lengths],
         "a U-Net": [[(c, k, h // d, w // d, 3, 3, 1) for c, k, d in _U_NET] for h, w in images],
     }
-    print(f"\nSearches for {new_sizes} new sizes, after 30 were tuned")
+    print(f"\nSearches for {new} new sizes, after {tuned} were tuned")
     for (library, (job, script, variables)), model in itertools.product(libraries.items(), models):
         report_path, namespace = fleet.folder / "report.json", uuid.uuid4().hex
         for sizes, option in (
-            (models[model][:30], "--no-suggest"),
-            (models[model][30:], "--suggest"),
+            (models[model][:tuned], "--no-suggest"),
+            (models[model][tuned:], "--suggest"),
         ):
             command = list(fleet.run(namespace, *job, f"sizes = {sizes}", script, option=option))
             command.insert(command.index("--"), f"--report={report_path}")

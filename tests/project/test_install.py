@@ -70,6 +70,7 @@ def test_the_readme_installs_as_written_and_that_serves(tmp_path, sqlite_url):
 
 TRAIN = """
 import torch
+torch.set_num_threads(1)  # With more, the tuner stores nothing while other tests use the cores.
 layer = torch.nn.Conv2d(8, 8, 15, padding=7, groups=8)
 for _ in range(3):
     layer(torch.randn(2, 8, 24, 24)).sum().backward()

@@ -12,13 +12,13 @@ down_revision = "0006"
 _RENAMED = "namespaces", "history"
 _VIEW = """
     CREATE VIEW best_algorithms AS
-    SELECT namespaces.name AS namespace, device, library, version, tags, fingerprint,
+    SELECT namespaces_0007.name AS namespace, device, library, version, tags, fingerprint,
            kind, dtype, layout, input_shape, filter_shape, padding, stride, dilation,
            group_count, variant, algorithm, algo_id, seconds, workspace, has_pin
     FROM entries
     JOIN environments ON environments.id = entries.environment_id
-    JOIN namespaces_0007 AS namespaces ON namespaces.id = environments.namespace_id
-    WHERE namespaces.drafted_at IS NULL
+    JOIN namespaces_0007 ON namespaces_0007.id = environments.namespace_id
+    WHERE drafted_at IS NULL
 """
 
 
@@ -48,6 +48,6 @@ def downgrade() -> None:
     )
     op.drop_table("blocks_everywhere")
     op.execute("DROP VIEW best_algorithms")
-    op.execute(_VIEW.replace("WHERE namespaces.drafted_at IS NULL", ""))
+    op.execute(_VIEW.replace("WHERE drafted_at IS NULL", ""))
     for table in _RENAMED:
         op.rename_table(f"{table}_0007", f"{table}_0006")

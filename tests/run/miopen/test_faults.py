@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,8 @@ def test_a_child_that_outlives_run_gives_the_next_job_nothing(start, job, cache,
 def test_a_job_that_drops_root_hits_and_stores(job, host, stored, variables, tmp_path, preload):
     if os.geteuid():
         pytest.skip("needs root")
+    if not all(each.stat().st_mode & stat.S_IXOTH for each in hip.find_library().parents):
+        pytest.skip("needs the frameworks in a folder that other users can enter")
     job("find()", **host(1))
     Path(variables["CONVCACHE_FOLDER"]).chmod(0o700)
     (temporary := tmp_path / "tmp").mkdir()

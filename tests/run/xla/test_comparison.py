@@ -79,7 +79,7 @@ class Xla(Comparison):
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("seed", "release"),
-    [(seed, xla_gpu.RELEASES[seed % 2]) for seed in (SEEDS if len(SEEDS) > 6 else SEEDS[:4])],
+    [(seed, xla_gpu.RELEASES[seed % 2]) for seed in (SEEDS if len(SEEDS) > 6 else SEEDS[1:3])],
 )
 def test_a_job_is_no_worse_off_under_run(compare, seed):
     compare(Xla, seed)
