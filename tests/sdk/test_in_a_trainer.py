@@ -192,7 +192,8 @@ def test_a_fork_just_after_a_look_up_is_quiet(script):
     # An open stream would make each fork print. A race inside gRPC makes one in hundreds print.
     lines = done.stderr.splitlines()
     assert len(lines) < 5, done.stderr
-    assert [line for line in lines if not line.endswith("skipping fork() handlers")] == []
+    from_that_race = "skipping fork() handlers", "file descriptor was created pre fork"
+    assert [line for line in lines if not line.endswith(from_that_race)] == []
 
 
 def test_ctrl_c_in_a_look_up_gives_no_later_one_its_answer(script):
