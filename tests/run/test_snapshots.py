@@ -149,6 +149,13 @@ def test_hits_do_not_excuse_a_process_that_cannot_reach_run(
     assert reasons(done) == [stray] * is_stray
 
 
+def test_a_map_that_was_cut_short_does_not_seem_to_lack_the_hook(tmp_path):
+    process = Process(os.getpid())
+    process._folder = tmp_path
+    (tmp_path / "maps").write_text("7f00-7f01 r-xp 0 0 0 /lib/libMIOpen.so.1\n")
+    assert not process.uses_without_the_hook("/libMIOpen")
+
+
 def test_a_process_that_has_just_ended_does_not_seem_to_lack_its_libraries():
     """Otherwise one that ends during a poll counts as a caller of MIOpen without our hook."""
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:

@@ -29,12 +29,12 @@ class Process:
 
     def has_mapped(self, name: str) -> bool:
         """Returns whether it has loaded a library, or mapped a device, with this in its path."""
-        # Ever more rarely, since reading a process's map holds up its allocations.
-        if (now := time.monotonic()) >= self._read_maps_at:
-            self._read_maps_at = now + max((now - self._first_seen) / 20, 0.01)
-            with suppress(OSError):
-                self._maps = (self._folder / "maps").read_bytes() or self._maps
-        return name.encode() in self._maps
+        return name.encode() in self._read_maps()
+
+    def uses_without_the_hook(self, *libraries: str) -> bool:
+        """Returns whether it has loaded all these libraries, and not the preloaded one."""
+        maps = self._read_maps()
+        return b"/libconvcache-" not in maps and all(each.encode() in maps for each in libraries)
 
     def open_files(self) -> Iterator[Path]:
         with suppress(OSError):
@@ -51,6 +51,16 @@ class Process:
     def stat(self, field: int) -> int:
         # The name before the fields is in brackets, and may hold any.
         return int((self._folder / "stat").read_bytes().rpartition(b")")[2].split()[field])
+
+    def _read_maps(self) -> bytes:
+        # Ever more rarely, since reading a process's map holds up its allocations.
+        if (now := time.monotonic()) >= self._read_maps_at:
+            self._read_maps_at = now + max((now - self._first_seen) / 20, 0.01)
+            with suppress(OSError):
+                # If the process ends while we read, the map is cut short. Its stack comes last.
+                if b"[stack]" in (maps := (self._folder / "maps").read_bytes()):
+                    self._maps = maps
+        return self._maps
 
 
 class Descendants:

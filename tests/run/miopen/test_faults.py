@@ -148,6 +148,15 @@ def test_an_unrelated_process_with_a_restriction_hides_nothing(job, cache):
     assert restrictions(cache) == [None]
 
 
+@pytest.mark.parametrize(
+    "children",
+    ["os.system('env -u LD_PRELOAD sleep 2')", "for _ in range(1000): os.system('/bin/true')"],
+)
+def test_a_child_that_only_inherits_miopens_lock_is_no_caller(job, children):
+    """MIOpen itself starts an assembler, which lacks our library as it starts and as it ends."""
+    assert job("find()", children).only_summary == "MIOpen: 0 hits, 1 search"
+
+
 @pytest.mark.parametrize("mode", [3, "HYBRID"])
 def test_a_hit_in_hybrid_mode_counts_as_one(job, cache, mode):
     job("find(9)")

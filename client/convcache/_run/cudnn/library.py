@@ -68,8 +68,8 @@ class Cudnn(Library):
         if self._is_used_unserved or not is_watched:
             return
         for each in processes:
-            is_hooked = options.cudnn and each.has_mapped("/libconvcache-")
-            if all(map(each.has_mapped, _MAPPED)) and not is_hooked:
+            is_unhooked = not options.cudnn or each.uses_without_the_hook(*_MAPPED)
+            if is_unhooked and all(map(each.has_mapped, _MAPPED)):
                 self._is_used_unserved = True
                 unserved.info("PyTorch uses cuDNN without the preloaded library of --cudnn")
                 self._warn_of_blocks("only --cudnn keeps PyTorch from an engine")

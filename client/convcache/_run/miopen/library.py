@@ -141,7 +141,8 @@ class Miopen(Library):
             self._next_look = time.monotonic() + 100 * (time.thread_time() - began)
         self._bystanders.update(map(self._restrictions_of, processes))
         for process, name in opened:
-            if not process.has_mapped("/libconvcache-"):
+            # The job's children inherit the open file, such as the assembler that MIOpen starts.
+            if process.uses_without_the_hook("/libMIOpen"):
                 self.database.hand_over(process)
                 self._serve_unsteered(process, name, self._restrictions_of(process))
 

@@ -72,7 +72,7 @@ class OnDemand:
             if not Path(f"/proc/{pid}").exists():
                 self._forget(pid)
         for each in processes:
-            if each.has_mapped("/xla_cuda_plugin.so") and not each.has_mapped("/libconvcache-"):
+            if each.uses_without_the_hook("/xla_cuda_plugin.so"):
                 unserved.warning(
                     "a process uses XLA without the preloaded library, and so without the cache."
                     " Keep LD_PRELOAD as `convcache run` sets it, or give --no-preload"
