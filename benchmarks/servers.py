@@ -41,7 +41,12 @@ def redis_server() -> Iterator[Running]:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    """Returns a port that the kernel gives to nobody else for a minute, unless they ask for it."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as probe,
+        socket.create_connection(probe.getsockname()),
+    ):
+        probe.accept()[0].close()  # The side that closes first stays in TIME_WAIT.
         return int(probe.getsockname()[1])
 
 

@@ -1,6 +1,5 @@
 """Reads the Dockerfile, and runs a pod's containers as plain processes."""
 
-import socket
 import subprocess
 import sys
 from collections import defaultdict
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
+from servers import free_port
 from support.processes import run
 from support.samples import ROOT, eventually
 
@@ -26,11 +26,7 @@ def stages():
 
 
 def free_ports(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [each.getsockname()[1] for each in sockets]
-    for each in sockets:
-        each.close()
-    return ports
+    return [free_port() for _ in range(count)]
 
 
 class Pod:

@@ -4,7 +4,8 @@ import json
 import os
 import shutil
 import subprocess
-from contextlib import ExitStack, contextmanager
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import pytest
 import trustme
@@ -53,6 +54,8 @@ def cluster(folder):
     (folder / "tokens").write_text("secret,admin,1,system:masters\n")
     etcd = {
         "data-dir": folder / "etcd",
+        # Other tests keep the disk busy, and the API server exits if etcd is slow to answer.
+        "unsafe-no-fsync": "true",
         "initial-cluster": f"default=http://{peer}",
         **dict.fromkeys(("listen-client-urls", "advertise-client-urls"), f"http://{store}"),
         **dict.fromkeys(("listen-peer-urls", "initial-advertise-peer-urls"), f"http://{peer}"),
@@ -69,19 +72,38 @@ def cluster(folder):
         # No controller is there to make a namespace's default account.
         "disable-admission-plugins": "ServiceAccount",
     }
-    with ExitStack() as running, (folder / "log").open("w") as log:
-        for program, flags in (("etcd", etcd), ("kube-apiserver", apiserver)):
-            command = [program, *(f"--{name}={value}" for name, value in flags.items())]
-            process = running.enter_context(subprocess.Popen(command, stdout=log, stderr=log))
-            running.callback(process.kill)
-        made = Cluster(folder)
-        for setting in (
-            f"set-cluster c --server=https://{api} --certificate-authority={folder / 'ca'}",
-            "set-credentials u --token=secret",
-            "set-context x --cluster=c --user=u",
-            "use-context x",
-        ):
-            made.run("kubectl", "config", *setting.split())
+    made = Cluster(folder)
+    for setting in (
+        f"set-cluster c --server=https://{api} --certificate-authority={folder / 'ca'}",
+        "set-credentials u --token=secret",
+        "set-context x --cluster=c --user=u",
+        "use-context x",
+    ):
+        made.run("kubectl", "config", *setting.split())
+
+    def is_healthy():
+        with suppress(OSError), closing(HTTPConnection(store, timeout=5)) as connection:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+
+    def has_the_policy():
         label = "kubectl label namespace default pod-security.kubernetes.io/enforce=restricted"
-        eventually(lambda: not made.run(*label.split(), check=False).returncode)
+        done = made.run(*label.split(), check=False)
+        print(done.stderr, end="")
+        return not done.returncode
+
+    with _running("etcd", etcd, is_healthy), _running("kube-apiserver", apiserver, has_the_policy):
         yield made
+
+
+@contextmanager
+def _running(program, flags, is_ready):
+    """Starts a server, and waits until it is ready. If the test fails, pytest shows its log."""
+    command = [program, *(f"--{name}={value}" for name, value in flags.items())]
+    with subprocess.Popen(command) as process:
+        try:
+            eventually(lambda: process.poll() is not None or is_ready())
+            assert process.returncode is None, f"{program} has exited"
+            yield
+        finally:
+            process.kill()

@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from convcache_server.cli import cli as server_cli
+from servers import free_port
 from support.forks import Fork
 
 SERVER = [sys.executable, "-m", "convcache_server"]
@@ -63,11 +64,12 @@ def status_of(method, request, token=None):
 class Server:
     """A server process. It is forked, unless it is given the `command` that starts it."""
 
-    def __init__(self, database_url, *options, listen="127.0.0.1:0", command=None):
+    def __init__(self, database_url, *options, listen=None, command=None):
         self._command = command
         self._arguments = ["serve", "--database", database_url, *options]
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - closed by close().
-        self.address = listen
+        # Port 0 would let another test's server take the port while this one is down.
+        self.address = listen or f"127.0.0.1:{free_port()}"
         self.start()
 
     def start(self):
