@@ -123,6 +123,16 @@ def test_hits_and_misses_make_no_call_and_are_reported_together(sqlite_url, conn
         assert cache.prune(timedelta(seconds=time.monotonic() - began), dry_run=True) == 50
 
 
+def test_a_refused_report_does_not_take_the_other_jobs_with_it(cache, new_run, caplog):
+    mirror = new_run()
+    for name, host in (("first", "a"), ("refused", "a" * 100_000), ("last", "a")):
+        mirror.usage.save_report(pb.Launcher(id=name, job=name, host=host), [])
+    mirror.finish()
+    jobs = mirror.session.server.send(rpc.ListJobsRequest(namespace=cache.namespace)).jobs
+    assert {each.name for each in jobs} == {"first", "last"}
+    assert "the server refused a job's report" in caplog.text
+
+
 def test_a_large_environment_does_not_hold_up_the_first_look_up(cache, new_run, monkeypatch):
     monkeypatch.setattr(limits, "PAGE_ITEMS", 10)
     tune(cache, range(1, 101))

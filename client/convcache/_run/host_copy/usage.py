@@ -7,7 +7,6 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 
 from convcache._core import limits
 from convcache._core.environment import Environment, environment_from_proto, environment_to_proto
@@ -124,16 +123,26 @@ class Usage:
             query = "SELECT name, report FROM reports WHERE origin = ? ORDER BY rowid"
             return [(row, unseal(Report, row[1])) for row in sql.execute(query, [self._origin])]
 
-        server, saved = self._fail_open.server, self._database.read(read)
+        saved = self._database.read(read)
         # The launchers go first, since the server takes no problems for an unknown job.
         saved.sort(key=lambda pair: not pair[1].launchers)
         for some in limits.batches(saved, lambda pair: len(pair[0][1]), _ROWS_AT_ONCE):
-            request = _merged(report for _, report in some)
-            request.namespace = server.namespace
-            request.sent.GetCurrentTime()
-            with suppress(BadRequestError):  # It would be refused again, and hold up all others.
-                server.send(request)
+            self._send([report for _, report in some])
             self._delete([row for row, _ in some])
+
+    def _send(self, reports: Sequence[Report]) -> None:
+        """Sends reports in one call. Of a refused call, only the report at fault is dropped."""
+        server, request = self._fail_open.server, _merged(reports)
+        request.namespace = server.namespace
+        request.sent.GetCurrentTime()
+        try:
+            server.send(request)
+        except BadRequestError as error:
+            if half := len(reports) // 2:
+                self._send(reports[:half])
+                self._send(reports[half:])
+            else:
+                self._fail_open.warn_once(f"the server refused a job's report: {error}")
 
     def _delete(self, rows: list[_Row]) -> None:
         """Deletes the rows that were sent. One that has been replaced meanwhile stays."""
