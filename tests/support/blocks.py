@@ -28,9 +28,12 @@ class Subject:
 
 
 class Paths:
-    def __init__(self, subject, job, cli, cache, server):
-        self.subject, self.job, self.cli = subject, job, cli
+    def __init__(self, subject, start, cli, cache, server):
+        self.subject, self.start, self.cli = subject, start, cli
         self.cache, self.server = cache, server
+
+    def job(self, *statements, **options):
+        return self.start(*statements, **options).finish()
 
     def ran(self, statement=None, **options):
         self.done = self.job((statement or self.subject.search).format(8), **options)
@@ -65,6 +68,24 @@ class Paths:
         blocked = self.block(self.ran(options=["--suggest"]))
         assert "1 guess" in self.done.summary
         return blocked, self.ran(options=["--suggest"])
+
+    def later_process(self, statement=None, **options):
+        """Both processes run under one `run`, as when torchrun restarts its workers."""
+        step, twice = (statement or self.subject.search).format(8), '"$@" && "$@"'
+        running = self.start(step, "wait()", under=["sh", "-c", twice, "sh"], **options)
+        blocked = self.block(self.subject.algorithm_in(*running.until_it_waits()))
+        eventually(lambda: "was just blocked" in running.stderr)
+        running.resume()
+        return blocked, self.subject.algorithm_in(*running.finish().said[:-1])
+
+    def own_guess_of_a_later_process(self):
+        """The first process already avoids one block, so it does not run the plain guess."""
+        self.block(self.ran(self.subject.own_guess))
+        return self.later_process(self.subject.own_guess)
+
+    def suggestion_to_a_later_process(self):
+        self.job(self.subject.search.format(9))
+        return self.later_process(options=["--suggest"])
 
     def restricted(self):
         restriction = self.subject.restriction
@@ -110,6 +131,9 @@ PATHS = {
     "search_of_an_entry_with_nothing_left": "cudnn miopen",
     "own_guess": "cudnn miopen",
     "suggestion": "cudnn miopen",
+    "later_process": "cudnn miopen xla",
+    "own_guess_of_a_later_process": "cudnn miopen",
+    "suggestion_to_a_later_process": "cudnn miopen",
     "restricted": "cudnn miopen",
     "frozen": "cudnn miopen xla",
     "outage": "cudnn miopen xla",
@@ -123,9 +147,9 @@ def paths_of(library):
     return [path for path, libraries in PATHS.items() if library in libraries.split()]
 
 
-def play_the_incident(paths, start, work, times_launched):
+def play_the_incident(paths, work, times_launched):
     """`work` runs an idle worker. `times_launched` reads the stand-in's log, and clears it."""
-    subject, cli, cache = paths.subject, paths.cli, paths.cache
+    subject, start, cli, cache = paths.subject, paths.start, paths.cli, paths.cache
     step = subject.search.format(8)
 
     def launch(name, namespace):

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from convcache._core.answer import look_up
 from convcache._core.environment import Environment
@@ -15,6 +14,7 @@ from convcache._core.problem import Problem
 from convcache._core.sources import has_source
 from convcache._run.host_copy.mirror import Found, Mirror
 from convcache._run.ledger import Outcome
+from convcache._run.processes import is_alive
 from convcache._tuning.leases import Leases, LeasesRefusedError, Results
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1 import service_pb2 as rpc
@@ -65,7 +65,7 @@ class Claims:
     def rank_of(self, pid: int) -> _Rank:
         with self.changed:
             if pid not in self._ranks:
-                alive = {p: rank for p, rank in self._ranks.items() if Path(f"/proc/{p}").exists()}
+                alive = {p: rank for p, rank in self._ranks.items() if is_alive(p)}
                 self._ranks = alive | {pid: _Rank()}
             return self._ranks[pid]
 

@@ -82,6 +82,10 @@ class Descendants:
         return self._known.get(pid)
 
 
+def is_alive(pid: int) -> bool:
+    return Path(f"/proc/{pid}").exists()
+
+
 def clock_ticks() -> int:
     """Returns the time since the host started, in the unit of a process's start time."""
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK"))

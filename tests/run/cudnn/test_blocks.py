@@ -25,8 +25,8 @@ def server(private_server):
 
 
 @pytest.fixture
-def paths(job, cli, cache, server):
-    return Paths(SUBJECT, job, cli, cache, server)
+def paths(start, cli, cache, server):
+    return Paths(SUBJECT, start, cli, cache, server)
 
 
 @pytest.mark.parametrize("path", paths_of(SUBJECT.library))
@@ -35,7 +35,7 @@ def test_a_block_holds(paths, path):
     assert ran not in (blocked, None)
 
 
-def test_a_whole_incident(paths, start, variables, python, tmp_path):
+def test_a_whole_incident(paths, variables, python, tmp_path):
     variables["SPY_LOG"] = str(tmp_path / "calls-of-the-worker")
 
     def times_launched(engine):
@@ -49,7 +49,7 @@ def test_a_whole_incident(paths, start, variables, python, tmp_path):
         command = *CONVCACHE, "tune", "--wanted", "--library", "cudnn", "--program", python
         assert "Tuned 1 problem" in run(*command, env=variables, check=True).stdout
 
-    play_the_incident(paths, start, work, times_launched)
+    play_the_incident(paths, work, times_launched)
 
 
 def test_a_job_without_the_option_is_warned_of_the_engine(job, searched, cli):

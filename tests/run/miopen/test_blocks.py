@@ -24,8 +24,8 @@ def server(private_server):
 
 
 @pytest.fixture
-def paths(job, cli, cache, server):
-    return Paths(SUBJECT, job, cli, cache, server)
+def paths(start, cli, cache, server):
+    return Paths(SUBJECT, start, cli, cache, server)
 
 
 @pytest.mark.parametrize("path", paths_of(SUBJECT.library))
@@ -34,7 +34,7 @@ def test_a_block_holds(paths, path):
     assert ran not in (blocked, None)
 
 
-def test_a_whole_incident(paths, start, variables, built, tmp_path):
+def test_a_whole_incident(paths, variables, built, tmp_path):
     variables |= {"STAND_IN_LOG": str(log := tmp_path / "kernels"), "STAND_IN_SEED": SEED}
 
     def times_launched(solver):
@@ -48,7 +48,7 @@ def test_a_whole_incident(paths, start, variables, built, tmp_path):
         command = *CONVCACHE, "tune", "--wanted", "--library", "miopen", "--program", driver
         assert "Tuned 1 problem" in run(*command, env=variables, check=True).stdout
 
-    play_the_incident(paths, start, work, times_launched)
+    play_the_incident(paths, work, times_launched)
 
 
 def test_a_guess_avoids_a_solver_that_has_no_switch(job, paths):

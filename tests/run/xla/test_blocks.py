@@ -15,8 +15,8 @@ def server(private_server):
 
 
 @pytest.fixture
-def paths(job, cli, cache, server):
-    return Paths(SUBJECT, job, cli, cache, server)
+def paths(start, cli, cache, server):
+    return Paths(SUBJECT, start, cli, cache, server)
 
 
 @pytest.mark.parametrize(

@@ -220,14 +220,15 @@ class Call:
         entry = self._lines.state_of(key).entry
         return self._mode == _NORMAL and (not entry or look_up(entry, self._limit).wants_tuning)
 
-    def _serve(self, key: str, *, anew: bool = False) -> None:
+    def _serve(self, key: str) -> None:
         """Gives a key its line, unless it has one or the job has guessed, and writes that line."""
         state, claim = self._lines.state_of(key), self._claims[key]
         with state.lock:
+            is_fresh = state.admit(self._connection.pid)
             is_find = self._call["event"] == "find" and self._may_search
-            if state.made_up and (state.is_guess or state.searches or not is_find):
+            if state.made_up and not is_fresh and (state.is_guess or state.searches or not is_find):
                 return
-            if state.made_up:  # A search is better than MIOpen's guess.
+            if state.made_up:  # A search, or a fresh choice, is better than an old guess.
                 state.made_up = ""
                 with suppress(OSError):
                     self._database.put(self._lines.name, {key: state.line})
@@ -236,7 +237,7 @@ class Call:
                 is_find and self._wants_wider(key) and not claim.look_up(self._limit).wants_tuning
             )
             try:
-                if anew or is_open or is_wider:
+                if is_open or is_wider:
                     entries = [claim.entry]
                     if self._environment != self._lines.environment:
                         entries.append(self._claim_for(self._lines.environment, key).entry)

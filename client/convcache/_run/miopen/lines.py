@@ -21,6 +21,7 @@ from convcache._formats.miopen.switches import SWITCHES
 from convcache._run.host_copy.mirror import Mirror
 from convcache._run.miopen import settings
 from convcache._run.miopen.database import Database
+from convcache._run.processes import is_alive
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import EntryFilter
 
@@ -34,7 +35,7 @@ class Key:
     """How one key of the find-db stands. All the job's processes share its one line."""
 
     line: str = ""
-    """The line that they are served. Only a search by the job itself changes it."""
+    """The line that they are served. While they run, only a search of their own changes it."""
     entry: pb.Entry | None = None
     """The entry that the line came from."""
     made_up: str = ""
@@ -42,11 +43,26 @@ class Key:
     is_guess: bool = False
     """Whether that comes from suggestions, and so takes the place of a search too."""
     is_used: bool = False
+    pids: set[int] = field(default_factory=set)
+    """The processes that have asked about it."""
     searches: list[object] = field(default_factory=list)
     """The conditions of each search that is under way."""
     calls: int = 0
     """How many calls of Find are under way."""
     lock: threading.Condition = field(default_factory=threading.Condition)
+
+    def admit(self, pid: int) -> bool:
+        """Notes that a process asks about the key. Returns whether all earlier ones have ended.
+
+        The line is then forgotten, so that a worker which is restarted within one `run` gets the
+        pins and blocks that were made meanwhile.
+        """
+        is_alone = not (pid in self.pids or self.calls or any(map(is_alive, self.pids)))
+        if is_alone:
+            self.line, self.entry, self.is_guess, self.is_used = "", None, False, False
+            self.pids.clear()
+        self.pids.add(pid)
+        return is_alone
 
 
 class Lines:
