@@ -72,3 +72,14 @@ def test_a_job_that_runs_miopens_own_pick_is_warned_too(start, paths, tmp_path):
     for solver in (*running.until_it_waits(), "ConvDirectNaiveConvFwd"):
         paths.block(solver)
         eventually(lambda x=solver: f"this job runs {x}," in running.stderr)
+
+
+def test_a_later_process_does_not_move_the_line_of_a_caller_past_the_hook(start, paths, stand_in):
+    linked = f"subprocess.run({[*map(str, stand_in('Conv().find()'))]}, check=True)"
+    ask = "say(Conv().immediate())"
+    running = start("import subprocess", linked, "by_dlsym = True", ask, "wait()", linked, ask)
+    [solver] = running.until_it_waits()
+    paths.block(solver)
+    eventually(lambda: "was just blocked" in running.stderr)
+    running.resume()
+    assert running.finish().said == [solver]

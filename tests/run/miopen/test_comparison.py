@@ -72,6 +72,7 @@ class Miopen(Comparison):
         assert ("DETERMINISTIC" in tag) == bool(settings["DETERMINISTIC"])
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+# With seed 56, one rank may put the served line back while another's search is being read.
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 56}))
 def test_a_job_is_no_worse_off_under_run(compare, seed):
     compare(Miopen, seed)

@@ -1,6 +1,7 @@
 """What one host finds is what MIOpen picks on another."""
 
 import json
+import shlex
 import time
 from datetime import timedelta
 
@@ -220,3 +221,12 @@ def test_the_system_database_is_the_one_with_the_nearest_number_of_units(tmp_pat
     given = {"library_path": ""}, {"MIOPEN_SYSTEM_DB_PATH": str(tmp_path)}
     found = (system.line_of(*given, f"{x}.HIP.3.ufdb.txt", KEY) for x in ("gfx90a_26", "gfx908_26"))
     assert list(found) == [f"{KEY}=gfx90a68", ""]
+
+
+def test_a_reproducible_process_does_not_inherit_an_earlier_ones_answer(job, stand_in):
+    ordinary, reproducible = (f"say(Conv(deterministic={x}).immediate())" for x in (False, True))
+    [own_guess] = job(reproducible).said
+    [[_, answer]] = job("find()", STAND_IN_SEED=4).said
+    assert answer != own_guess
+    both = " && ".join(shlex.join(map(str, stand_in(x))) for x in (ordinary, reproducible))
+    assert job(command=["sh", "-c", both]).said == [answer, own_guess]

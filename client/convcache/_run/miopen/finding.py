@@ -224,7 +224,8 @@ class Call:
         """Gives a key its line, unless it has one or the job has guessed, and writes that line."""
         state, claim = self._lines.state_of(key), self._claims[key]
         with state.lock:
-            is_fresh = state.admit(self._connection.pid)
+            was_served = state.entry is not None
+            is_fresh = self._lines.admit(key, self._connection.pid)
             is_find = self._call["event"] == "find" and self._may_search
             if state.made_up and not is_fresh and (state.is_guess or state.searches or not is_find):
                 return
@@ -242,8 +243,10 @@ class Call:
                     if self._environment != self._lines.environment:
                         entries.append(self._claim_for(self._lines.environment, key).entry)
                     self._lines.add_parameters()
+                    # What an ended process was served may not suit this one's settings.
+                    own = state.inherited if is_fresh and was_served else None
                     state.line, state.entry = self._lines.choose(
-                        key, entries, partial(self._built_in, key)
+                        key, entries, partial(self._built_in, key), own
                     )
                 if state.line or is_open:
                     self._database.put(self._lines.name, {key: state.line})
@@ -320,6 +323,8 @@ class Call:
         if not served:
             warn_of_blocked_picks(self._environment, found, self._claim.blocks)
         best = records.best_solver(served)
+        # Another call may have put the served line back over the one that this search picked from.
+        may_keep_own &= own != state.line
         is_picked = not served or (may_keep_own and bool(best) and best == records.best_solver(own))
         # Keeping MIOpen's own line spares it from reading the whole file again.
         state.line, state.entry = own if is_picked else served, entry

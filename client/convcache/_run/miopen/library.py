@@ -216,6 +216,7 @@ class Miopen(Library):
         self._suspects[process.pid].add(restrictions)
         unserved.info(_UNSTEERED)
         if lines := self._use(name):
+            lines.unsteered.add(process.pid)
             lines.pull(settings.restricted(lines.environment, restrictions), _PULL_SECONDS, **how)
             blocks = self.job.mirror.blocks(lines.environment)
             warn_of_unenforced(

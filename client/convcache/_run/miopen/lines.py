@@ -45,24 +45,13 @@ class Key:
     is_used: bool = False
     pids: set[int] = field(default_factory=set)
     """The processes that have asked about it."""
+    inherited: str = ""
+    """What stood in the file before the first of them asked."""
     searches: list[object] = field(default_factory=list)
     """The conditions of each search that is under way."""
     calls: int = 0
     """How many calls of Find are under way."""
     lock: threading.Condition = field(default_factory=threading.Condition)
-
-    def admit(self, pid: int) -> bool:
-        """Notes that a process asks about the key. Returns whether all earlier ones have ended.
-
-        The line is then forgotten, so that a worker which is restarted within one `run` gets the
-        pins and blocks that were made meanwhile.
-        """
-        is_alone = not (pid in self.pids or self.calls or any(map(is_alive, self.pids)))
-        if is_alone:
-            self.line, self.entry, self.is_guess, self.is_used = "", None, False, False
-            self.pids.clear()
-        self.pids.add(pid)
-        return is_alone
 
 
 class Lines:
@@ -73,6 +62,8 @@ class Lines:
         self.name, self.perf_name = names.file_names(environment)
         self.keys: dict[str, Key] = {}
         """Those that the job has asked about."""
+        self.unsteered: set[int] = set()
+        """The processes that read the files past the hook, and so may use any line."""
         self.pulled: dict[str, str] = {}
         """For each key that `pull` wrote, the solver of the line's first item."""
         self._marks: dict[Environment, int] = {}
@@ -84,17 +75,40 @@ class Lines:
     def state_of(self, key: str) -> Key:
         return self.keys.get(key) or self.keys.setdefault(key, Key())
 
+    def admit(self, key: str, pid: int) -> bool:
+        """Notes that a process asks about a key. Returns whether all earlier users have ended.
+
+        The line is then forgotten, so that a worker which is restarted within one `run` gets the
+        pins and blocks that were made meanwhile. The caller holds the key's lock.
+        """
+        state = self.state_of(key)
+        if not state.pids:
+            state.inherited = self._database.line(self.name, key)
+        users = *state.pids, *self.unsteered.copy()
+        is_fresh = not (pid in users or state.calls or any(map(is_alive, users)))
+        if is_fresh:
+            state.line, state.entry, state.is_guess, state.is_used = "", None, False, False
+            state.pids.clear()
+        state.pids.add(pid)
+        return is_fresh
+
     def choose(
-        self, key: str, entries: Sequence[pb.Entry], built_in: Callable[[], str] = str
+        self,
+        key: str,
+        entries: Sequence[pb.Entry],
+        built_in: Callable[[], str] = str,
+        own: str | None = None,
     ) -> tuple[str, pb.Entry | None]:
         """Returns the line that a key should have, and the entry that it comes from, if any.
 
-        The first of `entries` that serves a solver wins. Then comes the line that the job has, and
-        then the system database's, if a solver in it must not run. Withheld solvers are left out.
+        The first of `entries` that serves a solver wins. Then comes the job's `own` line, which by
+        default is the one in the file, and then the system database's, if a solver in it must not
+        run. Withheld solvers are left out.
         """
         withheld = self.withheld(entries)
         offered = [(_line_of(entry), entry) for entry in entries]
-        others = self._database.line(self.name, key), self._system_lines().get(key)
+        own = self._database.line(self.name, key) if own is None else own
+        others = own, self._system_lines().get(key)
         for line, entry in (*offered, *((each, None) for each in others)):
             if kept := _without(line or "", withheld):
                 return kept, entry
