@@ -88,9 +88,7 @@ class Ledger:
         with self.lock:
             add(self.totals[place], counts)
             if algorithm is not None:
-                algorithm = _briefly(algorithm)
-            if algorithm is not None and identity(algorithm):
-                self.algorithms[environment].setdefault(identity(algorithm), algorithm)
+                self.add_algorithm(place, algorithm := _briefly(algorithm))
             if key not in self.accounts and len(self.accounts) >= _MAX_ACCOUNTS:
                 return
             account = self.accounts.setdefault(key, Account(library, environment, problem))
@@ -110,13 +108,15 @@ class Ledger:
     def add_algorithm(self, place: Place, algorithm: pb.Candidate) -> None:
         """Notes that the job runs an algorithm, so that a later block can name the job."""
         with self.lock:
-            self.algorithms[place[1]].setdefault(identity(algorithm), _briefly(algorithm))
+            if name := identity(brief := _briefly(algorithm)):  # An opaque pick has none.
+                self.algorithms[place[1]].setdefault(name, brief)
             self.totals.setdefault(place, pb.Counts())
 
     def add_pull(self, place: Place, entries: int, served: Iterable[pb.Candidate] = ()) -> None:
         """Notes that the job has read a file with all of an environment's entries."""
         with self.lock:
-            self.algorithms[place[1]] |= {identity(x): _briefly(x) for x in served if identity(x)}
+            for algorithm in served:
+                self.add_algorithm(place, algorithm)
             self.pulled[place] = entries
             self.totals.setdefault(place, pb.Counts())
 
