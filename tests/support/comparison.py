@@ -93,7 +93,7 @@ class Comparison:
 
     tuning = None
     """The settings under which a job searches."""
-    takes_guesses = True
+    takes_guesses = can_agree = True
     cramped = None
     """Those of a host with little room for workspace."""
 
@@ -123,7 +123,7 @@ class Comparison:
         for at, by_rank in ran.items():
             assert len(by_rank) == day.hosts * day.ranks
             assert alone[at] is None or None not in by_rank.values(), "it works alone"
-            if day.disturbance in (None, "slow") and alone[at] is not None:
+            if day.disturbance in (None, "slow") and self.can_agree and alone[at] is not None:
                 # One host may have searched a layer for which another has already guessed.
                 groups = {(name[0] * day.suggests, str(each)) for name, each in by_rank.items()}
                 assert len(groups) == (day.hosts if day.suggests else 1), f"they differ: {by_rank}"

@@ -52,6 +52,9 @@ class Cudnn(Comparison):
             # times.
             "SPY_FLAKY_LATER": chance.choice([0, 0, 20]) if day.max_wait else 0,
         }
+        # If its last plan fails, a rank that searched without waiting can reach the fleet's answer
+        # only by refusing faster plans. The hook never refuses all but one. See docs/cudnn.md.
+        self.can_agree = bool(day.max_wait or not day.settings["SPY_FLAKY"])
 
     def clock(self, host):
         """Each host's clock has a tick of its own, which tells whose a time is."""
