@@ -89,10 +89,13 @@ class Slot:
         return make(self.shared / "memory")
 
     def clear_beside(self, kept: Path, pattern: str) -> None:
-        """Deletes what earlier jobs have left in a shared folder, unless another is running."""
-        old = [each for each in kept.parent.glob(pattern) if each != kept]
+        """Clears what earlier jobs have left beside a path in a shared folder."""
+        self.clear([each for each in kept.parent.glob(pattern) if each != kept])
+
+    def clear(self, paths: list[Path]) -> None:
+        """Deletes files and folders that jobs share, unless another job is running."""
         if not any((x / "job").is_symlink() for x in self.shared.glob("slot-*") if x != self.path):
-            for path in old:
+            for path in paths:
                 shutil.rmtree(path, ignore_errors=True)
                 path.unlink(missing_ok=True)
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from convcache import Problem
 from support import xla_gpu
 from support.blocks import Paths, Subject, paths_of
 from support.cuda.calls import number
@@ -25,3 +26,28 @@ def paths(start, cli, cache, server):
 def test_a_block_holds(paths, path):
     blocked, ran = getattr(paths, path)()
     assert ran not in (blocked, None)
+
+
+def test_a_block_holds_in_a_fused_convolution(paths, job, cli):
+    """Fused convolutions have engines of their own, and cuDNN names each kind of graph."""
+    layers = "fused({0})", "fused({0}, activation=lambda y: y)"
+    blocked = {SUBJECT.algorithm_in(each) for each in job(*(x.format(8) for x in layers)).said}
+    for engine in blocked:
+        paths.block(engine)
+    for each in job(*(x.format(9) for x in layers)).said:
+        assert each["timed"]
+        assert not blocked & set(map(number, each["timed"] + each["ran"]))
+
+
+def test_a_block_holds_where_xla_picks_without_tuning(paths):
+    reproducible = {"XLA_FLAGS": "--xla_gpu_deterministic_ops"}
+    assert paths.block(paths.ran(**reproducible)) != paths.ran(**reproducible)
+    assert "despite the block" not in paths.done.stderr
+
+
+@pytest.mark.parametrize("release", xla_gpu.RELEASES[:1])
+def test_a_report_that_leaves_no_other_engine_asks_for_a_block(job, cli, cache):
+    [engine] = job("forward()", options=["--no-preload"]).said[0]["ran"]
+    [entry] = (x for x in cache.entries(*cache.environments()) if x.problem.kind)
+    reported = cli("record", Problem(entry.problem).fingerprint.hex(), "--name", engine, "--failed")
+    assert "Block that engine too" in reported.stderr

@@ -26,11 +26,10 @@ def test_a_block_and_a_pin_hold_even_against_jaxs_compilation_cache(
     assert "XLA" not in cached.summary
 
     cli("block", "--algo-id", blocked := number(searched[0]))
-    tuned, new, with_a_bias = job("forward()", "forward(9)", "fused()").said
+    tuned, new = job("forward()", "forward(9)").said
     assert tuned == {"timed": [], "ran": [next(x for x in searched if number(x) != blocked)]}
-    for each in (new, with_a_bias):
-        assert each["timed"]
-        assert blocked not in map(number, each["timed"] + each["ran"])
+    assert new["timed"]
+    assert blocked not in map(number, new["timed"] + new["ran"])
 
     pinned = next(x for x in reversed(searched) if number(x) != blocked)
     cli("pin", *SHAPES, "--name", pinned)

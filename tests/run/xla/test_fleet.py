@@ -104,3 +104,22 @@ def test_a_job_that_makes_itself_reproducible_is_left_alone(job, searched, cache
     # The later release asks for no key at all.
     assert ("makes XLA choose without tuning" in done.stderr) == (release == "0.10.2")
     assert sum(len(list(cache.entries(each))) for each in cache.environments()) == 2
+
+
+@pytest.mark.parametrize("release", xla_gpu.RELEASES[:1])
+def test_a_job_that_ends_leaves_the_keys_that_another_was_given(searched, start, job):
+    keys = "Path(re.search('cache_dir=(\\\\S+)', os.environ['XLA_FLAGS'])[1])"
+    count = f"say(len(list({keys}.iterdir())))"
+    running = start("forward()", count, "wait()", count)
+    _, given = running.until_it_waits()
+    job("forward()")
+    running.resume()
+    assert running.finish().said == [given] != [0]
+    assert job(count).said == [0]
+
+
+@pytest.mark.parametrize("release", xla_gpu.RELEASES[:1])
+def test_a_warm_job_that_is_served_through_files_is_reported(job, cli):
+    for name in ("cold", "warm"):
+        assert "warning" not in job("forward()", options=["--no-preload", "--job", name]).stderr
+        assert name in cli("jobs").stdout

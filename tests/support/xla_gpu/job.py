@@ -60,9 +60,9 @@ def forward(batch=8):
     spy(convolve, (batch, 28, 30, 16), (3, 3, 16, 32))
 
 
-def fused(batch=8):
+def fused(batch=8, activation=jax.nn.relu):
     def layer(x, w, bias):
-        return jax.nn.relu(convolve(x, w) + bias)
+        return activation(convolve(x, w) + bias)
 
     spy(layer, (batch, 28, 30, 16), (3, 3, 16, 32), (32,))
 

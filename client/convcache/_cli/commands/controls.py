@@ -37,6 +37,7 @@ from convcache._display.explanation import describe_removal
 from convcache._display.units import plural, printable
 from convcache._errors import refusals
 from convcache._formats.miopen.names import LIBRARY as MIOPEN
+from convcache._formats.xla.environments import LIBRARY as XLA
 from convcache._session import Session
 from convcache.v1 import cache_pb2 as pb
 from convcache.v1.service_pb2 import Removal
@@ -108,6 +109,8 @@ def record(
         text += f" Jobs now get {served or 'nothing'}."
     if best and environment.library == MIOPEN and not best.HasField("workspace"):
         output.warn(f"MIOpen cannot be given {served} until you record it with its --workspace.")
+    if failed and not best and environment.library == XLA:
+        output.warn("XLA will tune it again, and may pick the same engine. Block that engine too.")
     output.report(text, facts)
 
 

@@ -70,7 +70,6 @@ class Compiler:
         self.context, self._flags = context, its_flags
         self.targets: set[str] = set()
         """The hashes of the devices that it has asked about, in the new format."""
-        self.written: set[Path] = set()
         self._missed: dict[str, _KeyClaim | None] = {}
         self._hits: dict[str, tuple[Served, pb.Counts]] = {}
         self._problems: list[pb.Problem] = []
@@ -95,8 +94,7 @@ class Compiler:
                 self._missed[name], self._logged_at = claim, 0
             return False
         claim.close()
-        folder.publish(path := self._keys / name, names.contents(served.entry))
-        self.written.add(path)
+        folder.publish(self._keys / name, names.contents(served.entry))
         self._problems.append(served.problem.to_proto())
         self._hits[name] = served, self._count_hit(served)
         return True

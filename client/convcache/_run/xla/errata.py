@@ -7,13 +7,26 @@ from pathlib import Path
 from convcache._formats.xla import environments
 from convcache._run import folder
 from convcache._run.library import Job, warn_of_unenforced
-from convcache._run.preload.channel import Connection
+from convcache._run.preload.channel import Connection, Event
+from convcache._run.processes import Process
+from convcache._run.xla.context import Context
 from convcache.v1 import cache_pb2 as pb
 
 VARIABLE = "CUDNN_ERRATA_JSON_FILE"
 
-# A rule names a graph by its operations. With a bias, XLA also adds a side input, and may activate.
-_FUSED = (f"ConvFwd_Add_Add{each}" for each in ("", "_ReluFwd", "_EluFwd", "_Identity"))
+_XLA = "/libtensorflow_cc.so", "/xla_cuda_plugin.so"
+# A rule names a graph by its operations. XLA adds a bias, and may add a side input and activate.
+# Older releases of cuDNN's frontend spell these in another way.
+_SPELLINGS = {
+    "_ADD": ("", "_RELU_FWD", "_ELU_FWD", "_IDENTITY"),
+    "_Add": ("", "_ReluFwd", "_EluFwd", "_Identity"),
+}
+_FUSED = (
+    f"ConvFwd{add * times}{activation}"
+    for add, activations in _SPELLINGS.items()
+    for times in (1, 2)
+    for activation in activations
+)
 _OPERATIONS = "ConvFwd", "ConvBwdData", "ConvBwdFilter", *_FUSED
 
 
@@ -33,6 +46,23 @@ class Errata:
             warn_of_unenforced(blocks, f"its own {VARIABLE} takes the place of ours in XLA")
         elif blocks and job.is_preloaded:
             job.variables.set(VARIABLE, str(job.slot.shared / "convcache-xla-none/errata.json"))
+
+    def blocks_for(self, pid: int, described: Event) -> list[pb.Selector]:
+        """Returns the blocks of a process's version of cuDNN, unless PyTorch might read them.
+
+        It is for a process whose keys do not show when XLA is tuning.
+        """
+        process, cudnn = Process(pid), Context.of(described, pid).cudnn
+        if not any(map(process.has_mapped, _XLA)):
+            return []
+        job, library = self._job, environments.LIBRARY
+        ours = (x for x in job.environments if x.library == library and x.version in ("", cudnn))
+        blocks = [block for each in ours for block in job.mirror.blocks(each)]
+        blocks += (x for x in job.mirror.everywhere(library) if x.everywhere.version in ("", cudnn))
+        if process.has_mapped("/libtorch_cuda.so"):
+            warn_of_unenforced(blocks, "XLA shares its process, and so its errata, with PyTorch")
+            return []
+        return blocks
 
     def reply(self, connection: Connection, blocks: Iterable[pb.Selector]) -> None:
         slot = self._job.slot

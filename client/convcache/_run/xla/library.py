@@ -59,14 +59,20 @@ class Xla(Library):
     def check(self, variables: Mapping[str, str]) -> None:
         for warning in flags.warnings(variables):
             unserved.warning(warning)
-            if "results are not stored" not in warning:
+            is_enforced = self.job.is_preloaded and "without tuning" in warning
+            if not is_enforced and "results are not stored" not in warning:
                 warn_of_unenforced(
                     self.job.blocks_of(environments.LIBRARY), "see the warning on XLA"
                 )
 
     def handle(self, connection: Connection, first: Event) -> None:
         if first["event"] == "errata":
-            if blocks := self._way.blocks_for(connection.pid, first):
+            its_flags = flags.read_if_possible({"XLA_FLAGS": first["flags"]})
+            if isinstance(self._way, OnDemand) and not flags.against_tuning(its_flags):
+                blocks = self._way.blocks_for(connection.pid)
+            else:
+                blocks = self._errata.blocks_for(connection.pid, first)
+            if blocks:
                 self._errata.reply(connection, blocks)
         elif isinstance(self._way, OnDemand):
             self._way.handle(connection, first)

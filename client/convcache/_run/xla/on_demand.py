@@ -11,7 +11,7 @@ from convcache._local.folders import make
 from convcache._run.ledger import unserved
 from convcache._run.library import Library
 from convcache._run.preload.channel import Connection, Event
-from convcache._run.processes import Process
+from convcache._run.processes import Process, is_alive
 from convcache._run.xla import flags
 from convcache._run.xla.compiler import Compiler
 from convcache._run.xla.context import Context
@@ -29,7 +29,6 @@ class OnDemand:
         # hook.c knows the folder by this name.
         self._folder = library.job.slot.shared_in_memory() / f"convcache-xla-{controls}"
         self._compilers: dict[int, Compiler] = {}
-        self._written: set[Path] = set()
 
     def prepare(self) -> list[str]:
         """Makes the files, and returns the flags that name them."""
@@ -69,8 +68,8 @@ class OnDemand:
     def poll(self, processes: Sequence[Process]) -> None:
         for pid, compiler in self._compilers.copy().items():
             compiler.poll()
-            if not Path(f"/proc/{pid}").exists():
-                self._forget(pid)
+            if not is_alive(pid):
+                self._compilers.pop(pid).close()
         for each in processes:
             if each.uses_without_the_hook("/xla_cuda_plugin.so"):
                 unserved.warning(
@@ -80,9 +79,8 @@ class OnDemand:
 
     def finish(self) -> None:
         for pid in list(self._compilers):
-            self._forget(pid)
-        for path in self._written:
-            path.unlink(missing_ok=True)
+            self._compilers.pop(pid).close()
+        self._job.slot.clear([*self._folder.glob("keys/*")])
 
     def _meet(self, pid: int, described: Event | None) -> Compiler | None:
         if not described:
@@ -93,7 +91,7 @@ class OnDemand:
         compiler = Compiler(self._library, self._index, self._folder / "keys", *facts)
         return self._compilers.setdefault(pid, compiler)
 
-    def blocks_for(self, pid: int, _described: Event) -> list[pb.Selector]:
+    def blocks_for(self, pid: int) -> list[pb.Selector]:
         """Returns the blocks for a process that reads the errata, if it is XLA that does."""
         if not ((compiler := self._compilers.get(pid)) and compiler.is_tuning):
             return []
@@ -103,7 +101,3 @@ class OnDemand:
         # A block that holds everywhere also covers an environment that has no entry yet.
         ours += tuple(Environment(x, environments.LIBRARY, context.cudnn) for x in context.devices)
         return [block for each in ours for block in self._index.blocks(each)]
-
-    def _forget(self, pid: int) -> None:
-        (compiler := self._compilers.pop(pid)).close()
-        self._written |= compiler.written

@@ -21,16 +21,13 @@ from convcache._local.folders import make
 from convcache._run import folder
 from convcache._run.ledger import unserved
 from convcache._run.library import Library, warn_of_blocked_picks
-from convcache._run.preload.channel import Event
 from convcache._run.processes import Process
 from convcache._run.xla import flags
-from convcache._run.xla.context import Context
 from convcache._run.xla.installed import InstalledXla
 from convcache.v1 import cache_pb2 as pb
 
 log = logging.getLogger("convcache")
 
-_XLA = "/libtensorflow_cc.so", "/xla_cuda_plugin.so"
 # A file in each slot: the digests of every entry pulled on this host since the slot's job began.
 _SERVED = "xla-served"
 # XLA fails a compile if it cannot dump. So the dump goes into memory, and only if there is this
@@ -75,18 +72,6 @@ class Pulling:
             ours.append(flags.path_flag(flags.DUMP[0], dump))
         self._stamp = folder.stamp(self._dump) if self._dump else None
         return ours
-
-    def blocks_for(self, pid: int, described: Event) -> list[pb.Selector]:
-        """Returns the blocks of a process's version of cuDNN, unless PyTorch might read them."""
-        process, cudnn = Process(pid), Context.of(described, pid).cudnn
-        if process.has_mapped("/libtorch_cuda.so") or not any(map(process.has_mapped, _XLA)):
-            return []
-        job, library = self.job, environments.LIBRARY
-        ours = (x for x in job.environments if x.library == library and x.version in ("", cudnn))
-        everywhere = job.mirror.everywhere(library)
-        return [block for each in ours for block in job.mirror.blocks(each)] + [
-            block for block in everywhere if block.everywhere.version in ("", cudnn)
-        ]
 
     def poll(self, processes: Sequence[Process]) -> None:
         for process in processes:
