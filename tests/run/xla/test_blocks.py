@@ -1,5 +1,7 @@
 """A blocked engine does not run. support/blocks.py has the table of paths."""
 
+import re
+
 import pytest
 
 from convcache import Problem
@@ -8,6 +10,7 @@ from support.blocks import Paths, Subject, paths_of
 from support.cuda.calls import number
 
 SUBJECT = Subject("xla", search="forward({})", algorithm_in=lambda said: number(said["ran"][0]))
+REPRODUCIBLE = {"XLA_FLAGS": "--xla_gpu_deterministic_ops"}
 
 
 @pytest.fixture
@@ -40,8 +43,7 @@ def test_a_block_holds_in_a_fused_convolution(paths, job, cli):
 
 
 def test_a_block_holds_where_xla_picks_without_tuning(paths):
-    reproducible = {"XLA_FLAGS": "--xla_gpu_deterministic_ops"}
-    assert paths.block(paths.ran(**reproducible)) != paths.ran(**reproducible)
+    assert paths.block(paths.ran(**REPRODUCIBLE)) != paths.ran(**REPRODUCIBLE)
     assert "despite the block" not in paths.done.stderr
 
 
@@ -51,3 +53,24 @@ def test_a_report_that_leaves_no_other_engine_asks_for_a_block(job, cli, cache):
     [entry] = (x for x in cache.entries(*cache.environments()) if x.problem.kind)
     reported = cli("record", Problem(entry.problem).fingerprint.hex(), "--name", engine, "--failed")
     assert "Block that engine too" in reported.stderr
+
+
+@pytest.mark.parametrize("release", xla_gpu.RELEASES[1:])
+def test_a_block_on_another_gpu_leaves_a_reproducible_job_alone(paths, cli):
+    engine = paths.ran(**REPRODUCIBLE)
+    cli("block", "--everywhere", "--library", "xla", "--name", engine, "--device", "CUDA: 8.0*")
+    assert paths.ran(**REPRODUCIBLE) == engine
+
+
+@pytest.mark.parametrize(
+    ("release", "how"),
+    [
+        (xla_gpu.RELEASES[0], {"XLA_FLAGS": "--xla_gpu_autotune_level=0"}),
+        (xla_gpu.RELEASES[1], {"under": ["env", "-u", "LD_PRELOAD"], **REPRODUCIBLE}),
+        (xla_gpu.RELEASES[1], {"options": ["--no-preload"]}),
+    ],
+)
+def test_a_job_that_a_block_cannot_hold_is_warned(paths, how):
+    blocked = paths.block(paths.ran(**how))
+    assert paths.ran(**how, CONVCACHE_NAMESPACE="new") == blocked
+    assert re.search(rf"warning: the job (may run|picked) {blocked}\b", paths.done.stderr)

@@ -48,8 +48,15 @@ class Context(NamedTuple):
 
     def may_be_on(self, legacy: Environment) -> bool:
         """Returns whether a legacy environment can be this process's."""
+        return self._may_have(legacy.device) and self.cudnn in ("", legacy.version)
+
+    def rules_out(self, device: str) -> bool:
+        """Returns whether a device is surely another kind of GPU. A hash does not tell."""
+        return device.startswith("CUDA: ") and not self._may_have(device)
+
+    def _may_have(self, device: str) -> bool:
         kinds = tuple(each.partition(" GPU clock")[0] for each in self.devices)
-        return legacy.device.startswith(kinds or "") and self.cudnn in ("", legacy.version)
+        return device.startswith(kinds or "")
 
 
 def _describe(

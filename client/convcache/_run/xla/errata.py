@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from convcache._core.environment import Environment
 from convcache._formats.xla import environments
 from convcache._run import folder
 from convcache._run.library import Job, warn_of_unenforced
@@ -48,21 +49,29 @@ class Errata:
             job.variables.set(VARIABLE, str(job.slot.shared / "convcache-xla-none/errata.json"))
 
     def blocks_for(self, pid: int, described: Event) -> list[pb.Selector]:
-        """Returns the blocks of a process's version of cuDNN, unless PyTorch might read them.
+        """Returns the blocks of a process's GPUs and its cuDNN, unless PyTorch might read them.
 
         It is for a process whose keys do not show when XLA is tuning.
         """
-        process, cudnn = Process(pid), Context.of(described, pid).cudnn
+        process, context = Process(pid), Context.of(described, pid)
         if not any(map(process.has_mapped, _XLA)):
             return []
-        job, library = self._job, environments.LIBRARY
-        ours = (x for x in job.environments if x.library == library and x.version in ("", cudnn))
+        job, library, cudnn = self._job, environments.LIBRARY, context.cudnn
+        known = (x for x in job.environments if x.library == library and x.version in ("", cudnn))
+        # A block that holds everywhere also covers an environment that has no entry yet.
+        ours = [x for x in known if not context.rules_out(x.device)]
+        ours += (Environment(x, library, cudnn) for x in context.devices or ["unknown"])
         blocks = [block for each in ours for block in job.mirror.blocks(each)]
-        blocks += (x for x in job.mirror.everywhere(library) if x.everywhere.version in ("", cudnn))
         if process.has_mapped("/libtorch_cuda.so"):
             warn_of_unenforced(blocks, "XLA shares its process, and so its errata, with PyTorch")
             return []
         return blocks
+
+    def poll(self, processes: Iterable[Process]) -> None:
+        has_lost_the_hook = (x.uses_without_the_hook(each) for x in processes for each in _XLA)
+        if self._job.is_preloaded and any(has_lost_the_hook):
+            blocks = self._job.blocks_of(environments.LIBRARY)
+            warn_of_unenforced(blocks, "a process uses XLA without the preloaded library")
 
     def reply(self, connection: Connection, blocks: Iterable[pb.Selector]) -> None:
         slot = self._job.slot

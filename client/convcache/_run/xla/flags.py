@@ -55,6 +55,13 @@ def against_tuning(flags: str) -> str:
     return f"--{_LEVEL}=0" if value_of(flags, [_LEVEL]) == "0" else ""
 
 
+def evades_errata(variables: Mapping[str, str]) -> bool:
+    """Returns whether XLA gets picks from elsewhere than a list of engines that errata filter."""
+    flags = read_if_possible(variables)
+    has_own_picks = value_of(flags, DIRECTORY + LOAD) or has_jaxs_directory(variables)
+    return bool(has_own_picks) or value_of(flags, [_LEVEL]) == "0"
+
+
 def against_checking(flags: str) -> str:
     """Returns a flag under which XLA picks without comparing outputs, or an empty string."""
     level = value_of(flags, [_LEVEL])

@@ -59,11 +59,9 @@ class Xla(Library):
     def check(self, variables: Mapping[str, str]) -> None:
         for warning in flags.warnings(variables):
             unserved.warning(warning)
-            is_enforced = self.job.is_preloaded and "without tuning" in warning
-            if not is_enforced and "results are not stored" not in warning:
-                warn_of_unenforced(
-                    self.job.blocks_of(environments.LIBRARY), "see the warning on XLA"
-                )
+        is_untuned = flags.against_tuning(flags.read_if_possible(variables))
+        if flags.evades_errata(variables) or (is_untuned and not self.job.is_preloaded):
+            warn_of_unenforced(self.job.blocks_of(environments.LIBRARY), "see the warning on XLA")
 
     def handle(self, connection: Connection, first: Event) -> None:
         if first["event"] == "errata":
@@ -78,6 +76,7 @@ class Xla(Library):
             self._way.handle(connection, first)
 
     def poll(self, processes: Sequence[Process]) -> None:
+        self._errata.poll(processes)
         self._way.poll(processes)
 
     def finish(self) -> None:

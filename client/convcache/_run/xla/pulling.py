@@ -162,8 +162,8 @@ class Pulling:
                 unserved.warning("skipped an entry of %s: %s", dump, error)
         in_new_format = blocks_in_new_format(mirror.environments, mirror.blocks)
         for environment, tuned in items.items():
-            blocks_of = in_new_format if environments.is_new(environment) else mirror.blocks
-            warn_of_blocked_picks(environment, tuned, blocks_of(environment))
+            blocks = [*mirror.blocks(environment), *in_new_format(environment)]
+            warn_of_blocked_picks(environment, tuned, blocks)
             self._library.note_searches(environment, tuned)
             mirror.record(environment, tuned)
 
