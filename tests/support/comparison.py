@@ -177,9 +177,11 @@ class Comparison:
             self._under_run([7], None, self.tuning | (self.cramped if state == "cramped" else {}))
         for environment in cache.environments():
             for entry in list(cache.entries(environment)):
-                if not (served := served_candidate(entry)) or not served.seconds:
+                # XLA's opaque candidates have no name by which to pin or block them.
+                named = [x for x in entry.candidates if x.name or x.HasField("algorithm")]
+                if (served := served_candidate(entry)) not in named or not served.seconds:
                     continue
-                chosen = self.chance.choice(entry.candidates) if state == "pinned" else served
+                chosen = self.chance.choice(named) if state == "pinned" else served
                 selector = chosen.name or chosen.algorithm
                 if state == "pinned":
                     cache.pin(environment, Problem(entry.problem), selector)

@@ -1,6 +1,7 @@
 """No JAX job is worse off under `run`. support/comparison.py has the checks."""
 
 import re
+from functools import partial
 
 import pytest
 
@@ -62,9 +63,10 @@ class Xla(Comparison):
 
     def measured(self, host, _job, name, sample):
         lines = (self.folder / f"times-{host}").read_text().splitlines()
-        # XLA leaves out a knob of -1, which means that cuDNN chooses.
-        times = [re.sub(r"k\d+=-1,", "", line).rpartition(" ") for line in lines]
-        own = [int(ns) for plan, _, ns in times if plan == name or isinstance(name, bytes)]
+        # XLA may leave out a knob of -1, which means that cuDNN chooses.
+        plain = partial(re.sub, r"k\d+=-1,", "")
+        times = [plain(line).rpartition(" ") for line in lines]
+        own = [int(ns) for plan, _, ns in times if isinstance(name, bytes) or plan == plain(name)]
         assert own, f"{name} is not among {lines}"
         # XLA may take the mean of several readings.
         return (
